@@ -1,0 +1,1 @@
+"""Open language models, several times faster, with exactly the same output."""
