@@ -1,0 +1,1 @@
+"""Finding and reading checkpoints, and the operations of each family of models."""

@@ -1,0 +1,168 @@
+"""From a model's name to a folder that holds its files."""
+
+import errno
+import json
+import os
+import shutil
+from collections.abc import Callable, Container
+from pathlib import Path
+
+from forerun.errors import ForerunError
+from forerun.models.checkpoint import CONFIG_FILE, GENERATION_CONFIG_FILE
+from forerun.models.weights import INDEX_FILE, SINGLE_FILE, no_weights_error, read_index
+
+_ESSENTIAL_FILES = (CONFIG_FILE, "tokenizer.json", "tokenizer_config.json")
+_SMALL_FILES = (
+    *_ESSENTIAL_FILES,
+    GENERATION_CONFIG_FILE,
+    "special_tokens_map.json",
+    "chat_template.jinja",
+    "chat_template.json",
+)
+
+
+def locate(
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    announce: Callable[[str], None] = lambda message: None,
+    vet: Callable[[Path], None] = lambda folder: None,
+) -> Path:
+    """Return the folder that `model` names, downloading from Hugging Face only what the cache lacks.
+
+    Before a download, `vet` gets a folder that holds config.json and may raise to refuse the model.
+    Then `announce` gets one line with the size of what is left to fetch.
+    """
+    name = os.fspath(model)
+    # Unlike pathlib, os.path neither raises on "~nobody" or an overlong name, nor reads "" as ".".
+    path = os.path.expanduser(name)  # noqa: PTH111
+    if os.path.isdir(path):  # noqa: PTH112
+        if revision is not None:
+            raise ForerunError(f"{path} is a folder, which has no revisions; leave the revision out.")
+        return Path(path)
+    if os.path.exists(path):  # noqa: PTH110
+        raise ForerunError(f"{path} is a file; give the folder that holds {CONFIG_FILE} and the weights.")
+    if not isinstance(model, str) or name.startswith((".", "/", "~")) or name.endswith("/"):
+        raise ForerunError(f"There is no folder {name!r}; check the path, or give a Hugging Face name.")
+    revision = revision or "main"
+    return _find_cached(name, revision) or _download(name, revision, announce, vet)
+
+
+def _find_cached(name: str, revision: str) -> Path | None:
+    """Return the cached snapshot, if it lacks nothing."""
+    # The cache's layout is read here because importing the hub's own look-up brings in its whole
+    # HTTP client, which would add half a second to every start.
+    from huggingface_hub import constants
+
+    repository = Path(constants.HF_HUB_CACHE).expanduser() / "--".join(["models", *name.split("/")])
+    try:
+        reference = repository / "refs" / revision
+        commit = reference.read_text() if reference.is_file() else revision
+        folder = repository / "snapshots" / commit
+        present = {file.name for file in folder.iterdir() if file.is_file()}
+        # Only the repository's listing tells a missing chat template from one that never existed.
+        # Caches that transformers filled file by file have none.
+        listing = repository / "trees" / f"{commit}.json"
+        known = os.access(listing, os.R_OK)
+        offered = json.loads(listing.read_bytes())["files"] if known else _ESSENTIAL_FILES
+    except (OSError, ValueError):
+        return None
+    if SINGLE_FILE not in present and INDEX_FILE not in present:
+        return None
+    needed = _small_files(offered) + _weight_files(folder, present)
+    return folder if all((folder / file).is_file() for file in needed) else None
+
+
+def _download(name: str, revision: str, announce: Callable[[str], None], vet: Callable[[Path], None]) -> Path:
+    from huggingface_hub import hf_hub_download, snapshot_download
+    from huggingface_hub.utils import httpx
+
+    try:
+        sizes = _list_files(name, revision)
+        folder = Path(hf_hub_download(name, CONFIG_FILE, revision=revision)).parent
+        commit = folder.name  # A branch may move while the files arrive.
+        vet(folder)
+        if SINGLE_FILE not in sizes:
+            hf_hub_download(name, INDEX_FILE, revision=commit)
+        small, weights = _small_files(sizes), _weight_files(folder, sizes)
+        if absent := [file for file in weights if file not in sizes]:
+            raise ForerunError(f"{name} lacks the shard {absent[0]} that its index names; use another model.")
+        size = sum(sizes[file] for file in small + weights if not (folder / file).is_file())
+        if size > (free := shutil.disk_usage(folder).free):
+            raise ForerunError(
+                f"{name} needs {_format_size(size)}, but the disk has {_format_size(free)} free; "
+                "make room, or set HF_HOME to a folder on another disk."
+            )
+        announce(f"Downloading {name} ({_format_size(size)})")
+        # This call also caches the listing. Its threads outlast Ctrl-C, so the weights go without them.
+        snapshot_download(name, revision=commit, allow_patterns=small)
+        for file in weights:
+            hf_hub_download(name, file, revision=commit)
+    except (OSError, ValueError, RuntimeError, httpx.HTTPError) as error:
+        raise ForerunError(_explain(error, name, revision)) from error
+    return folder
+
+
+def _list_files(name: str, revision: str) -> dict[str, int]:
+    """Map each file of a repository to its size, provided that they make up a model."""
+    from huggingface_hub import RepoFile, list_repo_tree
+
+    entries = list_repo_tree(name, revision=revision, recursive=True)
+    sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+    if SINGLE_FILE not in sizes and INDEX_FILE not in sizes:
+        raise no_weights_error(name, list(sizes))
+    if CONFIG_FILE not in sizes:
+        raise ForerunError(f"{name} has no {CONFIG_FILE}; use a whole model as transformers saves it.")
+    return sizes
+
+
+def _small_files(offered: Container[str]) -> list[str]:
+    return [file for file in _SMALL_FILES if file in offered]
+
+
+def _weight_files(folder: Path, offered: Container[str]) -> list[str]:
+    return [SINGLE_FILE] if SINGLE_FILE in offered else sorted(set(read_index(folder).values()))
+
+
+def _format_size(size: int) -> str:
+    if size >= 999.5e6:
+        return f"{size / 1e9:.1f} GB"
+    return f"{size / 1e6:.0f} MB" if size >= 999.5e3 else f"{size / 1e3:.0f} kB"
+
+
+def _explain(error: BaseException, name: str, revision: str) -> str:
+    """Turn a failure of the hub's client into one line with the cause and the way out."""
+    from huggingface_hub import constants, errors
+    from huggingface_hub.utils import httpx
+
+    if isinstance(error, errors.LocalEntryNotFoundError):  # A wrapper around whatever stopped a request.
+        error = error.__cause__ or error
+    detail = str(error).strip().partition("\n")[0] or type(error).__name__
+    log_in = "log in with `hf auth login` or set HF_TOKEN"
+    match error:
+        case errors.HFValidationError():
+            return f"{name!r} is neither a folder nor a well-formed name; give a path or owner/model."
+        case errors.GatedRepoError():
+            return f"{name} is gated; ask for access at https://huggingface.co/{name}, then {log_in}."
+        case errors.RepositoryNotFoundError():
+            return (
+                f"{name} is neither a folder nor a model on Hugging Face; "
+                f"check the spelling or, if it is private, {log_in}."
+            )
+        case errors.RevisionNotFoundError():
+            return f"{name} has no revision {revision!r}; give one of its branches, tags or commits."
+        case errors.HfHubHTTPError() if (status := error.response.status_code) in (401, 403):
+            return f"Hugging Face refused access to {name} (HTTP {status}); check the name, then {log_in}."
+        case errors.OfflineModeIsEnabled():
+            return f"{name} is not fully cached and offline mode is on; unset HF_HUB_OFFLINE to download it."
+        case httpx.TransportError():
+            return (
+                f"{name} is not fully cached and Hugging Face cannot be reached ({detail}); "
+                "check the network, or give a folder."
+            )
+        case OSError(errno=errno.ENOSPC | errno.EDQUOT):
+            return f"The disk is too full for {name}; make room, or set HF_HOME to a folder on another disk."
+        case OSError(errno=errno.EACCES | errno.EROFS | errno.ENOTDIR):
+            return f"Cannot write to {constants.HF_HUB_CACHE}; set HF_HOME to a folder that you can write to."
+        case _:
+            return f"Could not download {name} ({detail}); try again later, or give a folder."

@@ -1,0 +1,131 @@
+"""The tensors in a folder's safetensors files, mapped into memory one at a time."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path, PureWindowsPath
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+from safetensors import SafetensorError, safe_open
+
+from forerun.errors import ForerunError
+
+SINGLE_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
+
+_DTYPES: dict[str, DTypeLike] = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
+_LENGTH_BYTES = 8  # A file is the header's length, the header in JSON, then the data.
+_LFS_POINTER = b"version https://git-lfs"
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """Where one tensor lies: `nbytes` bytes at `offset` from the start of `file`."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    nbytes: int
+    file: Path
+    offset: int
+
+    def read(self) -> NDArray[Any]:
+        """Map this tensor alone, read-only. Its pages leave the process with the array's last view."""
+        if self.dtype not in _DTYPES:
+            raise ForerunError(
+                f"The tensor {self.name} in {self.file} is {self.dtype}, which Forerun cannot read; "
+                "use a checkpoint in BF16, F16 or F32."
+            )
+        dtype = _DTYPES[self.dtype]
+        if self.nbytes == 0:  # To mmap, a length of zero means the whole file.
+            return np.frombuffer(b"", dtype).reshape(self.shape)
+        try:
+            data = np.memmap(self.file, np.uint8, "r", self.offset, self.nbytes)
+        except (OSError, ValueError) as error:
+            raise ForerunError(
+                f"Cannot map {self.name} from {self.file} ({error}); check the file and load the model again."
+            ) from error
+        return np.frombuffer(data, dtype).reshape(self.shape)
+
+
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    """List a folder's tensors by name, from the files' headers alone."""
+    if (folder / SINGLE_FILE).is_file():
+        return _read_header(folder / SINGLE_FILE)
+    if not (folder / INDEX_FILE).is_file():
+        raise no_weights_error(str(folder), [file.name for file in folder.glob("*")])
+    index = read_index(folder)
+    shards = {shard: _read_header(folder / shard) for shard in sorted(set(index.values()))}
+    for name, shard in index.items():
+        if name not in shards[shard]:
+            raise ForerunError(
+                f"{folder / shard} lacks the tensor {name!r} that {INDEX_FILE} puts there; "
+                "download the model again."
+            )
+    return {name: shards[shard][name] for name, shard in index.items()}
+
+
+def read_index(folder: Path) -> dict[str, str]:
+    """Map each tensor's name to its shard's path within the folder."""
+    path = folder / INDEX_FILE
+    try:
+        document = json.loads(path.read_bytes())
+    except (OSError, ValueError) as error:
+        raise ForerunError(f"Cannot read {path} as JSON ({error}); download it again.") from error
+    index = document.get("weight_map") if isinstance(document, dict) else None
+    if not (isinstance(index, dict) and index and all(isinstance(shard, str) for shard in index.values())):
+        raise ForerunError(f"{path} has no weight_map from tensor names to file names; download it again.")
+    for shard in set(index.values()):
+        # Judged by spelling, since the hub's cache links every file to a blob outside the folder.
+        # Windows' rules know both separators, and drives.
+        spelling = PureWindowsPath(shard)
+        if spelling.anchor or ".." in spelling.parts or not shard.isprintable():
+            raise ForerunError(
+                f"{path} names {shard!r}, which is not inside its folder; get the model from another source."
+            )
+    return index
+
+
+def no_weights_error(source: str, files: list[str]) -> ForerunError:
+    """Explain why a folder or repository that holds these files has nothing to load."""
+    if any(file.endswith(".safetensors") for file in files):
+        return ForerunError(
+            f"{source} has safetensors files, but neither {SINGLE_FILE} nor {INDEX_FILE}; "
+            "use a whole model as transformers saves it."
+        )
+    for suffix in (".gguf", ".bin"):
+        if any(file.endswith(suffix) for file in files):
+            return ForerunError(
+                f"{source} has only {suffix} weights, which Forerun cannot read; "
+                "use the model's safetensors version."
+            )
+    return ForerunError(f"{source} has no weights; use a model with {SINGLE_FILE} or {INDEX_FILE}.")
+
+
+def _read_header(path: Path) -> dict[str, Tensor]:
+    try:
+        with path.open("rb") as file:
+            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+                raise ForerunError(f"{path} is a Git LFS pointer; run `git lfs pull` to get the weights.")
+            # The library checks every shape and range against the file's size, but tells no offsets.
+            safe_open(path, "numpy")  # type: ignore[no-untyped-call]
+            file.seek(0)
+            length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+            header = json.loads(file.read(length))
+    except FileNotFoundError as error:
+        raise ForerunError(f"The shard {path} is missing; download it again.") from error
+    except OSError as error:
+        raise ForerunError(f"Cannot read {path} ({error}); check the file and its permissions.") from error
+    except SafetensorError as error:
+        raise ForerunError(
+            f"{path} is cut off or is not a safetensors file ({error}); delete it and download it again."
+        ) from error
+    header.pop("__metadata__", None)
+    tensors = {}
+    for name, entry in header.items():
+        start, end = entry["data_offsets"]
+        offset = _LENGTH_BYTES + length + start
+        tensors[name] = Tensor(name, tuple(entry["shape"]), entry["dtype"], end - start, path, offset)
+    return tensors
