@@ -1,0 +1,57 @@
+"""Tokens to whole characters, one token at a time.
+
+The tokenizers library's `DecodeStream` does not fit. It holds back all of a token that ends inside
+a character, with no way to flush it, so text is lost at a reply's end and stop strings match late.
+"""
+
+import codecs
+import re
+from collections.abc import Sequence
+from itertools import islice
+
+from forerun.text.tokenizer import Tokenizer
+
+_BYTE_FALLBACK = re.compile(r"<0x([0-9A-Fa-f]{2})>")
+
+# Byte-level BPE spells a printable Latin-1 byte as itself, and the others in order from U+0100.
+_UNPRINTABLE = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_BYTE_LEVEL = {chr(0x100 + _UNPRINTABLE.index(b) if b in _UNPRINTABLE else b): b for b in range(256)}
+
+# An unfinished character has at most three bytes, and so spans at most three tokens.
+_PROMPT_TAIL = 3
+
+
+class Detokenizer:
+    """Gives the text that each token adds to the prompt's, special tokens left out."""
+
+    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> None:
+        self._tokenizer = tokenizer
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._previous: list[int] = []  # the last token that has text, if any
+        tail = list(islice(filter(self._has_text, reversed(prompt_ids)), _PROMPT_TAIL))
+        for token in reversed(tail):
+            self.push(token)
+
+    def push(self, token: int) -> str:
+        """The characters that `token` completes. Bytes that can never form one give U+FFFD."""
+        if not self._has_text(token):
+            return ""
+        text = self._utf8.decode(self._bytes(token))
+        self._previous = [token]
+        return text
+
+    def _has_text(self, token: int) -> bool:
+        return token not in self._tokenizer.special_token_ids and self._tokenizer.spelling(token) is not None
+
+    def _bytes(self, token: int) -> bytes:
+        spelling, alone = self._tokenizer.spelling(token) or "", self._decode([token])
+        # Decoding replaces a part of a character with U+FFFD, so such bytes come from the spelling.
+        if alone != spelling and (byte := _BYTE_FALLBACK.fullmatch(spelling)):
+            return bytes.fromhex(byte[1])
+        if "\ufffd" in alone and all(letter in _BYTE_LEVEL for letter in spelling):
+            return bytes(_BYTE_LEVEL[letter] for letter in spelling)
+        # Whether a word keeps its leading space depends on the token before it.
+        return self._decode([*self._previous, token])[len(self._decode(self._previous)) :].encode()
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=False)

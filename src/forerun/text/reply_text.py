@@ -1,0 +1,46 @@
+"""A reply's text, built as its tokens arrive."""
+
+from collections.abc import Sequence
+
+from forerun.text.detokenizer import Detokenizer
+from forerun.text.stop_strings import StopStrings
+from forerun.text.tokenizer import Tokenizer
+
+
+class ReplyText:
+    """Turns generated tokens into pieces with no broken character, special token or stop string.
+
+    The reply stops at the first token that completes a stop string. If that token completes several,
+    the text ends before the one that starts earliest.
+    """
+
+    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str]) -> None:
+        self._tokenizer = tokenizer
+        self._detokenizer = Detokenizer(tokenizer, prompt_ids)
+        self._stop_strings = StopStrings(stop)
+        self._pieces: list[str] = []
+
+    @property
+    def stopped(self) -> bool:
+        """Whether a stop string has matched. Later tokens add nothing."""
+        return self._stop_strings.matched
+
+    @property
+    def text(self) -> str:
+        """All that `push` and `finish` have returned."""
+        return "".join(self._pieces)
+
+    def push(self, token: int) -> str:
+        """The text that is now safe to show."""
+        if token in self._tokenizer.special_token_ids:
+            piece = self._stop_strings.push(self._tokenizer.spelling(token) or "", visible=False)
+        else:
+            piece = self._stop_strings.push(self._detokenizer.push(token), visible=True)
+        self._pieces.append(piece)
+        return piece
+
+    def finish(self) -> str:
+        """What was held back, less an unfinished character."""
+        piece = self._stop_strings.flush()
+        self._pieces.append(piece)
+        return piece

@@ -1,0 +1,108 @@
+"""Chat templates, in the dialect of Jinja that transformers defines."""
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from functools import lru_cache
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from forerun.errors import ForerunError
+from forerun.text.files import one_line
+
+# Templates disagree on where a message keeps its reasoning.
+_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+
+
+class ChatTemplate:
+    """A model's templates by name: `default`, and perhaps `tool_use` for requests with tools."""
+
+    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
+        self._sources = dict(sources)
+        self._defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **special_tokens}
+
+    def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, object]) -> str:
+        """The conversation as the model reads it, up to where its reply starts."""
+        if "messages" in variables:
+            raise ForerunError("A template variable cannot be called 'messages'. Pass those as the prompt.")
+        source = self._source(with_tools=variables.get("tools") is not None)
+        context = {**self._defaults, **variables, "messages": [_normalized(message) for message in messages]}
+        try:
+            return _compile(source).render(context)
+        except jinja2.TemplateSyntaxError as error:
+            raise ForerunError(
+                f"The chat template is broken at line {error.lineno}: {one_line(error)}. "
+                "Repair it in chat_template.jinja or tokenizer_config.json, or pass a string with raw=True."
+            ) from error
+        except Exception as error:  # A template is a program, and can raise anything.
+            raise ForerunError(
+                f"The chat template failed on these messages: {one_line(error)}. "
+                "Change the messages or the template's variables, or pass a string with raw=True."
+            ) from error
+
+    def _source(self, *, with_tools: bool) -> str:
+        name = "tool_use" if with_tools and "tool_use" in self._sources else "default"
+        if name not in self._sources:
+            raise ForerunError(
+                f"The model's chat templates are {sorted(self._sources)}, and none is the default. "
+                "Name one 'default', or pass a string with raw=True."
+            )
+        return self._sources[name]
+
+
+def _normalized(message: Mapping[str, Any]) -> dict[str, Any]:
+    # Templates expect an absent key where OpenAI's clients send null.
+    fields = {key: value for key, value in message.items() if value is not None}
+    for key in _REASONING_KEYS:
+        if key in fields:
+            return {"thinking": fields[key]} | fields | {"reasoning_content": fields[key]}
+    return fields
+
+
+class _GenerationTag(Extension):
+    """`{% generation %}` marks the assistant's text for training. Here it only renders its body."""
+
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        tag = parser.stream.expect("name:generation")
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope(body, lineno=tag.lineno)
+
+
+def _tojson(
+    value: object,
+    ensure_ascii: bool = False,
+    indent: int | str | None = None,
+    separators: tuple[str, str] | None = None,
+    sort_keys: bool = False,
+) -> str:
+    # Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on.
+    return json.dumps(
+        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
+    )
+
+
+def _raise_exception(message: object) -> NoReturn:
+    raise jinja2.TemplateRuntimeError(str(message))
+
+
+_FUNCTIONS: dict[str, Callable[..., str]] = {
+    "raise_exception": _raise_exception,
+    "strftime_now": lambda format: datetime.now().strftime(format),
+}
+
+
+# Compiled at first use, so that a model with a broken template still takes raw prompts.
+@lru_cache(maxsize=16)
+def _compile(source: str) -> jinja2.Template:
+    environment = ImmutableSandboxedEnvironment(
+        extensions=[loopcontrols, _GenerationTag], lstrip_blocks=True, trim_blocks=True
+    )
+    environment.filters["tojson"] = _tojson
+    return environment.from_string(source, globals=_FUNCTIONS)

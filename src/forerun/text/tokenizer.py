@@ -1,0 +1,58 @@
+"""A checkpoint's tokenizer."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+import tokenizers
+
+from forerun.errors import ForerunError
+from forerun.text.config import read_config
+from forerun.text.files import read_object, reading
+from forerun.text.template import ChatTemplate
+
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+
+class Tokenizer:
+    """Turns text into token ids and back. It never changes once built, so threads may share it."""
+
+    def __init__(self, folder: Path) -> None:
+        path = folder / "tokenizer.json"
+        description = read_object(path) | {"truncation": None, "padding": None}
+        with reading(path):
+            self._backend = tokenizers.Tokenizer.from_str(json.dumps(description))
+
+        config = read_config(folder)
+        self._backend.add_tokens(config.added_tokens)
+        added = {token.content for token in self._backend.get_added_tokens_decoder().values()}
+        self._backend.add_special_tokens([token for token in config.special_tokens if token not in added])
+
+        end = None if config.end_token is None else self._backend.token_to_id(config.end_token)
+        self.end_token_ids: frozenset[int] = frozenset(() if end is None else (end,))
+        self.special_token_ids: frozenset[int] = frozenset(
+            index for index, token in self._backend.get_added_tokens_decoder().items() if token.special
+        )
+        self.chat_template: ChatTemplate | None = config.chat_template
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        if surrogate := _SURROGATE.search(text):
+            raise ForerunError(
+                f"The text holds a lone surrogate, U+{ord(surrogate[0]):04X}, which is not a character. "
+                "Remove it, or check that the input is UTF-8."
+            )
+        ids: list[int] = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+        return ids
+
+    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool) -> str:
+        """Ids beyond the vocabulary, which padded embedding tables allow, decode to nothing."""
+        return self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
+
+    def spelling(self, token: int) -> str | None:
+        """The token as the vocabulary writes it, or None beyond the vocabulary."""
+        return self._backend.id_to_token(token)
+
+    def vocabulary(self) -> dict[str, int]:
+        """The id of every spelling, added tokens included."""
+        return self._backend.get_vocab(with_added_tokens=True)
