@@ -14,6 +14,7 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 @dataclass(frozen=True)
 class TokenizerConfig:
+    fields: dict[str, Any]  # tokenizer_config.json as it stands
     added_tokens: list[AddedToken]  # in the order of their ids
     special_tokens: list[str]
     end_token: str | None
@@ -35,6 +36,7 @@ def read_config(folder: Path) -> TokenizerConfig:
         named, listed = named | legacy_named, listed + legacy_listed
     templates = _template_files(folder) or templates
     return TokenizerConfig(
+        fields=config,
         added_tokens=added,
         special_tokens=[*named.values(), *listed],
         end_token=named.get("eos_token", legacy_named.get("eos_token")),
@@ -46,6 +48,7 @@ def _content(token: Any) -> str:
     content = token.get("content") if isinstance(token, dict) else token
     if not isinstance(content, str):
         raise ValueError(f"{token!r} is neither a token's text nor an object with a 'content'")
+    content.encode()  # JSON can hold a lone surrogate, which a token cannot.
     return content
 
 

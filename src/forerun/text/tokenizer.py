@@ -8,6 +8,7 @@ from pathlib import Path
 import tokenizers
 
 from forerun.errors import ForerunError
+from forerun.text.class_rules import with_class_rules
 from forerun.text.config import read_config
 from forerun.text.files import read_object, reading
 from forerun.text.template import ChatTemplate
@@ -19,12 +20,15 @@ class Tokenizer:
     """Turns text into token ids and back. It never changes once built, so threads may share it."""
 
     def __init__(self, folder: Path) -> None:
+        config = read_config(folder)
         path = folder / "tokenizer.json"
-        description = read_object(path) | {"truncation": None, "padding": None}
+        description = with_class_rules(read_object(path), config.fields) | {
+            "truncation": None,
+            "padding": None,
+        }
         with reading(path):
             self._backend = tokenizers.Tokenizer.from_str(json.dumps(description))
 
-        config = read_config(folder)
         self._backend.add_tokens(config.added_tokens)
         added = {token.content for token in self._backend.get_added_tokens_decoder().values()}
         self._backend.add_special_tokens([token for token in config.special_tokens if token not in added])

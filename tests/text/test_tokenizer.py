@@ -1,0 +1,132 @@
+import json
+
+import pytest
+
+from forerun.errors import ForerunError
+from forerun.text.tokenizer import Tokenizer
+
+TEXTS = ["", "abc a", " a", "a  1 22", "a\n\n1. b", "語é 😀", "<s>a</s> b</s>", "a <tool> b<extra>c"]
+
+
+def spell(tokenizer, text, *, add_special_tokens=False):
+    return [
+        tokenizer.spelling(token) for token in tokenizer.encode(text, add_special_tokens=add_special_tokens)
+    ]
+
+
+def test_special_tokens_are_added_only_when_asked(byte_level):
+    assert spell(byte_level, "abc a") == ["abc", "Ġa"]
+    assert spell(byte_level, "abc a", add_special_tokens=True) == ["<s>", "abc", "Ġa"]
+
+
+def test_decoding_keeps_or_skips_special_tokens(byte_level):
+    ids = byte_level.encode("<s>語 a</s>", add_special_tokens=False)
+    assert byte_level.decode(ids, skip_special_tokens=False) == "<s>語 a</s>"
+    assert byte_level.decode(ids, skip_special_tokens=True) == "語 a"
+
+
+def test_ids_beyond_the_vocabulary_decode_to_nothing(either):
+    vocabulary = either.vocabulary()
+    assert either.decode([len(vocabulary), vocabulary["ab"], 10**6], skip_special_tokens=False) == "ab"
+
+
+def test_a_lone_surrogate_is_refused(byte_level):
+    with pytest.raises(ForerunError, match=r"U\+DC80"):
+        byte_level.encode("a\udc80", add_special_tokens=False)
+
+
+def test_saved_truncation_and_padding_are_off(make_folder):
+    path = make_folder() / "tokenizer.json"
+    saved = {
+        "truncation": {"direction": "Right", "max_length": 2, "strategy": "LongestFirst", "stride": 0},
+        "padding": {
+            "strategy": {"Fixed": 9},
+            "direction": "Right",
+            "pad_id": 0,
+            "pad_type_id": 0,
+            "pad_token": "<unk>",
+        },
+    }
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | saved))
+    assert spell(Tokenizer(path.parent), "wxyz") == list("wxyz")
+
+
+@pytest.mark.parametrize(("eos", "ids"), [("</s>", {2}), ({"content": "<s>"}, {1}), (None, set())])
+def test_the_end_token_comes_from_the_config(make_folder, eos, ids):
+    assert Tokenizer(make_folder(eos_token=eos)).end_token_ids == ids
+
+
+def test_the_end_token_may_come_from_the_special_tokens_map(make_folder):
+    folder = make_folder()
+    (folder / "tokenizer_config.json").unlink()
+    assert Tokenizer(folder).end_token_ids == set()
+    (folder / "special_tokens_map.json").write_text('{"eos_token": {"content": "</s>"}}')
+    assert Tokenizer(folder).end_token_ids == {2}
+
+
+@pytest.mark.parametrize(
+    ("kind", "config"),
+    [
+        ("byte_level", {}),
+        ("byte_level", {"additional_special_tokens": ["<extra>"], "pad_token": "<tool>"}),
+        ("byte_level", {"added_tokens_decoder": {"265": {"content": "<tool>", "rstrip": True}}}),
+        ("byte_level", {"tokenizer_class": "GPT2Tokenizer", "unk_token": "<unk>"}),
+        ("byte_fallback", {}),
+        ("byte_fallback", {"tokenizer_class": "LlamaTokenizer"}),
+        ("byte_fallback", {"tokenizer_class": "LlamaTokenizer", "legacy": True}),
+        ("byte_fallback", {"tokenizer_class": "LlamaTokenizerFast", "add_prefix_space": False}),
+    ],
+)
+def test_ids_and_vocabulary_equal_those_of_transformers(make_folder, reference, kind, config):
+    folder = make_folder(kind, **config)
+    ours, theirs = Tokenizer(folder), reference(folder)
+    assert ours.vocabulary() == theirs.get_vocab()
+    for text in TEXTS:
+        ids = ours.encode(text, add_special_tokens=True)
+        assert ids == theirs.encode(text)
+        for skip in (True, False):
+            assert ours.decode(ids, skip_special_tokens=skip) == theirs.decode(ids, skip_special_tokens=skip)
+
+
+def test_files_with_a_bom_and_crlf_read_the_same(make_folder, byte_level):
+    folder = make_folder()
+    for path in folder.iterdir():
+        path.write_text(json.dumps(json.loads(path.read_bytes()), indent=1), "utf-8-sig", newline="\r\n")
+    tokenizer = Tokenizer(folder)
+    assert tokenizer.vocabulary() == byte_level.vocabulary()
+    assert tokenizer.end_token_ids == {2}
+
+
+def test_a_missing_tokenizer_is_named(tmp_path):
+    with pytest.raises(ForerunError, match=r"tokenizer\.json: No such file.*download"):
+        Tokenizer(tmp_path)
+
+
+def test_an_unreadable_file_is_named(make_folder):
+    folder = make_folder()
+    (folder / "special_tokens_map.json").mkdir()
+    with pytest.raises(ForerunError, match=r"Cannot read .*special_tokens_map\.json"):
+        Tokenizer(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("tokenizer.json", b""),
+        ("tokenizer.json", b'{"model": {"ty'),
+        ("tokenizer.json", b"{}"),
+        ("tokenizer.json", b"\x80\x81"),
+        ("tokenizer_config.json", b"[]"),
+        ("tokenizer_config.json", b'{"eos_token": 2}'),
+        ("tokenizer_config.json", b'{"eos_token": "\\ud800"}'),
+        ("tokenizer_config.json", b'{"chat_template": [{"name": "default"}]}'),
+        ("tokenizer_config.json", b'{"added_tokens_decoder": {"one": {"content": "a"}}}'),
+        ("special_tokens_map.json", b'{"additional_special_tokens": "<s>"}'),
+        ("chat_template.jinja", b"\x80"),
+    ],
+)
+def test_a_malformed_file_is_named_in_one_line(make_folder, name, content):
+    folder = make_folder()
+    (folder / name).write_bytes(content)
+    with pytest.raises(ForerunError, match=rf"\A.*{name} is malformed: .*download the model again\.\Z"):
+        Tokenizer(folder)
