@@ -49,7 +49,7 @@ def _read_object(path: Path) -> dict[str, Any]:
     except FileNotFoundError as error:
         cause = f"has no {path.name}" if any(path.parent.glob("*")) else "is empty"
         raise ForerunError(
-            f"{path.parent} {cause}; give a folder that holds a model's {CONFIG_FILE} and safetensors weights."
+            f"{path.parent} {cause}; give the folder that holds {CONFIG_FILE} and the weights."
         ) from error
     except OSError as error:
         raise ForerunError(f"Cannot read {path} ({error.strerror}); check its permissions.") from error

@@ -5,7 +5,9 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Container
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from forerun.errors import ForerunError
 from forerun.models.checkpoint import CONFIG_FILE, GENERATION_CONFIG_FILE
@@ -54,6 +56,8 @@ def _find_cached(name: str, revision: str) -> Path | None:
     # HTTP client, which would add half a second to every start.
     from huggingface_hub import constants
 
+    if "--" in name:  # No valid name has the cache's own separator.
+        return None
     repository = Path(constants.HF_HUB_CACHE).expanduser() / "--".join(["models", *name.split("/")])
     try:
         reference = repository / "refs" / revision
@@ -75,15 +79,17 @@ def _find_cached(name: str, revision: str) -> Path | None:
 
 def _download(name: str, revision: str, announce: Callable[[str], None], vet: Callable[[Path], None]) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
-    from huggingface_hub.utils import httpx
+    from huggingface_hub.utils import httpx, tqdm  # type: ignore[attr-defined]
 
+    # The hub draws its count of files even where stderr is no terminal, and small files need no bar.
+    no_bar: Any = partial(tqdm, disable=True)
     try:
         sizes = _list_files(name, revision)
-        folder = Path(hf_hub_download(name, CONFIG_FILE, revision=revision)).parent
+        folder = Path(hf_hub_download(name, CONFIG_FILE, revision=revision, tqdm_class=no_bar)).parent
         commit = folder.name  # A branch may move while the files arrive.
         vet(folder)
         if SINGLE_FILE not in sizes:
-            hf_hub_download(name, INDEX_FILE, revision=commit)
+            hf_hub_download(name, INDEX_FILE, revision=commit, tqdm_class=no_bar)
         small, weights = _small_files(sizes), _weight_files(folder, sizes)
         if absent := [file for file in weights if file not in sizes]:
             raise ForerunError(f"{name} lacks the shard {absent[0]} that its index names; use another model.")
@@ -95,7 +101,7 @@ def _download(name: str, revision: str, announce: Callable[[str], None], vet: Ca
             )
         announce(f"Downloading {name} ({_format_size(size)})")
         # This call also caches the listing. Its threads outlast Ctrl-C, so the weights go without them.
-        snapshot_download(name, revision=commit, allow_patterns=small)
+        snapshot_download(name, revision=commit, allow_patterns=small, tqdm_class=no_bar)
         for file in weights:
             hf_hub_download(name, file, revision=commit)
     except (OSError, ValueError, RuntimeError, httpx.HTTPError) as error:
@@ -105,9 +111,12 @@ def _download(name: str, revision: str, announce: Callable[[str], None], vet: Ca
 
 def _list_files(name: str, revision: str) -> dict[str, int]:
     """Map each file of a repository to its size, provided that they make up a model."""
-    from huggingface_hub import RepoFile, list_repo_tree
+    from huggingface_hub import HfApi, RepoFile, constants
 
-    entries = list_repo_tree(name, revision=revision, recursive=True)
+    api = HfApi()
+    # Without a network this request fails at once, where the listing would retry for over 20 seconds.
+    commit = api.model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
+    entries = api.list_repo_tree(name, revision=commit, recursive=True)
     sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
     if SINGLE_FILE not in sizes and INDEX_FILE not in sizes:
         raise no_weights_error(name, list(sizes))
@@ -133,7 +142,7 @@ def _format_size(size: int) -> str:
 def _explain(error: BaseException, name: str, revision: str) -> str:
     """Turn a failure of the hub's client into one line with the cause and the way out."""
     from huggingface_hub import constants, errors
-    from huggingface_hub.utils import httpx
+    from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
     if isinstance(error, errors.LocalEntryNotFoundError):  # A wrapper around whatever stopped a request.
         error = error.__cause__ or error

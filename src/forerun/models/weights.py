@@ -110,7 +110,7 @@ def _read_header(path: Path) -> dict[str, Tensor]:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise ForerunError(f"{path} is a Git LFS pointer; run `git lfs pull` to get the weights.")
             # The library checks every shape and range against the file's size, but tells no offsets.
-            safe_open(path, "numpy")  # type: ignore[no-untyped-call]
+            safe_open(path, "numpy")
             file.seek(0)
             length = int.from_bytes(file.read(_LENGTH_BYTES), "little")
             header = json.loads(file.read(length))
