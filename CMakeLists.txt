@@ -1,0 +1,29 @@
+cmake_minimum_required(VERSION 3.18)
+project(forerun LANGUAGES CXX)
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
+  native/bindings.cpp native/cache.cpp native/machine.cpp native/matrix.cpp native/memory.cpp
+  native/operations.cpp native/pool.cpp native/program.cpp native/isa/portable.cpp)
+target_include_directories(_native PRIVATE native)
+target_link_libraries(_native PRIVATE Threads::Threads)
+# A multiply and an add that the compiler fused in one tile and not in another would break invariance.
+target_compile_options(_native PRIVATE -O3 -ffp-contract=off -Wall -Wextra)
+
+# Only these files see wider instructions, and machine.cpp asks the CPU before it calls into them.
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  set(avx2 -mavx2 -mfma -mf16c)
+  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  set(avx512bf16 ${avx512} -mavx512bf16)
+  foreach(isa avx2 avx512 avx512bf16)
+    target_sources(_native PRIVATE native/isa/${isa}.cpp)
+    set_source_files_properties(native/isa/${isa}.cpp PROPERTIES COMPILE_OPTIONS "${${isa}}")
+  endforeach()
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION forerun)

@@ -1,0 +1,103 @@
+// The only file that knows Python. src/forerun/_native.pyi gives these names their types.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/shared_ptr.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "check.h"
+#include "program.h"
+#include "top.h"
+
+namespace nb = nanobind;
+using namespace forerun;
+using namespace nb::literals;
+
+namespace {
+
+template <class T, int Dimensions>
+using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+
+std::vector<float> copy_of(const Array<const float, 1>& array) {
+  return {array.data(), array.data() + array.size()};
+}
+
+void make_matrix(Matrix* self, std::shared_ptr<Machine> machine, Array<const uint8_t, 2> bytes, Format stored,
+                 Format format) {
+  require(stored == Format::f32 || stored == Format::f16 || stored == Format::bf16,
+          "the source must hold floats");
+  const size_t size = stored == Format::f32 ? 4 : 2;
+  require(bytes.shape(1) % size == 0, "the source's rows hold no whole number of floats");
+  const Source source{reinterpret_cast<const char*>(bytes.data()), stored, bytes.shape(1),
+                      checked_size(bytes.shape(0), "a matrix has no outputs, or too many"),
+                      checked_size(bytes.shape(1) / size, "a matrix has no inputs, or too many")};
+  nb::gil_scoped_release released;
+  new (self) Matrix(machine, source, format);
+}
+
+float top(const Machine& machine, Array<const float, 1> logits, Array<int32_t, 1> ids, Array<float, 1> best) {
+  const int size = checked_size(logits.size(), "there are no logits, or too many");
+  require(ids.size() > 0 && ids.size() <= logits.size() && best.size() == ids.size(), "k is out of range");
+  find_top(logits.data(), size, ids.size(), ids.data(), best.data());
+  return machine.kernels.log_total(logits.data(), size, best(0));
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  using Released = nb::call_guard<nb::gil_scoped_release>;
+  nb::set_leak_warnings(false);
+
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : instruction_sets()) names.push_back(kernels->name);
+    return names;
+  });
+
+  nb::enum_<Format>(module, "Format")
+      .value("F32", Format::f32)
+      .value("F16", Format::f16)
+      .value("BF16", Format::bf16)
+      .value("Q8", Format::q8)
+      .value("Q4", Format::q4);
+
+  nb::class_<Machine>(module, "Machine")
+      .def(nb::init<const std::string&, int>())
+      .def_prop_ro("instruction_set", [](const Machine& self) { return self.kernels.name; })
+      .def_prop_ro("threads", [](const Machine& self) { return self.pool.threads(); })
+      .def("top", &top, "logits"_a, "ids"_a.noconvert(), "best"_a.noconvert());
+
+  nb::class_<Matrix>(module, "Matrix").def("__init__", &make_matrix);
+
+  nb::class_<Cache>(module, "Cache")
+      .def_prop_ro("length", &Cache::length)
+      .def("keep", &Cache::keep, Released())
+      .def("fork", &Cache::fork, Released())
+      .def("close", &Cache::close, Released());
+
+  using Name = Program::Name;
+  using Vector = Array<const float, 1>;
+  nb::class_<Program>(module, "Program")
+      .def(nb::init<std::shared_ptr<Machine>, int, int, int, int>())
+      .def("embed", &Program::embed)
+      .def("rms_norm", [](Program& self, Name x, Vector gain, float epsilon,
+                          Name out) { self.rms_norm(x, copy_of(gain), epsilon, out); })
+      .def("linear", &Program::linear)
+      .def("add_bias", [](Program& self, Name x, Vector bias) { self.add_bias(x, copy_of(bias)); })
+      .def("angles", &Program::angles)
+      .def("rotate", &Program::rotate)
+      .def("remember", &Program::remember)
+      .def("narrow", &Program::narrow)
+      .def("attend", &Program::attend)
+      .def("silu_gate", &Program::silu_gate)
+      .def("read_weights", &Program::read_weights, Released())
+      .def("open", &Program::open)
+      .def(
+          "run",
+          [](Program& self, const std::vector<Rows>& batch, Array<float, 2> logits) {
+            nb::gil_scoped_release released;
+            self.run(batch, logits.data(), logits.shape(0), logits.shape(1));
+          },
+          "batch"_a, "logits"_a.noconvert());
+}

@@ -1,0 +1,36 @@
+// AVX-512 with the bf16 dot product, which doubles the arithmetic on bf16 weights.
+// It rounds their input to bf16, as transformers does.
+#include "isa/avx512.h"
+
+#include "kernels/table.h"
+
+namespace forerun {
+namespace {
+
+struct Bf16Dot : Bf16 {
+  static constexpr int kInputBytes = kGroup * 2;
+
+  static void pack_input(const float* x, char* packed) {
+    for (int i = 0; i < kGroup; i += kLanes)
+      store(packed + 2 * i, __builtin_convertvector(Words(round_to_bf16(load<Floats>(x + i))) >> 16, Halves));
+  }
+
+  template <int R>
+  static void quad(Floats (&sums)[R][2], const char* weights, const char* input, int first) {
+    FORERUN_UNROLL for (int k = 0; k < kQuad; k += 2) {
+      const auto left = __m512bh(load<Words>(weights + k * kVectorBytes));
+      const auto right = __m512bh(load<Words>(weights + (k + 1) * kVectorBytes));
+      FORERUN_UNROLL for (int r = 0; r < R; ++r) {
+        const auto x = __m512bh(Words{} + load<uint32_t>(input + r * kInputBytes + 2 * (first + k)));
+        sums[r][0] = _mm512_dpbf16_ps(sums[r][0], left, x);
+        sums[r][1] = _mm512_dpbf16_ps(sums[r][1], right, x);
+      }
+    }
+  }
+};
+
+}  // namespace
+
+constinit const Kernels kAvx512Bf16 = table<Bf16Dot>("avx512bf16");
+
+}  // namespace forerun

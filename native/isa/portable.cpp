@@ -1,0 +1,43 @@
+// Any CPU: the compiler's generic 128-bit vectors, and no fused multiply-add.
+#define FORERUN_LANES 4
+#include "kernels/vector.h"
+
+namespace forerun {
+namespace {
+
+constexpr int kFloatTileRows = 4, kIntegerTileRows = 2;
+constexpr int kByteOffset = 0;
+
+inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+
+// An fp16 number's bits, moved to a float's places, are that number over 2^112, subnormals too.
+inline Floats from_halves(Halves halves) {
+  const Words bits = __builtin_convertvector(halves, Words), magnitude = (bits & 0x7fff) << 13;
+  const Words value =
+      magnitude >= 0x7c00u << 13 ? magnitude | 0x7f800000 : Words(Floats(magnitude) * 0x1p112f);
+  return Floats(value | (bits & 0x8000) << 16);
+}
+
+inline Halves to_halves(Floats x) {
+  const Words magnitude = Words(x) & 0x7fffffff;
+  const Words normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+  const Words subnormal = Words(Floats(magnitude) + 0.5f) - 0x3f000000;  // 0.5 has a last place of 2^-24
+  const Words beyond = magnitude > 0x7f800000 ? Words{} + 0x7e00 : Words{} + 0x7c00;
+  const Words half = magnitude < 113u << 23 ? subnormal : magnitude < 143u << 23 ? normal : beyond;
+  return __builtin_convertvector(half | (Words(x) >> 16 & 0x8000), Halves);
+}
+
+inline Ints dot_bytes(Ints sum, Words weights, Words x) {
+  for (int shift = 0; shift < 32; shift += 8)
+    sum += (Ints(weights << shift) >> 24) * (Ints(x << shift) >> 24);
+  return sum;
+}
+inline Ints dot_nibbles(Ints sum, Words weights, Words x) { return dot_bytes(sum, weights, x); }
+inline Ints nibble_total(Ints sum) { return sum; }
+
+}  // namespace
+}  // namespace forerun
+
+#include "kernels/table.h"
+
+constinit const forerun::Kernels forerun::kPortable = table<Bf16>("portable");

@@ -1,0 +1,80 @@
+// The vector types, for an instruction set that has defined FORERUN_LANES. That file then adds
+// fma, the fp16 conversions and the byte dot products, and includes table.h.
+//
+// Everything in this folder has internal linkage and uses no template of the standard library,
+// so that code compiled for one instruction set is never shared with another.
+#pragma once
+
+#include "kernels.h"
+
+#define FORERUN_UNROLL _Pragma("GCC unroll 16")
+
+namespace forerun {
+namespace {
+
+constexpr int kLanes = FORERUN_LANES, kVectorBytes = 4 * kLanes;
+constexpr int kPanel = 2 * kLanes;
+constexpr int kCacheLine = 64;
+constexpr float kInfinity = __builtin_inff();
+
+using Floats = float __attribute__((vector_size(kVectorBytes)));
+using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
+using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
+using Halves = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
+using Bytes = int8_t __attribute__((vector_size(kVectorBytes / 4)));
+
+template <class T>
+inline T load(const void* from) {
+  T value;
+  __builtin_memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+inline void store(void* to, T value) {
+  __builtin_memcpy(to, &value, sizeof value);
+}
+
+inline Floats splat(float x) { return x - Floats{}; }
+inline Floats magnitude(Floats x) { return Floats(Words(x) & 0x7fffffff); }
+
+// These let a NaN in `x` through.
+template <class T>
+inline T at_least(T x, T floor) {
+  return x < floor ? floor : x;
+}
+template <class T>
+inline T at_most(T x, T ceiling) {
+  return x > ceiling ? ceiling : x;
+}
+
+inline Floats clamp(Floats x, float low, float high) { return at_most(at_least(x, splat(low)), splat(high)); }
+
+// Past 2^23 a float has no fraction, so the addition rounds to the nearest integer.
+constexpr float kRounder = 0x1.8p23f;
+inline Floats nearest(Floats x) { return x + kRounder - kRounder; }
+
+inline Floats round_to_bf16(Floats x) {
+  const Words bits = Words(x);
+  return x == x ? Floats((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000) : splat(__builtin_nanf(""));
+}
+
+// Folds the lanes in halves, in an order that depends on nothing but their number.
+template <class Vector, class Combine>
+inline auto reduce(Vector x, Combine combine) {
+  FORERUN_UNROLL for (int width = kLanes / 2; width > 0; width /= 2) {
+    Vector other = x;
+    FORERUN_UNROLL for (int i = 0; i < kLanes; ++i) other[i] = x[i ^ width];
+    x = combine(x, other);
+  }
+  return +x[0];
+}
+inline float total(Floats x) {
+  return reduce(x, [](Floats a, Floats b) { return a + b; });
+}
+inline float largest(Floats x) { return reduce(x, at_least<Floats>); }
+
+constexpr int whole_groups(int count) { return (count + kGroup - 1) / kGroup; }
+
+}  // namespace
+}  // namespace forerun

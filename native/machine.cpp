@@ -1,0 +1,37 @@
+#include "machine.h"
+
+#include "check.h"
+
+namespace forerun {
+
+std::vector<const Kernels*> instruction_sets() {
+  std::vector<const Kernels*> found;
+#ifdef __x86_64__
+  // Every CPU with AVX2 and FMA has F16C, which not every compiler can ask about.
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+  if (avx512 && __builtin_cpu_supports("avx512bf16")) found.push_back(&kAvx512Bf16);
+  if (avx512) found.push_back(&kAvx512);
+  if (avx2) found.push_back(&kAvx2);
+#endif
+  found.push_back(&kPortable);
+  return found;
+}
+
+static const Kernels& named(const std::string& name) {
+  for (const Kernels* kernels : instruction_sets())
+    if (name == kernels->name) return *kernels;
+  throw std::invalid_argument("this CPU does not have that instruction set");
+}
+
+Machine::Machine(const std::string& instruction_set, int threads)
+    : kernels(named(instruction_set)), pool(checked_size(threads, "the thread count is out of range")) {}
+
+std::unique_lock<std::mutex> Machine::use() {
+  std::unique_lock lock(mutex_);
+  pool.revive();
+  return lock;
+}
+
+}  // namespace forerun

@@ -1,0 +1,32 @@
+// One instruction set's kernels and the threads that run them. A target and its drafter share one.
+#pragma once
+
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "kernels.h"
+#include "memory.h"
+#include "pool.h"
+
+namespace forerun {
+
+// Those that this CPU can run, best first.
+std::vector<const Kernels*> instruction_sets();
+
+class Machine {
+ public:
+  Machine(const std::string& instruction_set, int threads);
+
+  // Hold this while using the pool, the arena, or a program or cache of this machine.
+  [[nodiscard]] std::unique_lock<std::mutex> use();
+
+  const Kernels& kernels;
+  Pool pool;
+  Arena arena;
+
+ private:
+  std::mutex mutex_;
+};
+
+}  // namespace forerun

@@ -1,0 +1,117 @@
+#include "matrix.h"
+
+#include <algorithm>
+
+#include "check.h"
+
+namespace forerun {
+namespace {
+
+constexpr int kBlockGroups = 64;
+// For each stripe. Eight times this is in flight, and must fit the first-level cache.
+constexpr int kFetchAhead = 1024;
+
+// Rows dealt evenly into the fewest tiles.
+struct Tiling {
+  int rows, tiles;
+  int first(int tile) const { return int(long(rows) * tile / tiles); }
+  int size(int tile) const { return first(tile + 1) - first(tile); }
+  int holding(int row) const { return int((long(row + 1) * tiles - 1) / rows); }
+};
+
+}  // namespace
+
+Matrix::Matrix(std::shared_ptr<Machine> owner, const Source& source, Format format)
+    : machine(std::move(owner)),
+      format(format),
+      kernels(machine->kernels.formats[int(format)]),
+      outputs(source.outputs),
+      inputs(source.inputs),
+      panels_(divide_up(outputs, machine->kernels.panel_width)),
+      groups_(divide_up(inputs, kGroup)),
+      blocks_(divide_up(groups_, kBlockGroups)) {
+  require(format == source.format || kernels.scale_bytes > 0,
+          "weights are either kept as they are or quantized");
+  const auto lock = machine->use();
+  const size_t count = size_t(panels_) * groups_;
+  // The stripes start evenly spread over the sets of the first-level cache.
+  stripe_ = round_up(count * kernels.quad_bytes, 4096) + 4096 / kStripes;
+  memory_ = machine->arena.take(kStripes * stripe_ + count * kernels.scale_bytes);
+  const int width = machine->kernels.panel_width, size = source.format == Format::f32 ? 4 : 2;
+  machine->pool.each(panels_, [&](int index, int) {
+    for (int block = 0; block < blocks_; ++block) {
+      const int first = first_group(block) * kGroup;
+      const Source part{source.data + index * width * source.stride + size_t(first) * size, source.format,
+                        source.stride, outputs - index * width,
+                        std::min(inputs - first, block_groups(block) * kGroup)};
+      kernels.pack_weights(part, panel(block, index));
+    }
+  });
+}
+
+Panel Matrix::panel(int block, int index) const {
+  const size_t before = size_t(first_group(block)) * panels_ + size_t(index) * block_groups(block);
+  return {memory_.get() + before * kernels.quad_bytes, ptrdiff_t(stripe_), kernels.quad_bytes,
+          memory_.get() + kStripes * stripe_ + before * kernels.scale_bytes};
+}
+
+void Matrix::read_output(int output, float* out) const {
+  const int width = machine->kernels.panel_width;
+  for (int block = 0; block < blocks_; ++block) {
+    const int first = first_group(block) * kGroup;
+    kernels.read_output(panel(block, output / width), output % width,
+                        std::min(inputs - first, block_groups(block) * kGroup), out + first);
+  }
+}
+
+void Matrix::read() const {
+  constexpr size_t kShare = 16384, kCacheLine = 64;
+  machine->pool.each(divide_up(stripe_, kShare), [&](int task, int) {
+    for (size_t at = task * kShare; at < std::min(stripe_, (task + 1) * kShare); at += kCacheLine)
+      for (int stripe = 0; stripe < kStripes; ++stripe) {
+        const char* line = memory_.get() + stripe * stripe_ + at;
+        __builtin_prefetch(line + kFetchAhead);
+        (void)*static_cast<const volatile char*>(line);
+      }
+  });
+}
+
+void Matrix::multiply(View x, int rows, std::span<const Product> products, Scratch& packed) {
+  const Matrix& shape = *products[0].matrix;
+  const FormatKernels& kernels = shape.kernels;
+  Pool& pool = shape.machine->pool;
+  const Tiling tiling{rows, int(divide_up(rows, kernels.tile_rows))};
+  const size_t row_bytes = size_t(shape.groups_) * kernels.input_bytes;
+  packed.reserve(rows * row_bytes);
+  pool.each(rows, [&](int row, int) {
+    const int tile = tiling.holding(row), first = tiling.first(tile);
+    kernels.pack_input(x[row], shape.inputs,
+                       packed.bytes() + first * row_bytes + (row - first) * kernels.input_bytes,
+                       tiling.size(tile) * kernels.input_bytes);
+  });
+
+  int panels = 0;
+  for (const Product& product : products) panels += product.matrix->panels_;
+  for (int block = 0; block < shape.blocks_; ++block) {
+    const int groups = shape.block_groups(block), skipped = shape.first_group(block);
+    pool.each(panels, [&](int index, int) {
+      const Product* product = products.data();
+      while (index >= product->matrix->panels_) index -= product++->matrix->panels_;
+      const Panel panel = product->matrix->panel(block, index);
+      // Several tiles read the panel from the cache, and each fetches its share of the next one.
+      const ptrdiff_t ahead = tiling.tiles == 1 ? kFetchAhead : groups * panel.step;
+      const ptrdiff_t fetch_step = divide_up(panel.step, tiling.tiles);
+      for (int tile = 0, first = 0; tile < tiling.tiles; ++tile) {
+        const int size = tiling.size(tile);
+        kernels.multiply(
+            size,
+            {panel, groups, packed.bytes() + first * row_bytes + size_t(skipped) * size * kernels.input_bytes,
+             product->out[first] + index * shape.machine->kernels.panel_width, product->out.stride,
+             product->add || block > 0, panel.weights + ahead + tile * groups * fetch_step, fetch_step});
+        first += size;
+      }
+    });
+  }
+}
+
+}  // namespace forerun

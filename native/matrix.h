@@ -1,0 +1,53 @@
+// A weight matrix, repacked for one machine's kernels, and its product with some rows.
+#pragma once
+
+#include <memory>
+#include <span>
+
+#include "machine.h"
+
+namespace forerun {
+
+// Rows of floats, each padded with zeros to whole groups.
+struct View {
+  float* data;
+  ptrdiff_t stride;
+  float* operator[](int row) const { return data + row * stride; }
+};
+
+class Matrix {
+ public:
+  Matrix(std::shared_ptr<Machine> machine, const Source& source, Format format);
+
+  // One output's weights as floats: an embedding. Not for quantized formats.
+  void read_output(int output, float* out) const;
+
+  // Loads every cache line of the weights, and does nothing with them.
+  void read() const;
+
+  struct Product {
+    const Matrix* matrix;
+    View out;
+    bool add;
+  };
+  // The matrices must have one format and one number of inputs.
+  static void multiply(View x, int rows, std::span<const Product> products, Scratch& packed);
+
+  const std::shared_ptr<Machine> machine;
+  const Format format;
+  const FormatKernels& kernels;
+  const int outputs, inputs;
+
+ private:
+  // The inputs are cut into blocks, so that many rows' share of one stays in the second-level
+  // cache. Memory runs [block][panel][group], in the order of reading.
+  int first_group(int block) const { return int(long(groups_) * block / blocks_); }
+  int block_groups(int block) const { return first_group(block + 1) - first_group(block); }
+  Panel panel(int block, int index) const;
+
+  int panels_, groups_, blocks_;
+  size_t stripe_;
+  std::shared_ptr<char> memory_;
+};
+
+}  // namespace forerun

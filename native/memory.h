@@ -1,0 +1,39 @@
+// Zeroed memory straight from the system, on huge pages where it is large enough.
+#pragma once
+
+#include <cstddef>
+#include <memory>
+
+namespace forerun {
+
+constexpr size_t divide_up(size_t size, size_t unit) { return (size + unit - 1) / unit; }
+constexpr size_t round_up(size_t size, size_t unit) { return divide_up(size, unit) * unit; }
+
+// Throws std::bad_alloc.
+std::shared_ptr<char> allocate(size_t bytes);
+
+// Memory that grows on demand, and forgets its contents when it does.
+class Scratch {
+ public:
+  void reserve(size_t bytes) {
+    if (bytes > capacity_) memory_ = allocate(bytes + bytes / 4), capacity_ = bytes + bytes / 4;
+  }
+  char* bytes() const { return memory_.get(); }
+  float* floats() const { return reinterpret_cast<float*>(memory_.get()); }
+
+ private:
+  std::shared_ptr<char> memory_;
+  size_t capacity_ = 0;
+};
+
+// Packs many matrices into few huge pages. A block lives as long as any of its parts.
+class Arena {
+ public:
+  std::shared_ptr<char> take(size_t bytes);
+
+ private:
+  std::shared_ptr<char> block_;
+  size_t used_ = 0, capacity_ = 0;
+};
+
+}  // namespace forerun

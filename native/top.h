@@ -1,0 +1,24 @@
+// The few largest of a row of logits, for drafters.
+#pragma once
+
+#include <cmath>
+#include <cstdint>
+
+namespace forerun {
+
+// Fills `ids` and `best` with k entries, the largest first. NaN counts as -inf.
+inline void find_top(const float* logits, int size, int k, int32_t* ids, float* best) {
+  for (int i = 0; i < k; ++i) ids[i] = i, best[i] = -INFINITY;
+  float floor = -INFINITY;
+  for (int id = 0; id < size; ++id) {
+    if (!(logits[id] > floor)) [[likely]]
+      continue;
+    int place = k - 1;
+    for (; place > 0 && logits[id] > best[place - 1]; --place)
+      ids[place] = ids[place - 1], best[place] = best[place - 1];
+    ids[place] = id, best[place] = logits[id];
+    floor = best[k - 1];
+  }
+}
+
+}  // namespace forerun

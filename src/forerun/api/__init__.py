@@ -1,0 +1,1 @@
+"""`load`, `Model` and `Reply`: picks the parts and wires them."""

@@ -1,0 +1,40 @@
+"""What a call returns."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from forerun.decoding.request import Stats
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    """From the target's raw logits, before any penalty, filter or temperature."""
+
+    token_id: int
+    token: str
+    logprob: float
+    top: list["TokenLogprob"] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """One step of a stream. Its text may lag its tokens, while a character or stop string is open."""
+
+    text: str
+    token_ids: list[int]
+    guessed: bool
+    reasoning: str = ""
+
+
+@dataclass(frozen=True)
+class Reply:
+    """`token_ids` includes the end token. The same `seed` and settings give this reply again."""
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprob] | None
+    finish_reason: Literal["stop", "length"]
+    seed: int
+    stats: Stats
+    reasoning: str = ""
+    tool_calls: list[Any] = field(default_factory=list)

@@ -1,0 +1,114 @@
+"""A request's tokens, made into pieces and a reply, and handed from the loop's thread to the caller's."""
+
+import queue
+import weakref
+from collections.abc import Set
+from typing import Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.api.reply import Piece, Reply, TokenLogprob
+from forerun.api.settings import Options
+from forerun.decoding.request import Request, Stats
+from forerun.decoding.sampling import log_softmax
+from forerun.errors import ForerunError
+from forerun.text.reply_text import ReplyText
+from forerun.text.tokenizer import Tokenizer
+
+
+class ReplyBuilder:
+    """The loop's listener. It puts pieces on `events`, and last a reply or an error."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, prompt: list[int], options: Options, end_tokens: Set[int]
+    ) -> None:
+        self.events: queue.SimpleQueue[Piece | Reply | Exception] = queue.SimpleQueue()
+        self._tokenizer = tokenizer
+        self._options = options
+        self._end_tokens = end_tokens
+        self._text = ReplyText(tokenizer, prompt, options.stop)
+        self._tokens: list[int] = []
+        self._logprobs: list[TokenLogprob] | None = [] if options.logprobs or options.top_logprobs else None
+        self._stopped = False
+
+    def token(self, token: int, logits: NDArray[np.float32], guessed: bool) -> bool:
+        self._tokens.append(token)
+        if self._logprobs is not None:
+            self._logprobs.append(self._record(token, logits))
+        ended = token in self._end_tokens
+        text = "" if ended else self._text.push(token)
+        self._stopped = ended or self._text.stopped
+        if self._stopped or len(self._tokens) == self._options.max_tokens:
+            text += self._text.finish()
+        self.events.put(Piece(text, [token], guessed))
+        return self._stopped
+
+    def end(self, outcome: Stats | Exception) -> None:
+        if isinstance(outcome, Exception):
+            self.events.put(outcome)
+        elif self._stopped or len(self._tokens) == self._options.max_tokens:
+            reason: Literal["stop", "length"] = "stop" if self._stopped else "length"
+            self.events.put(
+                Reply(self._text.text, self._tokens, self._logprobs, reason, self._options.seed, outcome)
+            )
+        else:
+            self.events.put(ForerunError("The model was closed before the reply had ended; load it again."))
+
+    def _record(self, token: int, logits: NDArray[np.float32]) -> TokenLogprob:
+        logprobs = log_softmax(logits)
+
+        def entry(token: int, top: list[TokenLogprob]) -> TokenLogprob:
+            return TokenLogprob(
+                token, self._tokenizer.decode([token], skip_special_tokens=False), float(logprobs[token]), top
+            )
+
+        count = min(self._options.top_logprobs, len(logits))
+        best = np.argpartition(logits, -count)[-count:].tolist() if count else []
+        return entry(
+            token, [entry(each, []) for each in sorted(best, key=lambda each: (-logits[each], each))]
+        )
+
+
+class Stream:
+    """Yields a reply's pieces, and then has `.reply`. Closing or dropping it cancels the request."""
+
+    def __init__(self, request: Request, builder: ReplyBuilder, model: object) -> None:
+        self._events = builder.events
+        self._model = model  # which would close itself if it were dropped
+        self._reply: Reply | None = None
+        self._cancel = weakref.finalize(self, _cancel, request, builder)
+
+    @property
+    def reply(self) -> Reply:
+        if self._reply is None:
+            raise ForerunError("This stream has no reply; read it to its end first.")
+        return self._reply
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Piece:
+        if not self._cancel.alive:
+            raise StopIteration
+        event = self._events.get()
+        if isinstance(event, Piece):
+            return event
+        if isinstance(event, Reply):
+            self._reply = event
+        self.close()
+        raise event if isinstance(event, Exception) else StopIteration
+
+    def close(self) -> None:
+        self._cancel()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+
+def _cancel(request: Request, builder: ReplyBuilder) -> None:
+    request.cancelled = True
+    builder.events.put(StopIteration())  # wakes a reader in another thread

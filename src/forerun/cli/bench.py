@@ -1,0 +1,123 @@
+"""`forerun bench`"""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+from typer import Option
+
+from forerun.api.settings import Settings
+from forerun.cli import terminal
+from forerun.cli.flags import ModelFlags, SettingFlags
+from forerun.engines.cpu.host import cpu_name
+from forerun.tools.bench.passes import Passes, measure_passes
+from forerun.tools.bench.plot import check_plot, plot
+from forerun.tools.bench.prompts import BUILT_IN, read_cases
+from forerun.tools.bench.runs import PLAIN, SPECULATIVE, Column, interleave, own_columns
+from forerun.tools.bench.server import Server
+from forerun.tools.bench.summary import Figures, Round, summarize
+
+_DEFAULTS: Settings = {"max_tokens": 128, "temperature": 0.0, "seed": 1}
+
+
+def bench(
+    loading: ModelFlags,
+    sampling: SettingFlags,
+    prompts: Annotated[Path | None, Option(help='A JSONL file of {"prompt": ..., "task": ...}.')] = None,
+    limit: Annotated[int | None, Option(min=1, help="Take only the first so many prompts.")] = None,
+    repeats: Annotated[int, Option(min=1, help="Take each prompt's median of so many runs.")] = 1,
+    server: Annotated[str | None, Option(help="Also time the OpenAI server at this base URL.")] = None,
+    server_model: Annotated[str | None, Option(help="The model's name there, if it is another.")] = None,
+    plot_path: Annotated[Path | None, Option("--plot", help="Draw a chart in this file.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print every figure as JSON.")] = False,
+) -> None:
+    """Time plain and speculative decoding in turns, and check that their tokens are equal.
+
+    By default it decodes 128 tokens greedily. The exit status is 1 if the coupled rule changed a reply.
+    """
+    settings = _DEFAULTS | sampling.settings()
+    cases = read_cases(prompts or BUILT_IN)[:limit]
+    if plot_path is not None:
+        check_plot(plot_path)
+    peers = {} if server is None else {"server": Server(server, server_model or loading.model, settings)}
+    for peer in peers.values():
+        peer.warm_up()
+    parts = loading.load()
+    columns: dict[str, Column] = {**own_columns(parts, settings, cases), **peers}
+    with terminal.bars() as add_bar:
+        advance = add_bar("Timing", 1 + repeats * len(cases) * len(columns))
+        passes = measure_passes(parts)
+        advance(1)
+        summary = summarize(cases, interleave(columns, cases, repeats, advance))
+
+    setup = f"{parts.summary} of {cpu_name()}"
+    groups = {**summary.tasks, "in total": summary.total} if len(summary.tasks) > 1 else summary.tasks
+    equal = summary.total[SPECULATIVE].equal_replies == summary.total[PLAIN].equal_replies == len(cases)
+    if as_json:
+        head = {"setup": setup, "settings": settings, "repeats": repeats, "equal": equal}
+        print(json.dumps({**head, **asdict(summary), "passes": asdict(passes)}, indent=1))
+    else:
+        print(terminal.inert(setup))
+        print_table(groups)
+        print("\n".join(_machine_lines(passes, summary.round)))
+    if plot_path is not None:
+        plot(groups, setup.replace("; ", "\n"), plot_path)
+    if not equal and settings.get("rule") != "rejection":
+        terminal.fail("Speculation changed a reply. That is a fault in Forerun; please report it.")
+        raise typer.Exit(1)
+
+
+def print_table(groups: Mapping[str, Mapping[str, Figures]]) -> None:
+    table = Table("task", "decoding", box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
+    for title in (
+        "decode\ntok/s",
+        "first\ntoken s",
+        "overall\ntok/s",
+        "tokens\na pass",
+        "ratio",
+        "spread",
+        "equal",
+    ):
+        table.add_column(title, justify="right")
+    for task, group in groups.items():
+        for index, (name, each) in enumerate(group.items()):
+            speeds = (
+                each.decode_tokens_per_second,
+                each.first_token_seconds,
+                each.end_to_end_tokens_per_second,
+            )
+            cells = ["" if figure is None else f"{figure:.2f}" for figure in (*speeds, each.tokens_per_pass)]
+            if name != PLAIN and each.ratio and each.spread:
+                cells += [f"{each.ratio:.2f}x", "{:.1f}-{:.1f}".format(*each.spread)]
+            cells += [""] * (6 - len(cells)) + [
+                "" if name == PLAIN else f"{each.equal_replies}/{each.prompts}"
+            ]
+            table.add_row(Text("" if index else terminal.inert(task)), name, *cells)
+    Console(width=120).print(table)
+
+
+def _machine_lines(passes: Passes, mean: Round | None) -> list[str]:
+    lines = [
+        f"Floor:   {passes.floor_ms:.1f} ms to read the weights, at {passes.gigabytes_per_second:.1f} GB/s",
+        f"Pass:    {', '.join(f'{ms:.1f}' for ms in passes.rows_ms.values())} ms "
+        f"for {', '.join(map(str, passes.rows_ms))} rows",
+        f"Prompt:  {passes.prompt_tokens_per_second:.0f} tokens/s over {passes.prompt_tokens} tokens, "
+        f"{passes.prompt_gigaflops:.0f} GFLOP/s",
+    ]
+    if passes.drafter_ms is not None:
+        lines.append(
+            f"Drafter: {passes.drafter_ms:.1f} ms a pass, over a floor of {passes.drafter_floor_ms:.1f} ms"
+        )
+    if mean is not None:
+        lines.append(
+            f"Round:   {mean.target_ms:.1f} ms target ({mean.rows:.1f} rows), "
+            f"{mean.drafter_ms:.1f} ms drafter, {mean.rest_ms:.1f} ms Python and the rest"
+        )
+    return lines

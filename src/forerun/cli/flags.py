@@ -1,0 +1,114 @@
+"""The flags that several commands share."""
+
+import inspect
+import json
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, is_dataclass, replace
+from typing import Annotated, Any, cast
+
+from typer import Option
+
+from forerun.api.loading import load_parts
+from forerun.api.model import Parts
+from forerun.api.settings import Settings, checked
+from forerun.cli import terminal
+from forerun.errors import ForerunError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+
+def _flag(panel: str) -> Callable[..., Any]:
+    return lambda text, *names: Option(*names, help=text, rich_help_panel=panel)
+
+
+_model, _sampling, _speculation = _flag("Model"), _flag("Sampling"), _flag("Speculation")
+
+
+@dataclass(frozen=True)
+class ModelFlags:
+    model: Annotated[str, _model("A Hugging Face name or a folder.", "--model", "-m")] = DEFAULT_MODEL
+    draft: Annotated[str, _speculation("auto, lookup, quantized, or a small model.")] = "auto"
+    engine: Annotated[str, _model("auto or cpu.")] = "auto"
+    threads: Annotated[int | None, _model("By default, all usable cores.")] = None
+    context_length: Annotated[int | None, _model("By default, the model's own.")] = None
+    revision: Annotated[str | None, _model("A branch, tag or commit.")] = None
+
+    def load(self, *, speculate: bool = True) -> Parts:
+        with terminal.loading() as progress:
+            return load_parts(
+                **asdict(self if speculate else replace(self, draft="lookup")), progress=progress
+            )
+
+
+@dataclass(frozen=True)
+class SettingFlags:
+    max_tokens: Annotated[int | None, _sampling("The most tokens in a reply.")] = None
+    temperature: Annotated[float | None, _sampling("0 is greedy. By default, the model's own.")] = None
+    top_k: Annotated[int | None, _sampling("Sample among the k best tokens.")] = None
+    top_p: Annotated[float | None, _sampling("Sample among the best tokens that hold this mass.")] = None
+    min_p: Annotated[float | None, _sampling("Drop tokens below this share of the best one's chance.")] = None
+    repetition_penalty: Annotated[float | None, _sampling("Above 1, hold back tokens already seen.")] = None
+    presence_penalty: Annotated[float | None, _sampling("Taken off each token that the reply has.")] = None
+    frequency_penalty: Annotated[float | None, _sampling("Taken off for each time that it has it.")] = None
+    logit_bias: Annotated[list[str] | None, _sampling("ID=BIAS. May be repeated.")] = None
+    stop: Annotated[list[str] | None, _sampling("End the reply before this text. May be repeated.")] = None
+    seed: Annotated[int | None, _sampling("The same seed gives the same reply.")] = None
+    chat_template_kwargs: Annotated[str | None, _model("Variables for the chat template, in JSON.")] = None
+    rule: Annotated[str | None, _speculation("coupled (the default), or the paper's rejection.")] = None
+    draft_tokens: Annotated[int | None, _speculation("A fixed chain of this many guesses.")] = None
+    prediction: Annotated[str | None, _speculation("Text that the reply will probably resemble.")] = None
+
+    def settings(self, **more: object) -> Settings:
+        """Checked now, so that a mistake does not wait for the model to load."""
+        values = asdict(self) | more
+        try:
+            pairs = [text.split("=") for text in self.logit_bias or ()]
+            values["logit_bias"] = {int(token): float(bias) for token, bias in pairs}
+        except ValueError as error:
+            raise ForerunError("--logit-bias takes a token id and a number, as in 198=-5.") from error
+        try:
+            values["chat_template_kwargs"] = json.loads(self.chat_template_kwargs or "null")
+        except ValueError as error:
+            raise ForerunError(f"--chat-template-kwargs is not JSON ({error}); give an object.") from error
+        return cast(Settings, checked(values, vocab_size=2**24))
+
+
+@dataclass(frozen=True)
+class ReplyFlags:
+    system: Annotated[str | None, Option(help="A system message.")] = None
+    speculate: Annotated[bool, _speculation("Without it, the same tokens come more slowly.")] = True
+    show_drafts: Annotated[bool, Option("--show-drafts", help="Colour guessed and supplied tokens.")] = False
+    as_json: Annotated[bool, Option("--json", help="Print the whole reply as JSON.")] = False
+    logprobs: Annotated[bool, Option("--logprobs", help="Put log-probabilities in the JSON.")] = False
+    top_logprobs: Annotated[int | None, Option(help="And those of this many best tokens.")] = None
+
+    def settings(self) -> dict[str, object]:
+        if (self.logprobs or self.top_logprobs) and not self.as_json:
+            raise ForerunError("Log-probabilities are printed only in JSON; add --json.")
+        return {"speculate": self.speculate, "logprobs": self.logprobs, "top_logprobs": self.top_logprobs}
+
+    def opening(self) -> list[dict[str, str]]:
+        return [] if self.system is None else [{"role": "system", "content": self.system}]
+
+
+def with_groups(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows typer the fields of a command's dataclass parameters as flags of the command itself."""
+    own = inspect.signature(command).parameters
+    groups = {
+        name: inspect.signature(own[name].annotation).parameters
+        for name, parameter in own.items()
+        if is_dataclass(parameter.annotation)
+    }
+
+    def run(**values: object) -> None:
+        built = {
+            name: own[name].annotation(**{field: values.pop(field) for field in fields})
+            for name, fields in groups.items()
+        }
+        command(**built, **values)
+
+    flat = [each for name, parameter in own.items() for each in groups.get(name, {name: parameter}).values()]
+    run.__name__, run.__doc__ = command.__name__, command.__doc__
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
+    run.__dict__["__signature__"] = inspect.Signature(flat)
+    return run

@@ -1,0 +1,43 @@
+"""The commands, and the one place where errors and warnings become lines."""
+
+import sys
+import warnings
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from forerun.cli import terminal
+from forerun.cli.bench import bench
+from forerun.cli.chat import chat
+from forerun.cli.flags import with_groups
+from forerun.cli.generate import generate
+from forerun.errors import ForerunError
+
+app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
+for _command in (generate, chat, bench):
+    app.command()(with_groups(_command))
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"forerun {version('forerun')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _forerun(
+    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Run open language models several times faster, with exactly the same output."""
+
+
+def main() -> None:
+    warnings.showwarning = lambda message, *_, **__: terminal.note(f"warning: {message}")
+    try:
+        sys.exit(app(sys.argv[1:] or ["--help"], standalone_mode=False))
+    except ForerunError as error:
+        terminal.fail(str(error))
+    except typer.TyperException as error:
+        terminal.fail(f"{error.format_message()} See --help.")
+    sys.exit(2)

@@ -1,0 +1,57 @@
+"""Results go to stdout, and all else to stderr. Nobody's text may steer the terminal."""
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator
+
+from rich.console import Console
+from rich.markup import escape
+from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress import Progress as Bars
+
+from forerun.api.loading import Progress
+
+_CONTROLS = {code: f"\\x{code:02x}" for code in [*range(0x20), *range(0x7F, 0xA0)] if chr(code) not in "\n\t"}
+
+
+def inert(text: str) -> str:
+    """With its control characters spelled out."""
+    return text.translate(_CONTROLS)
+
+
+def note(message: str, style: str = "dim") -> None:
+    Console(stderr=True).out(inert(message).replace("\n", " "), style=style, highlight=False)
+
+
+def fail(message: str) -> None:
+    note(f"error: {message}", "red")
+
+
+def show(text: str, colour: str = "") -> None:
+    """A pipe gets the very text. `colour` is an ANSI code."""
+    text = inert(text) if sys.stdout.isatty() else text
+    print(f"\x1b[{colour}m{text}\x1b[0m" if colour and text else text, end="", flush=True)
+
+
+@contextlib.contextmanager
+def bars() -> Iterator[Callable[[str, int], Callable[[int], None]]]:
+    """Gives a function that adds a bar. No thread redraws them, since that would disturb timings."""
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}"), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    drawn = Bars(
+        *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
+    )
+
+    def add(description: str, total: int) -> Callable[[int], None]:
+        task = drawn.add_task(escape(inert(description)), total=total)
+        stack.enter_context(drawn)
+        return lambda done: drawn.update(task, advance=done, refresh=done * 200 >= total)
+
+    with contextlib.ExitStack() as stack:
+        yield add
+
+
+@contextlib.contextmanager
+def loading() -> Iterator[Progress]:
+    with bars() as add:
+        yield Progress(note, add)

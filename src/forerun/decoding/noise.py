@@ -1,0 +1,35 @@
+"""Gumbel noise as a pure function of (key, position, token id)."""
+
+import hashlib
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+# The increment and the two multipliers of the SplitMix64 generator.
+_STEP = np.uint64(0x9E3779B97F4A7C15)
+_MIXES = ((np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB)))
+
+
+def _digest(data: bytes) -> int:
+    return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
+
+
+def request_key(seed: int, prompt: Sequence[int], choice: int = 0) -> int:
+    """The prompt is part of the key, so that one seed does not tie many prompts together."""
+    return _digest(f"{seed} {choice} ".encode() + np.asarray(prompt, "<u4").tobytes())
+
+
+def open_uniforms(bits: NDArray[np.uint64]) -> NDArray[np.float64]:
+    """Odd multiples of 2**-53, which a double holds exactly: never 0 and never 1."""
+    return ((bits >> np.uint64(11)) | np.uint64(1)).view(np.int64).astype(np.float64) * 2.0**-53
+
+
+def gumbel(key: int, position: int, ids: NDArray[np.integer]) -> NDArray[np.float64]:
+    """Each position has its own SplitMix64 stream, and a token's id is its counter."""
+    bits = ids.astype(np.uint64) * _STEP + np.uint64(_digest(f"{key} {position}".encode()))
+    for shift, multiplier in _MIXES:
+        bits ^= bits >> shift
+        bits *= multiplier
+    bits ^= bits >> np.uint64(31)
+    return -np.log(-np.log(open_uniforms(bits)))

@@ -1,0 +1,49 @@
+"""One sequence to decode, and what is counted about it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.decoding.rules import Rule, coupled
+from forerun.decoding.sampling import Sampler
+from forerun.decoding.tree import Drafter
+
+
+@dataclass(frozen=True)
+class Stats:
+    """How a reply was made. `target_passes` and `decode_seconds` cover all after the first token."""
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    new_tokens: int = 0
+    target_passes: int = 0
+    drafted: int = 0
+    accepted: int = 0
+    prompt_seconds: float = 0.0
+    decode_seconds: float = 0.0
+
+
+class Listener(Protocol):
+    """Where a request's tokens go."""
+
+    def token(self, token: int, logits: NDArray[np.float32], guessed: bool) -> bool:
+        """Take the next token and the target's raw logits for its position. True ends the request."""
+
+    def end(self, outcome: Stats | Exception) -> None:
+        """Called exactly once, last."""
+
+
+@dataclass(eq=False)
+class Request:
+    """Plain decoding is a request without a drafter. Any thread may set `cancelled`."""
+
+    prompt: Sequence[int]
+    max_tokens: int
+    sampler: Sampler
+    listener: Listener
+    drafter: Drafter | None = None
+    rule: Rule = coupled
+    cancelled: bool = False

@@ -1,0 +1,49 @@
+"""The thread that steps the loop.
+
+Callers only wait, so Ctrl-C reaches them at once and can never land in the middle of a round,
+and the requests of several threads share their passes.
+"""
+
+import threading
+from collections.abc import Iterable
+
+from forerun.decoding.loop import Loop
+from forerun.decoding.request import Request
+from forerun.errors import ForerunError
+
+
+class Runner:
+    """The thread lives only while there are requests, so an idle model is safe to fork or drop."""
+
+    def __init__(self, loop: Loop) -> None:
+        self.loop = loop
+        self._lock = threading.Lock()
+        self._thread: threading.Thread | None = None
+        self._closed = False
+
+    def submit(self, requests: Iterable[Request]) -> None:
+        with self._lock:
+            if self._closed:
+                raise ForerunError("This model is closed; load it again.")
+            for request in requests:
+                self.loop.add(request)
+            if self._thread is None or not self._thread.is_alive():
+                self._thread = threading.Thread(target=self._work, name="forerun", daemon=True)
+                self._thread.start()
+
+    def close(self) -> None:
+        """End every request, and wait for the pass that is under way."""
+        with self._lock:
+            self._closed = True
+            thread = self._thread
+        # The collector may close a dropped model from any thread, ours included.
+        if thread is not None and thread is not threading.current_thread():
+            thread.join()
+
+    def _work(self) -> None:
+        while True:
+            self.loop.step(cancel=self._closed)
+            with self._lock:
+                if not self.loop.busy:
+                    self._thread = None
+                    return

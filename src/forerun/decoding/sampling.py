@@ -1,0 +1,119 @@
+"""From one row of logits to a token: penalties, filters and noise."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.decoding.noise import gumbel, request_key
+from forerun.errors import ForerunError
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """The settings that shape a position's distribution. The defaults are greedy."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: Mapping[int, float] = field(default_factory=dict)
+
+
+def log_softmax(logits: NDArray[np.floating]) -> Floats:
+    shifted: Floats = logits.astype(np.float64) - logits.max()
+    shifted -= np.log(np.exp(shifted).sum())
+    return shifted
+
+
+def filtered(logits: Floats, settings: Sampling) -> Floats:
+    """Temperature, top-k, top-p and min-p, in that order. Ties at a cut stay; the dropped get -inf."""
+    with np.errstate(over="ignore"):
+        scores: Floats = (logits - logits.max()) / settings.temperature
+    cut = -np.inf
+    if 0 < settings.top_k < len(scores):
+        cut = np.partition(scores, -settings.top_k)[-settings.top_k]
+    if settings.top_p < 1:
+        ranked = np.sort(scores[scores >= cut])[::-1]
+        mass = np.cumsum(np.exp(ranked))
+        cut = ranked[np.searchsorted(mass, settings.top_p * mass[-1])]
+    if settings.min_p > 0:
+        cut = max(cut, np.log(settings.min_p))
+    scores[scores < cut] = -np.inf
+    return scores
+
+
+class Sampler:
+    """One request's way to choose. `history` is always the prompt and all tokens since."""
+
+    def __init__(self, settings: Sampling, seed: int, prompt: Sequence[int], vocab_size: int) -> None:
+        self.settings = settings
+        self.vocab_size = vocab_size
+        self._key = request_key(seed, prompt)
+        self._prompt_length = len(prompt)
+        self._bias: Floats | None = None
+        if settings.logit_bias:
+            self._bias = np.zeros(vocab_size)
+            self._bias[list(settings.logit_bias)] = list(settings.logit_bias.values())
+        # Only the rejection rule draws from this, and it uses each number once.
+        self.rng = np.random.default_rng(self._key)
+
+    def choose(self, logits: NDArray[np.float32], history: Sequence[int]) -> int:
+        """A pure function of its arguments and the key, distributed as `distribution`."""
+        scores = self._checked(logits, history)
+        if self.settings.temperature == 0:
+            return int(scores.argmax())
+        scores = filtered(scores, self.settings)
+        ids = np.flatnonzero(scores > -np.inf)
+        return int(ids[(scores[ids] + gumbel(self._key, len(history), ids)).argmax()])
+
+    def imitate(self, ids: NDArray[np.int32], logits: NDArray[np.float32], history: Sequence[int]) -> Floats:
+        """A drafter's few best logits, moved as `choose` will move the target's. In units of logits."""
+        scores = self._penalized(logits, history, ids)
+        if self.settings.temperature == 0 or not np.isfinite(scores.max()):
+            return scores
+        noisy = filtered(scores, self.settings) + gumbel(self._key, len(history), ids)
+        moved: Floats = scores.max() + self.settings.temperature * noisy
+        return moved
+
+    def distribution(self, logits: NDArray[np.float32], history: Sequence[int]) -> Floats:
+        scores = self._checked(logits, history)
+        if self.settings.temperature == 0:
+            return np.eye(1, len(scores), int(scores.argmax())).ravel()
+        return np.exp(log_softmax(filtered(scores, self.settings)))
+
+    def draw(self, weights: Floats) -> int:
+        """A token in proportion to `weights`, and never one of weight 0."""
+        ids = np.flatnonzero(weights)
+        mass = np.cumsum(weights[ids])
+        return int(ids[np.searchsorted(mass, self.rng.random() * mass[-1])])
+
+    def _checked(self, logits: NDArray[np.float32], history: Sequence[int]) -> Floats:
+        scores = self._penalized(logits, history, slice(None))
+        if not np.isfinite(scores.max()):
+            raise ForerunError(
+                "The model gave NaN or infinite logits; its weights are damaged, so download it again."
+            )
+        return scores
+
+    def _penalized(
+        self, logits: NDArray[np.float32], history: Sequence[int], ids: NDArray[np.int32] | slice
+    ) -> Floats:
+        settings = self.settings
+        scores = logits.astype(np.float64)
+        if self._bias is not None:
+            scores += self._bias[ids]
+        if settings.repetition_penalty != 1:
+            seen = np.bincount(history, minlength=self.vocab_size)[ids] > 0
+            scores[seen] *= settings.repetition_penalty ** -np.sign(scores[seen])
+        if settings.presence_penalty or settings.frequency_penalty:
+            reply = np.asarray(history[self._prompt_length :], np.intp)
+            counts = np.bincount(reply, minlength=self.vocab_size)[ids]
+            scores -= settings.presence_penalty * (counts > 0) + settings.frequency_penalty * counts
+        return scores

@@ -1,0 +1,25 @@
+"""Scoring a known continuation is decoding whose guesses are all taken as right."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from forerun.decoding.engine import Logits
+from forerun.decoding.loop import PROMPT_ROWS
+from forerun.decoding.sampling import Sampler
+from forerun.decoding.tree import Tree
+
+
+@dataclass(frozen=True)
+class Script:
+    """Both the drafter and the rule of a request that must produce `tokens`, prompt included."""
+
+    tokens: Sequence[int]
+
+    def propose(self, tokens: Sequence[int], depth: int) -> Tree:
+        return Tree(tokens[-1], self.tokens[len(tokens) : len(tokens) + min(depth, PROMPT_ROWS - 1)])
+
+    def follow(self, prefix: Sequence[int], chain: Tree, logits: Logits, sampler: Sampler) -> Iterator[int]:
+        yield from self.tokens[len(prefix) : len(prefix) + len(chain)]
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,62 @@
+"""Guesses about how a sequence goes on, and the protocol of those who make them."""
+
+from collections.abc import Iterable, Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+ROOT = 0
+
+
+class Tree:
+    """The root holds the sequence's last token, and every other node a guess. Parents come first."""
+
+    def __init__(self, root: int, chain: Iterable[int] = ()) -> None:
+        self.tokens = [root]
+        self.parents = [-1]
+        self.paths: list[tuple[int, ...]] = [()]
+        self.children: list[dict[int, int]] = [{}]
+        # The distribution that a node's token was drawn from. A node without one was certain.
+        self.drawn_from: dict[int, NDArray[np.float64]] = {}
+        for parent, token in enumerate(chain):
+            self.add(parent, token)
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def add(self, parent: int, token: int) -> int:
+        """The child of `parent` that holds `token`, made if there was none."""
+        node = self.children[parent].setdefault(token, len(self))
+        if node == len(self):
+            self.tokens.append(token)
+            self.parents.append(parent)
+            self.paths.append((*self.paths[parent], token))
+            self.children.append({})
+        return node
+
+    def walk(self, tokens: Iterable[int]) -> list[int]:
+        """The root and the nodes below it, for as long as they hold `tokens`."""
+        nodes = [ROOT]
+        for token in tokens:
+            if token not in self.children[nodes[-1]]:
+                break
+            nodes.append(self.children[nodes[-1]][token])
+        return nodes
+
+    def pruned(self, nodes: Iterable[int]) -> "Tree":
+        """A tree of just these nodes, which must include their own ancestors."""
+        tree = Tree(self.tokens[ROOT])
+        moved = {ROOT: ROOT}
+        for node in sorted(set(nodes) - {ROOT}):
+            moved[node] = tree.add(moved[self.parents[node]], self.tokens[node])
+        return tree
+
+
+class Drafter(Protocol):
+    """Guesses for one request. Under the coupled rule it can change only the speed."""
+
+    def propose(self, tokens: Sequence[int], depth: int) -> Tree:
+        """A tree at most `depth` guesses deep. `tokens` extends those of the previous call."""
+
+    def close(self) -> None: ...

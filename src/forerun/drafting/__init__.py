@@ -1,0 +1,1 @@
+"""The sources of guesses, and the planner that sizes their tree."""

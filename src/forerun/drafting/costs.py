@@ -1,0 +1,88 @@
+"""What a pass costs on this machine for each row count, learnt from the passes that run anyway."""
+
+import math
+import time
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.decoding.engine import Cache, Engine, Logits, Rows
+
+_MAX_ROWS = 256
+
+# A pass waits for memory up to some number of rows, its ridge, and for arithmetic past that.
+# These are the logs of such curves: [ridge, rows - 1].
+_RIDGES = np.geomspace(1, 64, 37)
+_CURVES = np.log1p((np.arange(1, _MAX_ROWS + 1) / _RIDGES[:, None]) ** 3) / 3
+_RIDGE_PRIOR = 0.02 * np.log(_RIDGES / 6) ** 2
+_BANDWIDTH_PRIOR = 25e9
+_MEMORY = 8  # passes, for each row count
+_OUTLIER = 0.25
+
+
+class PassCosts:
+    """The best-fitting curve, bent towards each row count's own times: tiles make steps in it.
+
+    The machine's speed drifts for all row counts at once, so that is followed on its own.
+    """
+
+    def __init__(self, pass_bytes: int) -> None:
+        self._means = np.zeros(_MAX_ROWS)
+        self._counts = np.zeros(_MAX_ROWS)
+        self._drift = 0.0
+        self._fit = _CURVES[_RIDGE_PRIOR.argmin()] + math.log(pass_bytes / _BANDWIDTH_PRIOR)
+        self._stale = False
+
+    def record(self, rows: int, seconds: float) -> None:
+        if not 0 < rows <= _MAX_ROWS:
+            return
+        i = rows - 1
+        measured = math.log(max(seconds, 1e-9)) - self._drift
+        if self._counts.sum() >= _MEMORY:
+            surprise = min(max(measured - self._fit[i], -_OUTLIER), _OUTLIER)
+            measured = self._fit[i] + surprise
+            self._drift += 0.2 * surprise
+        self._counts[i] = min(self._counts[i] + 1, _MEMORY)
+        self._means[i] += (measured - self._means[i]) / self._counts[i]
+        self._stale = True
+
+    def seconds(self) -> NDArray[np.float64]:
+        """Indexed by the row count less one."""
+        if self._stale:
+            seen = np.flatnonzero(self._counts)
+            counts = self._counts[seen]
+            gaps = self._means[seen] - _CURVES[:, seen]
+            levels = gaps @ counts / counts.sum()
+            gaps -= levels[:, None]
+            best = (gaps**2 @ counts + _RIDGE_PRIOR).argmin()
+            self._fit = _CURVES[best] + levels[best]
+            self._fit[seen] += gaps[best] * counts / (counts + 4)
+            self._stale = False
+        seconds: NDArray[np.float64] = np.exp(self._fit + self._drift)
+        return seconds
+
+
+class TimedEngine:
+    """An engine that keeps its own `costs`."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.vocab_size = engine.vocab_size
+        self.context_length = engine.context_length
+        self.pass_bytes = engine.pass_bytes
+        self.costs = PassCosts(engine.pass_bytes)
+        self.company = 1  # the caches in the last pass
+        self.busy_seconds = 0.0
+        self._engine = engine
+
+    def open(self) -> Cache:
+        return self._engine.open()
+
+    def run(self, batch: Sequence[Rows]) -> Sequence[Logits]:
+        started = time.perf_counter()
+        logits = self._engine.run(batch)
+        seconds = time.perf_counter() - started
+        self.costs.record(sum(len(rows.tokens) for rows in batch), seconds)
+        self.company = len(batch)
+        self.busy_seconds += seconds
+        return logits

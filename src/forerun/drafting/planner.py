@@ -1,0 +1,127 @@
+"""Grows each round's tree for as long as that pays, and cuts it to the size that pays best."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.decoding.loop import PROMPT_ROWS
+from forerun.decoding.tree import ROOT, Tree
+from forerun.drafting.calibration import Calibration, Tally
+from forerun.drafting.candidates import Candidates
+from forerun.drafting.costs import PassCosts, TimedEngine
+from forerun.drafting.small_model import SmallModel
+from forerun.drafting.source import Source
+
+_MAX_GUESSES = 47
+_MAX_LEVEL = 6  # nodes in one pass of the drafter
+# How often a small model's first, second and third choice is right, until this request shows more.
+_HIT_RATES = (0.66, 0.12, 0.05)
+_EXPECTED_REPLY = 128
+_FIRST_RETRY = 16  # rounds; it doubles each time
+
+
+@dataclass(frozen=True)
+class DraftModel:
+    source: SmallModel
+    costs: PassCosts
+
+
+class Planner:
+    """Time is priced in tokens, at the rate that this request has been making them.
+
+    Maximizing each round's expected tokens less its price maximizes tokens a second overall.
+    """
+
+    def __init__(self, target: TimedEngine, free: Sequence[Source], model: DraftModel | None) -> None:
+        self._target = target
+        self._free = free
+        self._model = model
+        self._calibration = Calibration()
+        self._ranks = [Tally() for _ in _HIT_RATES]
+        self._last: tuple[int, Candidates] | None = None
+        # Recent expected tokens, and their cost in plain passes.
+        self._tokens, self._passes = 2.0, 1.0
+        self._idle_rounds, self._retry_after = 0, _FIRST_RETRY
+
+    def propose(self, tokens: Sequence[int], depth: int) -> Tree:
+        if self._last is not None:
+            self._learn(self._last[1], tokens[self._last[0] :])
+        # Requests that share a pass are taken to bring as many rows each.
+        company = self._target.company
+        seconds = self._target.costs.seconds()[company - 1 :: company][: _MAX_GUESSES + 1] / company
+        rate = max(1.0, self._tokens / self._passes) / seconds[0]
+        prices = rate * seconds
+
+        candidates = Candidates(tokens, min(depth, len(seconds) - 1), self._free, self._calibration)
+        self._last = len(tokens), candidates
+        drafting = 0.0
+        if self._model is not None:
+            self._model.source.begin(tokens, candidates.tree)
+            drafting = self._consult(self._model, candidates, prices, rate, min(depth, _EXPECTED_REPLY))
+
+        ranked = sorted(range(len(candidates.tree)), key=lambda node: -candidates.worths[node])
+        rows, value = _best_size(candidates.worths, prices)
+        self._tokens = 0.9 * self._tokens + value + prices[rows - 1]
+        self._passes = 0.9 * self._passes + (seconds[rows - 1] + drafting) / seconds[0]
+        return candidates.tree.pruned(ranked[:rows])
+
+    def close(self) -> None:
+        for source in self._free:
+            source.close()
+        if self._model is not None:
+            self._model.source.close()
+
+    def _consult(
+        self, model: DraftModel, candidates: Candidates, prices: NDArray[np.float64], rate: float, left: int
+    ) -> float:
+        """Run the small model a level at a time while that pays. Returns the seconds spent."""
+        seconds = model.costs.seconds()
+        # Catching up is paid once, and serves all the rounds that are left.
+        catching_up = model.source.unread * seconds[PROMPT_ROWS - 1] / PROMPT_ROWS * prices[0] / left
+        hit_rates = [tally.corrected(prior) for tally, prior in zip(self._ranks, _HIT_RATES, strict=True)]
+        self._idle_rounds += 1
+        retry = self._idle_rounds > self._retry_after
+        if retry:
+            self._retry_after *= 2
+        spent = 0.0
+        while True:
+            nodes, gain = _next_level(candidates, prices, hit_rates)
+            if not nodes or (gain <= rate * (seconds[len(nodes) - 1] + catching_up) and not retry):
+                return spent
+            candidates.inform(nodes, model.source.guess(nodes))
+            spent += seconds[len(nodes) - 1]
+            catching_up, retry, self._idle_rounds = 0.0, False, 0
+
+    def _learn(self, candidates: Candidates, chosen: Sequence[int]) -> None:
+        candidates.learn(chosen)
+        for node, token in zip(candidates.tree.walk(chosen), chosen, strict=False):
+            if (odds := candidates.model_odds.get(node)) is not None:
+                ranked = sorted(odds, key=odds.__getitem__, reverse=True)
+                for rank, (tally, prior) in enumerate(zip(self._ranks, _HIT_RATES, strict=True)):
+                    tally.add(prior, token in ranked[rank : rank + 1])
+
+
+def _best_size(worths: Sequence[float], prices: NDArray[np.float64]) -> tuple[int, float]:
+    """How many of the worthiest nodes to run, and their expected tokens less the price."""
+    best = sorted(worths, reverse=True)[: len(prices)]
+    values = np.cumsum(best) - prices[: len(best)]
+    return int(values.argmax()) + 1, float(values.max())
+
+
+def _next_level(
+    candidates: Candidates, prices: NDArray[np.float64], hit_rates: Sequence[float]
+) -> tuple[list[int], float]:
+    """The nodes that the small model should see next, and the tokens that this should gain."""
+    worths = candidates.worths
+    unseen = [
+        node for node in range(len(worths)) if node not in candidates.model_odds and candidates.can_grow(node)
+    ]
+    # No node is worth more than its parent, and the sort is stable: parents stay ahead.
+    nodes = sorted(unseen, key=lambda node: -worths[node])[:_MAX_LEVEL]
+    imagined = [*worths, *(candidates.unclaimed(node) * hit for node in nodes for hit in hit_rates)]
+    rows, value = _best_size(imagined, prices)
+    cut = sorted(imagined, reverse=True)[rows - 1]
+    nodes = [node for node in nodes if node == ROOT or worths[node] * hit_rates[0] >= 0.8 * cut]
+    return nodes, value - _best_size(worths, prices)[1]

@@ -1,0 +1,1 @@
+"""Engines: tokens in, logits out, and the cache."""

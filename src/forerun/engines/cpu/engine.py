@@ -1,0 +1,77 @@
+"""The `Engine` protocol over a native program."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun import _native
+from forerun.decoding.engine import Cache, Logits, Rows, Top
+from forerun.engines.cpu.host import free_memory
+from forerun.engines.cpu.lowering import Bits, lower, packed_bytes, resident_bytes
+from forerun.errors import ForerunError
+from forerun.models.graph import Graph
+
+
+@dataclass(frozen=True)
+class _Logits:
+    machine: _native.Machine
+    rows: NDArray[np.float32]
+
+    def row(self, i: int) -> NDArray[np.float32]:
+        row: NDArray[np.float32] = self.rows[i]
+        return row
+
+    def top(self, i: int, k: int) -> Top:
+        k = min(k, self.rows.shape[1])
+        ids, best = np.empty(k, np.int32), np.empty(k, np.float32)
+        return Top(ids, best, self.machine.top(self.rows[i], ids, best))
+
+
+class CpuEngine:
+    def __init__(
+        self,
+        graph: Graph,
+        machine: _native.Machine,
+        bits: Bits = None,
+        advance: Callable[[int], None] = lambda done: None,
+    ) -> None:
+        self.vocab_size = graph.vocab_size
+        self.context_length = graph.context_length
+        self.machine = machine
+        self.pass_bytes = sum(packed_bytes(weight, bits) for weight in graph.matrices)
+        self.multiply_adds = sum(math.prod(weight.shape) for weight in graph.matrices)
+        needed, free = resident_bytes(graph, bits), free_memory()
+        too_large = (
+            f"The model needs {needed / 1e9:.1f} GB of memory, but {{}}; "
+            "close other programs, or use a smaller model."
+        )
+        if needed > free:
+            raise ForerunError(too_large.format(f"{free / 1e9:.1f} GB are free"))
+        try:
+            self._program = lower(graph, machine, bits, advance)
+        except MemoryError as error:
+            raise ForerunError(too_large.format("the system refused it")) from error
+
+    def read_weights(self) -> None:
+        """Only load each weight from memory. No pass can be faster than this: it is the floor."""
+        self._program.read_weights()
+
+    def open(self) -> Cache:
+        return self._program.open()
+
+    def run(self, batch: Sequence[Rows]) -> Sequence[Logits]:
+        bounds = [0, *accumulate(rows.wanted for rows in batch)]
+        try:
+            logits = np.empty((bounds[-1], self.vocab_size), np.float32)
+            self._program.run(
+                [(rows.cache, rows.tokens, rows.parents, rows.wanted) for rows in batch], logits
+            )
+        except MemoryError as error:
+            raise ForerunError(
+                "There is no memory left for the cache; use shorter or fewer prompts."
+            ) from error
+        return [_Logits(self.machine, logits[start:end]) for start, end in pairwise(bounds)]

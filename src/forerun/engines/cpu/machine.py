@@ -1,0 +1,104 @@
+"""Choosing the kernels, and checking them on this CPU before a model depends on them."""
+
+import os
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from forerun import _native
+from forerun.decoding.engine import Rows, chain_parents
+from forerun.engines.cpu.engine import CpuEngine
+from forerun.engines.cpu.host import usable_cores
+from forerun.engines.cpu.lowering import Bits
+from forerun.errors import ForerunError
+from forerun.models import graph as op
+
+# Of the largest logit. Rounding the input to 8 bits or to bf16 stays below it; a wrong lane does not.
+_TOLERANCE = 0.03
+_FORMATS: list[tuple[DTypeLike, Bits]] = [
+    (np.float32, None), (np.float16, None), (ml_dtypes.bfloat16, None), (np.float32, 8), (np.float32, 4)
+]  # fmt: skip
+
+
+def start_machine(threads: int | None = None) -> _native.Machine:
+    available = _native.instruction_sets()
+    name = os.environ.get("FORERUN_ISA") or available[0]
+    if name not in available:
+        raise ForerunError(f"FORERUN_ISA is {name!r}; on this CPU it can be {', '.join(available)}.")
+    if not kernels_agree(name):
+        raise ForerunError(
+            f"The {name} kernels compute wrong results on this machine; set FORERUN_ISA to "
+            f"another of {', '.join(available)}, and please report it."
+        )
+    try:
+        return _native.Machine(name, threads or usable_cores())
+    except RuntimeError as error:
+        raise ForerunError(f"The threads could not start ({error}); ask for fewer.") from error
+
+
+@cache
+def kernels_agree(name: str) -> bool:
+    """In every format: with the portable kernels closely, and alone or in a tile bit for bit."""
+    chosen, portable = _native.Machine(name, 1), _native.Machine("portable", 1)
+    for dtype, bits in _FORMATS:
+        graph = _probe(dtype)
+        engine = CpuEngine(graph, chosen, bits)
+        logits, expected = _logits(engine, 23), _logits(CpuEngine(graph, portable, bits), 23)
+        if not np.abs(logits - expected).max() <= _TOLERANCE * np.abs(expected).max():
+            return False
+        if not np.array_equal(logits, _logits(engine, 1)):
+            return False
+    return True
+
+
+@dataclass(frozen=True, eq=False)
+class _Array:
+    values: NDArray[Any]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.values.shape
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
+    def read(self) -> NDArray[Any]:
+        return self.values
+
+
+def _probe(dtype: DTypeLike) -> op.Graph:
+    """Every operation once, in sizes that fill no vector evenly."""
+    rng = np.random.default_rng(0)
+    vocab, width, head = 46, 44, 22
+
+    def project(outputs: int, out: str) -> op.Projection:
+        return op.Projection(_Array(rng.normal(0, width**-0.5, (outputs, width)).astype(dtype)), out)
+
+    operations: list[op.Operation] = [
+        op.Embed(project(vocab, "x").weight, "x"),
+        op.RmsNorm("x", _Array(rng.uniform(0.5, 1.5, width)), 1e-5, "x"),
+        op.Linear("x", [project(width, "q"), project(head, "k"), project(head, "v")]),
+        op.Angles(rng.uniform(0, 1, head // 2).tolist(), "angles"),
+        op.Rotate("k", "angles"),
+        op.Remember(0, "k", "v"),
+        op.Attend(0, "q", head**-0.5, "attended"),
+        op.SiluGate("x", "attended", "x"),
+        op.Linear("x", [project(vocab, "logits")]),
+    ]
+    return op.Graph(operations, vocab, context_length=vocab, layers=1, kv_heads=1, head_size=head)
+
+
+def _logits(engine: CpuEngine, rows: int) -> NDArray[np.float32]:
+    """Of the sequence 0, 1, 2 and so on, run `rows` at a time."""
+    sequence = engine.open()
+    found = []
+    for first in range(0, engine.vocab_size, rows):
+        [logits] = engine.run([Rows(sequence, range(first, first + rows), chain_parents(rows), rows)])
+        sequence.keep(range(rows))
+        found += [logits.row(i) for i in range(rows)]
+    return np.stack(found)

@@ -1,0 +1,1 @@
+"""`forerun bench`: plain and speculative decoding, interleaved, on the same prompts."""

@@ -1,0 +1,76 @@
+"""What single passes cost on this machine, beside its floor."""
+
+import statistics
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+from forerun.api.model import Parts
+from forerun.decoding.engine import Cache, Engine, Rows, chain_parents
+from forerun.decoding.loop import PROMPT_ROWS
+
+_ROWS = (1, 2, 4, 8, 12, 16)
+_PROMPT_TOKENS = 512
+_CONTEXT = 128
+_REPEATS = 5
+
+
+@dataclass(frozen=True)
+class Passes:
+    """Medians, after 128 tokens of context. The floor is the time to only read the weights."""
+
+    floor_ms: float
+    gigabytes_per_second: float
+    rows_ms: dict[int, float]
+    drafter_ms: float | None
+    drafter_floor_ms: float | None
+    prompt_tokens: int
+    prompt_tokens_per_second: float
+    prompt_gigaflops: float
+
+
+def _run(engine: Engine, cache: Cache, rows: int, *, keep: bool) -> None:
+    tokens = [token % engine.vocab_size for token in range(cache.length, cache.length + rows)]
+    engine.run([Rows(cache, tokens, chain_parents(rows), 0 if keep else rows)])
+    cache.keep(range(rows if keep else 0))
+
+
+def _read(engine: Engine, length: int) -> Cache:
+    cache = engine.open()
+    while cache.length < length:
+        _run(engine, cache, min(PROMPT_ROWS, length - cache.length), keep=True)
+    return cache
+
+
+def _seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def measure_passes(parts: Parts) -> Passes:
+    target, small = parts.engine, parts.speculation.small
+    length = min(_PROMPT_TOKENS, target.context_length)
+    prompt_speed = length / _seconds(lambda: _read(target, length))
+
+    cache = _read(target, min(_CONTEXT, target.context_length // 2))
+    counts = [rows for rows in _ROWS if cache.length + rows <= target.context_length]
+    jobs: dict[int | str, Callable[[], None]] = {"floor": target.read_weights}
+    jobs |= {rows: partial(_run, target, cache, rows, keep=False) for rows in counts}
+    if small is not None:
+        jobs["drafter"] = partial(
+            _run, small, _read(small, min(_CONTEXT, small.context_length // 2)), 1, keep=False
+        )
+    rounds = [{name: _seconds(job) for name, job in jobs.items()} for _ in range(_REPEATS)]
+    ms = {name: 1000 * statistics.median(each[name] for each in rounds) for name in jobs}
+    return Passes(
+        floor_ms=ms["floor"],
+        gigabytes_per_second=target.pass_bytes / ms["floor"] / 1e6,
+        rows_ms={rows: ms[rows] for rows in counts},
+        drafter_ms=ms.get("drafter"),
+        drafter_floor_ms=None if small is None else ms["floor"] * small.pass_bytes / target.pass_bytes,
+        prompt_tokens=length,
+        prompt_tokens_per_second=prompt_speed,
+        prompt_gigaflops=2 * target.multiply_adds * prompt_speed / 1e9,
+    )
