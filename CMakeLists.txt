@@ -26,4 +26,4 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   endforeach()
 endif()
 
-install(TARGETS _native LIBRARY DESTINATION forerun)
+install(TARGETS _native LIBRARY DESTINATION forerun/engines/cpu)

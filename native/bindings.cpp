@@ -1,4 +1,4 @@
-// The only file that knows Python. src/forerun/_native.pyi gives these names their types.
+// The only file that knows Python. engines/cpu/_native.pyi gives these names their types.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/shared_ptr.h>

@@ -50,8 +50,13 @@ void Program::arrange(const std::vector<Rows>& batch) {
 }
 
 void Program::execute() {
-  for (auto& [name, buffer] : buffers_)
-    buffer.memory.reserve((buffer.narrow ? wanted_ : rows_.size()) * buffer.view().stride * sizeof(float));
+  for (auto& [name, buffer] : buffers_) {
+    const int rows = buffer.narrow ? wanted_ : rows_.size();
+    buffer.memory.reserve(rows * buffer.view().stride * sizeof(float));
+    // A row of an earlier pass may have left NaN in the padding.
+    for (int row = 0; row < rows; ++row)
+      std::fill(buffer.view()[row] + buffer.width, buffer.view()[row] + round_up(buffer.width, kGroup), 0.f);
+  }
   for (const auto& step : steps_)
     if (!rows_.empty()) step();
 }

@@ -33,7 +33,7 @@ class Speculation:
             free.insert(0, Function(self._function, sampler.vocab_size))
         model = None
         if self.small is not None and self.prefixes is not None:
-            model = DraftModel(SmallModel(self.prefixes, sampler), self.small.costs)
+            model = DraftModel(SmallModel(self.prefixes, sampler), self.small)
         if options.draft_tokens is None and options.rule == "coupled":
             return Planner(self.target, free, model)
 

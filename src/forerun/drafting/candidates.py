@@ -97,4 +97,4 @@ class Candidates:
 
 def _joined(free: float, model: float | None) -> float:
     """The log-odds of a free guess once the model has spoken, for it or not."""
-    return free - 1.0 if model is None else model + 1.0 + 0.5 * free
+    return 0.8 * free - 2.2 if model is None else model + 0.4 + 0.25 * max(0.0, free)

@@ -16,7 +16,6 @@ _MAX_ROWS = 256
 _RIDGES = np.geomspace(1, 64, 37)
 _CURVES = np.log1p((np.arange(1, _MAX_ROWS + 1) / _RIDGES[:, None]) ** 3) / 3
 _RIDGE_PRIOR = 0.02 * np.log(_RIDGES / 6) ** 2
-_BANDWIDTH_PRIOR = 25e9
 _MEMORY = 8  # passes, for each row count
 _OUTLIER = 0.25
 
@@ -27,12 +26,15 @@ class PassCosts:
     The machine's speed drifts for all row counts at once, so that is followed on its own.
     """
 
-    def __init__(self, pass_bytes: int) -> None:
+    def __init__(self) -> None:
         self._means = np.zeros(_MAX_ROWS)
         self._counts = np.zeros(_MAX_ROWS)
         self._drift = 0.0
-        self._fit = _CURVES[_RIDGE_PRIOR.argmin()] + math.log(pass_bytes / _BANDWIDTH_PRIOR)
-        self._stale = False
+        self._fit = _CURVES[_RIDGE_PRIOR.argmin()]
+
+    @property
+    def known(self) -> bool:
+        return bool(self._counts.any())
 
     def record(self, rows: int, seconds: float) -> None:
         if not 0 < rows <= _MAX_ROWS:
@@ -45,22 +47,22 @@ class PassCosts:
             self._drift += 0.2 * surprise
         self._counts[i] = min(self._counts[i] + 1, _MEMORY)
         self._means[i] += (measured - self._means[i]) / self._counts[i]
-        self._stale = True
+        self._refit()
 
     def seconds(self) -> NDArray[np.float64]:
         """Indexed by the row count less one."""
-        if self._stale:
-            seen = np.flatnonzero(self._counts)
-            counts = self._counts[seen]
-            gaps = self._means[seen] - _CURVES[:, seen]
-            levels = gaps @ counts / counts.sum()
-            gaps -= levels[:, None]
-            best = (gaps**2 @ counts + _RIDGE_PRIOR).argmin()
-            self._fit = _CURVES[best] + levels[best]
-            self._fit[seen] += gaps[best] * counts / (counts + 4)
-            self._stale = False
         seconds: NDArray[np.float64] = np.exp(self._fit + self._drift)
         return seconds
+
+    def _refit(self) -> None:
+        seen = np.flatnonzero(self._counts)
+        counts = self._counts[seen]
+        gaps = self._means[seen] - _CURVES[:, seen]
+        levels = gaps @ counts / counts.sum()
+        gaps -= levels[:, None]
+        best = (gaps**2 @ counts + _RIDGE_PRIOR).argmin()
+        self._fit = _CURVES[best] + levels[best]
+        self._fit[seen] += gaps[best] * counts / (counts + 3)
 
 
 class TimedEngine:
@@ -70,7 +72,7 @@ class TimedEngine:
         self.vocab_size = engine.vocab_size
         self.context_length = engine.context_length
         self.pass_bytes = engine.pass_bytes
-        self.costs = PassCosts(engine.pass_bytes)
+        self.costs = PassCosts()
         self.company = 1  # the caches in the last pass
         self.busy_seconds = 0.0
         self._engine = engine

@@ -12,6 +12,8 @@ _Matches = dict[int, int]
 
 _GAP = -1  # matches no token
 _PLACES = 48  # bounds the work for a token, however often it occurs
+_COPY = 8  # a match this long means that text is being copied
+_EDIT = 24  # tokens that an edit may put in or take out
 _WARM_UP = 32  # how far back the first round looks for a match
 
 
@@ -23,8 +25,8 @@ class Lookup:
         self._seen = 0
         self._tree = Tree(_GAP)
         self._matches: dict[int, _Matches] = {ROOT: {}}
-        # Where a copy last stood. After an edit it most likely goes on just past there.
-        self._anchor = 0
+        # Where a copy last stood, and when. After an edit it most likely goes on just past there.
+        self._anchor, self._anchored_at = 0, -math.inf
 
     def begin(self, tokens: Sequence[int], tree: Tree) -> None:
         if self._prediction and not self._seen:
@@ -35,8 +37,8 @@ class Lookup:
         for index in range(self._seen, len(tokens)):
             matches = self._extended(matches, tokens[index]) if index >= len(tokens) - _WARM_UP else {}
             self._append(tokens[index])
-            if matches and max(matches.values()) >= 4:
-                self._anchor = max(matches, key=matches.__getitem__)
+            if matches and max(matches.values()) >= _COPY:
+                self._anchor, self._anchored_at = max(matches, key=matches.__getitem__), index
         self._seen, self._tree, self._matches = len(tokens), tree, {ROOT: matches}
 
     def guess(self, nodes: Sequence[int]) -> list[Odds]:
@@ -65,12 +67,6 @@ class Lookup:
         return dict.fromkeys(self._places.get(token, [])[-_PLACES:], 1) | dict(longer)
 
     def _odds(self, matches: _Matches) -> Odds:
-        return {
-            token: -2.0 + 1.3 * f[0] + 1.0 * f[1] + 0.3 * f[2] + f[3]
-            for token, f in self._features(matches).items()
-        }
-
-    def _features(self, matches: _Matches) -> dict[int, tuple[float, ...]]:
         longest: dict[int, int] = {}
         votes: Counter[int] = Counter()
         near = set()
@@ -78,16 +74,16 @@ class Lookup:
             if place < len(self._text) and (token := self._text[place]) != _GAP:
                 longest[token] = max(length, longest.get(token, 0))
                 votes[token] += 1
-                if 0 <= place - self._anchor <= 16:
+                if 0 <= place - self._anchor <= _EDIT and self._seen - self._anchored_at <= _EDIT:
                     near.add(token)
         best = sorted(longest, key=lambda token: (longest[token], token in near, votes[token]))[-3:]
+        # A multinomial logistic fit, like the small model's: see docs/architecture.md.
         return {
-            token: (
-                math.log(longest[token]),
-                math.log(longest[token] / longest[best[-1]]),
-                math.log(votes[token]),
-                token in near,
-                math.log(votes.total()),
-            )
+            token: 1.95 * math.log(longest[token])
+            - 0.4 * math.log(longest[best[-1]])
+            + 1.1 * math.log(votes[token])
+            - 0.55 * math.log(votes.total())
+            + 0.9 * (token in near)
+            - 1.4
             for token in best
         }

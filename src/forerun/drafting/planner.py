@@ -10,7 +10,7 @@ from forerun.decoding.loop import PROMPT_ROWS
 from forerun.decoding.tree import ROOT, Tree
 from forerun.drafting.calibration import Calibration, Tally
 from forerun.drafting.candidates import Candidates
-from forerun.drafting.costs import PassCosts, TimedEngine
+from forerun.drafting.costs import TimedEngine
 from forerun.drafting.small_model import SmallModel
 from forerun.drafting.source import Source
 
@@ -19,13 +19,13 @@ _MAX_LEVEL = 6  # nodes in one pass of the drafter
 # How often a small model's first, second and third choice is right, until this request shows more.
 _HIT_RATES = (0.66, 0.12, 0.05)
 _EXPECTED_REPLY = 128
-_FIRST_RETRY = 16  # rounds; it doubles each time
+_RETRY_SHARE = 0.01  # of the time that a small model has stood idle, which may go into trying it again
 
 
 @dataclass(frozen=True)
 class DraftModel:
     source: SmallModel
-    costs: PassCosts
+    engine: TimedEngine
 
 
 class Planner:
@@ -43,7 +43,7 @@ class Planner:
         self._last: tuple[int, Candidates] | None = None
         # Recent expected tokens, and their cost in plain passes.
         self._tokens, self._passes = 2.0, 1.0
-        self._idle_rounds, self._retry_after = 0, _FIRST_RETRY
+        self._idle_seconds = 0.0
 
     def propose(self, tokens: Sequence[int], depth: int) -> Tree:
         if self._last is not None:
@@ -65,6 +65,7 @@ class Planner:
         rows, value = _best_size(candidates.worths, prices)
         self._tokens = 0.9 * self._tokens + value + prices[rows - 1]
         self._passes = 0.9 * self._passes + (seconds[rows - 1] + drafting) / seconds[0]
+        self._idle_seconds = 0.0 if drafting else self._idle_seconds + seconds[rows - 1]
         return candidates.tree.pruned(ranked[:rows])
 
     def close(self) -> None:
@@ -77,14 +78,15 @@ class Planner:
         self, model: DraftModel, candidates: Candidates, prices: NDArray[np.float64], rate: float, left: int
     ) -> float:
         """Run the small model a level at a time while that pays. Returns the seconds spent."""
-        seconds = model.costs.seconds()
+        by_size = self._target.costs.seconds() * model.engine.pass_bytes / self._target.pass_bytes
+        seconds = model.engine.costs.seconds() if model.engine.costs.known else by_size
+        backlog = model.source.unread / PROMPT_ROWS
         # Catching up is paid once, and serves all the rounds that are left.
-        catching_up = model.source.unread * seconds[PROMPT_ROWS - 1] / PROMPT_ROWS * prices[0] / left
+        catching_up = backlog * seconds[PROMPT_ROWS - 1] * prices[0] / left
+        # A retry also mends a cost that was measured at a bad moment, so that cost must not bar it.
+        hopeful = np.minimum(seconds, by_size)
+        retry = hopeful[0] + backlog * hopeful[PROMPT_ROWS - 1] < _RETRY_SHARE * self._idle_seconds
         hit_rates = [tally.corrected(prior) for tally, prior in zip(self._ranks, _HIT_RATES, strict=True)]
-        self._idle_rounds += 1
-        retry = self._idle_rounds > self._retry_after
-        if retry:
-            self._retry_after *= 2
         spent = 0.0
         while True:
             nodes, gain = _next_level(candidates, prices, hit_rates)
@@ -92,7 +94,7 @@ class Planner:
                 return spent
             candidates.inform(nodes, model.source.guess(nodes))
             spent += seconds[len(nodes) - 1]
-            catching_up, retry, self._idle_rounds = 0.0, False, 0
+            catching_up, retry = 0.0, False
 
     def _learn(self, candidates: Candidates, chosen: Sequence[int]) -> None:
         candidates.learn(chosen)

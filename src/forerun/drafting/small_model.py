@@ -110,7 +110,9 @@ class SmallModel:
         ids, history = top.ids[usable], [*self._tokens, *self._tree.paths[node]]
         scores = self._sampler.imitate(ids, top.logits[usable], history) - top.log_total
         rest = max(1e-4, 1 - float(np.exp(top.logits - top.log_total).sum()))
-        odds = 1.3 * scores - 1.0 * math.log(rest) + 1.0
+        # The hotter the sampling, the more often noise lifts a token from the rest.
+        heat = self._sampler.settings.temperature
+        odds = 1.1 * scores - 1.15 * math.log(rest) + 0.6 - 1.7 * heat * max(1.0, heat)
         return {
             token: value
             for token, value in zip(ids.tolist(), odds.tolist(), strict=True)

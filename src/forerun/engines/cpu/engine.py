@@ -8,8 +8,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun import _native
 from forerun.decoding.engine import Cache, Logits, Rows, Top
+from forerun.engines.cpu import _native
 from forerun.engines.cpu.host import free_memory
 from forerun.engines.cpu.lowering import Bits, lower, packed_bytes, resident_bytes
 from forerun.errors import ForerunError

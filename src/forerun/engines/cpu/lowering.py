@@ -7,7 +7,7 @@ from typing import Literal, assert_never
 
 import numpy as np
 
-from forerun import _native
+from forerun.engines.cpu import _native
 from forerun.models import graph as op
 
 Bits = Literal[4, 8] | None

@@ -9,8 +9,8 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
-from forerun import _native
 from forerun.decoding.engine import Rows, chain_parents
+from forerun.engines.cpu import _native
 from forerun.engines.cpu.engine import CpuEngine
 from forerun.engines.cpu.host import usable_cores
 from forerun.engines.cpu.lowering import Bits

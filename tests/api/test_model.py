@@ -1,0 +1,137 @@
+import gc
+import math
+import subprocess
+import sys
+import threading
+import weakref
+
+import pytest
+from support import tiny
+
+import forerun
+from forerun import ForerunError
+from forerun.api import loading
+
+
+@pytest.fixture(scope="module")
+def model(target):
+    return forerun.load(target)
+
+
+def test_a_string_is_one_user_message_unless_raw(model):
+    templated = model.tokenize("<user>hi\n<assistant>", raw=True)
+    assert model.tokenize("hi") == model.tokenize([{"role": "user", "content": "hi"}]) == templated
+    assert model.tokenize("hi", chat_template_kwargs={"opening": "So"}) == templated + model.tokenize(
+        "So", raw=True
+    )
+    assert model.generate("hi", max_tokens=5).token_ids == model.generate(templated, max_tokens=5).token_ids
+
+
+@pytest.mark.parametrize("max_tokens", [None, 10**9])
+def test_max_tokens_defaults_to_the_room_left_and_is_clamped_to_it(model, max_tokens):
+    reply = model.generate([1] * 390, max_tokens=max_tokens)
+    assert (len(reply.token_ids), reply.finish_reason, model.context_length) == (10, "length", 400)
+
+
+def test_the_reported_seed_gives_the_reply_again(model):
+    first, second = (model.generate("hi", max_tokens=20, temperature=2) for _ in range(2))
+    assert first.token_ids != second.token_ids
+    assert model.generate("hi", max_tokens=20, temperature=2, seed=first.seed).token_ids == first.token_ids
+
+
+def test_logprobs_come_from_the_raw_logits(model):
+    assert model.generate("hi", max_tokens=1).logprobs is None
+    [free] = model.generate("hi", max_tokens=1, top_logprobs=100).logprobs
+    third = free.top[2]
+    [forced] = model.generate(
+        "hi", max_tokens=1, logprobs=True, logit_bias={third.token_id: 100}, temperature=3
+    ).logprobs
+    assert forced == third
+    assert (free.top[0].token_id, free.top[0].logprob) == (free.token_id, free.logprob)
+    assert 0.95 < sum(math.exp(entry.logprob) for entry in free.top) <= 1
+
+
+def test_a_text_continuation_is_scored_token_by_token(model):
+    assert [record.token for record in model.score("hi", "yes<end>!")] == ["y", "e", "s", "<end>", "!"]
+
+
+@pytest.mark.parametrize(("do_sample", "temperature"), [(True, 1.7), (False, 0)])
+def test_unset_settings_come_from_the_generation_config(tmp_path, model, do_sample, temperature):
+    config = {"top_k": 5, "repetition_penalty": 1.3}
+    configured = forerun.load(
+        tiny.save(tmp_path, generation=config | {"do_sample": do_sample, "temperature": 1.7})
+    )
+    call = {"max_tokens": 30, "seed": 3}
+    expected = model.generate("hi", temperature=temperature, **config, **call).token_ids
+    assert configured.generate("hi", temperature=None, **call).token_ids == expected
+    assert configured.generate("hi", repetition_penalty=1, **call).token_ids != expected
+
+
+def gated(target):
+    """A model whose loop stops in each round until `go` is set, and counts its rounds."""
+    go, rounds = threading.Event(), []
+
+    def guess(ids):
+        rounds.append(go.wait(10))
+        return []
+
+    return forerun.load(target, draft=guess), go, rounds
+
+
+@pytest.mark.parametrize("how", ["closed", "dropped"])
+def test_a_stream_that_is_closed_or_dropped_stops_its_request(target, how):
+    model, go, rounds = gated(target)
+    stream = model.stream("hi")
+    next(stream)
+    if how == "closed":
+        stream.close()
+        assert list(stream) == []
+        with pytest.raises(ForerunError, match="no reply"):
+            _ = stream.reply
+    del stream
+    go.set()
+    model.generate("other", max_tokens=50, speculate=False)
+    assert len(rounds) <= 1
+
+
+def test_closing_the_model_ends_its_streams_and_refuses_calls(target):
+    model, go, _ = gated(target)
+    stream = model.stream("hi")
+    threading.Timer(0.2, go.set).start()
+    model.close()
+    model.close()
+    with pytest.raises(ForerunError, match="closed"):
+        list(stream)
+    with pytest.raises(ForerunError, match="closed"):
+        model.generate("hi")
+
+
+@pytest.mark.parametrize("how", ["closed", "dropped"])
+def test_the_weights_go_without_waiting_for_the_collector(target, how):
+    gc.disable()
+    try:
+        model = forerun.load(target, draft="quantized")
+        engine = weakref.ref(model._parts.engine)
+        model.generate("hi", max_tokens=5)
+        if how == "closed":
+            model.close()
+        else:
+            del model
+        assert engine() is None
+    finally:
+        gc.enable()
+
+
+def test_a_program_can_exit_in_mid_reply_and_never_imports_torch(target):
+    code = "import forerun, sys; s = forerun.load(sys.argv[1]).stream('hi'); next(s)"
+    code += "; print('torch' in sys.modules)"
+    done = subprocess.run([sys.executable, "-c", code, target], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stdout, done.stderr) == (0, "False\n", "")
+
+
+def test_auto_takes_the_sibling_or_goes_on_without_it(tmp_path, target, monkeypatch):
+    monkeypatch.setattr(loading, "sibling", lambda config: str(target))
+    assert forerun.load(target).generate("hi", max_tokens=9, draft_tokens=3).stats.accepted >= 4
+    monkeypatch.setattr(loading, "sibling", lambda config: str(tmp_path))
+    with pytest.warns(UserWarning, match="lookup alone"):
+        assert len(forerun.load(target).generate("hi", max_tokens=9).token_ids) == 9

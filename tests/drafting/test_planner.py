@@ -1,0 +1,124 @@
+"""The planner on a simulated machine, whose clock is the sum of its passes' known costs."""
+
+import numpy as np
+import pytest
+from support.table import TableModel, decode
+from support.tiny import oracle
+
+from forerun.decoding.prefix import PrefixCache
+from forerun.drafting import costs
+from forerun.drafting.calibration import Tally
+from forerun.drafting.costs import PassCosts, TimedEngine
+from forerun.drafting.function import Function
+from forerun.drafting.lookup import Lookup
+from forerun.drafting.planner import DraftModel, Planner
+from forerun.drafting.small_model import SmallModel
+
+PROMPT = list(range(30))
+VOCAB, LENGTH = 200, 200
+
+
+class Machine:
+    def __init__(self, monkeypatch, ridge=6):
+        self.now, self.ridge = 0.0, ridge
+        monkeypatch.setattr(costs, "time", self)
+
+    def perf_counter(self):
+        return self.now
+
+    def engine(self, seconds, **table):
+        model = TableModel(VOCAB, **{"scale": 5} | table)
+        model.pass_bytes, run = int(seconds * 25e9), model.run
+
+        def timed(batch):
+            self.now += seconds * max(1, sum(len(rows.tokens) for rows in batch) / self.ridge)
+            return run(batch)
+
+        model.run = timed
+        return model
+
+    def race(self, small=None, free=lambda truth: Lookup(), **settings):
+        """The speed-up end to end, and the speculative run's statistics."""
+        target = TimedEngine(self.engine(1.0))
+        plain = decode(target, PROMPT, LENGTH, **settings)
+        plain_seconds, timed = self.now, small and TimedEngine(small)
+
+        def planner(sampler):
+            model = timed and DraftModel(SmallModel(PrefixCache(timed), sampler), timed)
+            return Planner(target, [free(plain.tokens)], model)
+
+        run = decode(target, PROMPT, LENGTH, drafter=planner, **settings)
+        assert run.tokens == plain.tokens
+        return plain_seconds / (self.now - plain_seconds), run.outcome
+
+
+@pytest.mark.parametrize("temperature", [0, 0.8])
+def test_a_cheap_good_drafter_pays(monkeypatch, temperature):
+    machine = Machine(monkeypatch)
+    assert machine.race(machine.engine(0.04, blur=1.2), temperature=temperature)[0] > 2
+
+
+@pytest.mark.parametrize(
+    ("seconds", "table", "temperature"),
+    [
+        (0.05, {"seed": 9}, 0),
+        (0.05, {"seed": 9, "scale": 50}, 0),
+        (1.0, {}, 0),
+        (0.3, {"blur": 6}, 0),
+        (0.05, {"blur": 2}, 20),
+    ],
+    ids=["random", "random and sure", "as large as the target", "slow and poor", "hot"],
+)
+@pytest.mark.parametrize("ridge", [1.5, 6])
+def test_a_drafter_that_loses_is_left_alone(monkeypatch, ridge, seconds, table, temperature):
+    machine = Machine(monkeypatch, ridge)
+    assert machine.race(machine.engine(seconds, **table), temperature=temperature)[0] > 0.95
+
+
+def test_trees_grow_with_the_rows_that_are_free(monkeypatch):
+    rows = []
+    for ridge in (3, 24):
+        machine = Machine(monkeypatch, ridge)
+        stats = machine.race(machine.engine(0.02, blur=2))[1]
+        rows.append(1 + stats.drafted / stats.target_passes)
+    assert rows[0] < 5 < 10 < rows[1]
+
+
+def test_a_function_earns_long_guesses_or_loses_them(monkeypatch):
+    right = Machine(monkeypatch, 16).race(free=lambda truth: Function(oracle(30, truth), VOCAB))[1]
+    assert right.accepted / right.target_passes > 10
+    wrong = Machine(monkeypatch, 1).race(free=lambda truth: Function(oracle(30, truth, 0, 9, VOCAB), VOCAB))
+    assert wrong[0] > 0.95
+
+
+def test_a_drafter_timed_at_a_bad_moment_is_tried_again(monkeypatch):
+    machine, record = Machine(monkeypatch), PassCosts.record
+
+    def unlucky(self, rows, seconds):
+        record(self, rows, seconds * (100 if seconds < 1 and not self.known else 1))
+
+    monkeypatch.setattr(PassCosts, "record", unlucky)
+    assert machine.race(machine.engine(0.04, blur=1.2))[0] > 1.6
+
+
+def test_the_costs_find_the_curve_through_noise_drift_and_outliers():
+    rng, measured = np.random.default_rng(0), PassCosts()
+    truth = np.maximum(1, np.arange(1, 25) / 10) * 0.1
+    truth[4] *= 1.3
+    for i in range(600):
+        rows = int(rng.integers(1, 25))
+        measured.record(
+            rows, truth[rows - 1] * rng.normal(1, 0.05) * (1.5 if i > 300 else 1) * (9 if i % 50 == 49 else 1)
+        )
+    found = measured.seconds()[:24]
+    np.testing.assert_allclose(found, 1.5 * truth, rtol=0.15)
+    assert found[4] > 1.05 * found[5]
+
+
+@pytest.mark.parametrize("rate", [0.0, 0.3, 1.0])
+def test_a_tally_moves_a_claim_to_the_true_rate(rate):
+    tally = Tally()
+    assert tally.corrected(0.6) == 0.6
+    for i in range(200):
+        tally.add(0.6, i % 10 < 10 * rate)
+    assert tally.corrected(0.6) == pytest.approx(rate, abs=0.08)

@@ -1,0 +1,101 @@
+"""The engine against transformers in fp32, and its parts against NumPy."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+import torch
+from support import tiny
+from transformers import LlamaConfig, LlamaForCausalLM
+
+from forerun import ForerunError
+from forerun.decoding.engine import Rows, chain_parents
+from forerun.engines.cpu import _native, machine
+from forerun.engines.cpu.engine import CpuEngine
+from forerun.models.checkpoint import read_checkpoint
+from forerun.models.families import read_graph
+
+TOKENS = np.random.default_rng(0).integers(0, 259, 150).tolist()
+
+
+def ours(folder, bits=None):
+    engine = CpuEngine(read_graph(read_checkpoint(folder)), machine.start_machine(2), bits)
+    [logits] = engine.run([Rows(engine.open(), TOKENS, chain_parents(len(TOKENS)), len(TOKENS))])
+    return logits
+
+
+def error(folder, bits=None):
+    """The root mean square difference from transformers, over that of its logits."""
+    with torch.no_grad():
+        expected = LlamaForCausalLM.from_pretrained(folder, dtype=torch.float32)(
+            torch.tensor([TOKENS])
+        ).logits[0]
+    return np.linalg.norm(ours(folder, bits).rows - expected.numpy()) / np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"dtype": ml_dtypes.bfloat16, "tie_word_embeddings": True},
+        {"dtype": np.float16, "shards": 3, "attention_bias": True, "mlp_bias": True},
+        {"dtype": np.float32, "num_key_value_heads": 6, "head_dim": 70, "intermediate_size": 4200},
+        {"dtype": ml_dtypes.bfloat16, "hidden_size": 2106, "num_key_value_heads": 1, "head_dim": 2},
+    ],
+)
+def test_logits_agree_with_transformers(tmp_path, isa, fields):
+    # The cache's 16 bits cause the first bound, and the bf16 dot product's rounded input the second.
+    bound = 0.015 if isa == "avx512bf16" else 0.001
+    assert error(tiny.save(tmp_path, **{"hidden_size": 78} | fields)) < bound
+
+
+def test_a_checkpoint_that_transformers_saved_loads_without_a_warning(tmp_path, recwarn):
+    torch.manual_seed(0)
+    fields = {name: value for name, value in tiny.CONFIG.items() if name != "model_type"} | {
+        "hidden_size": 78
+    }
+    LlamaForCausalLM(LlamaConfig(**fields, initializer_range=0.15)).save_pretrained(
+        tmp_path, max_shard_size="100kB"
+    )
+    assert error(tmp_path) < 0.002
+    assert not [warning for warning in recwarn if "config.json" in str(warning.message)]
+
+
+@pytest.mark.parametrize(("bits", "low", "high"), [(8, 0.003, 0.04), (4, 0.04, 0.35)])
+def test_quantized_logits_lose_what_their_bits_explain(tmp_path, isa, bits, low, high):
+    assert low < error(tiny.save(tmp_path, hidden_size=78, intermediate_size=2101), bits) < high
+
+
+def test_every_finite_half_survives_packing(isa):
+    table = np.arange(2**16, dtype=np.uint16).view(np.float16)
+    table = table[np.isfinite(table)].reshape(1, -1)
+    host = machine.start_machine(1)
+    program = _native.Program(host, 1, 1, 2, 1)
+    program.embed(_native.Matrix(host, table.view(np.uint8), _native.Format.F16, _native.Format.F16), "x")
+    out = np.empty(table.shape, np.float32)
+    program.run([(program.open(), [0], [-1], 1)], out)
+    assert out.tobytes() == table.astype(np.float32).tobytes()
+
+
+def test_top_gives_the_best_logits_and_the_rows_total(target, isa):
+    logits = ours(target)
+    for k in (1, 8, 1000):
+        top, row = logits.top(5, k), logits.row(5)
+        assert top.ids.tolist() == np.argsort(-row)[:k].tolist()
+        assert top.logits.tolist() == row[top.ids].tolist()
+        assert top.log_total == pytest.approx(np.logaddexp.reduce(row.astype(float)), abs=1e-5)
+
+
+@pytest.mark.skipif(len(_native.instruction_sets()) == 1, reason="this CPU has only the portable kernels")
+@pytest.mark.parametrize(("fault", "only_rows"), [(0.5, None), (1e-5, 1)], ids=["wrong", "not invariant"])
+def test_kernels_that_fail_their_check_are_refused(monkeypatch, fault, only_rows):
+    sound = machine._logits
+
+    def faulty(engine, rows):
+        return sound(engine, rows) + fault * (
+            engine.machine.instruction_set != "portable" and only_rows in (None, rows)
+        )
+
+    monkeypatch.delenv("FORERUN_ISA", raising=False)
+    monkeypatch.setattr(machine, "_logits", faulty)
+    monkeypatch.setattr(machine, "kernels_agree", machine.kernels_agree.__wrapped__)
+    with pytest.raises(ForerunError, match=r"wrong results.*FORERUN_ISA"):
+        machine.start_machine()

@@ -1,0 +1,40 @@
+import os
+
+import pytest
+
+from forerun.engines.cpu.host import free_memory, usable_cores
+
+
+def tree(root, files):
+    for name, text in files.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return root
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="affinity masks are Linux's")
+@pytest.mark.parametrize(
+    ("files", "cores"),
+    [
+        ({}, 8),
+        ({"cpu.max": "max 100000\n"}, 8),
+        ({"cpu.max": "350000 100000\n"}, 3),
+        ({"cpu.max": "50000 100000\n"}, 1),
+        ({"cpu.max": "6400000 100000\n"}, 8),
+        ({"cpu/cpu.cfs_quota_us": "200000\n", "cpu/cpu.cfs_period_us": "100000\n"}, 2),
+        ({"cpu/cpu.cfs_quota_us": "-1\n", "cpu/cpu.cfs_period_us": "100000\n"}, 8),
+    ],
+)
+def test_cores_respect_the_affinity_mask_and_the_quota(tmp_path, monkeypatch, files, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
+    tree(tmp_path / "sys/fs/cgroup", files)
+    assert usable_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize(("limit", "free"), [("max", 2048 * 1024), ("1000", 1000)])
+def test_memory_respects_what_is_free_and_the_containers_limit(tmp_path, limit, free):
+    files = {
+        "proc/meminfo": "MemTotal: 9000 kB\nMemAvailable:    2048 kB\n",
+        "sys/fs/cgroup/memory.max": limit,
+    }
+    assert free_memory(tree(tmp_path, files)) == free

@@ -1,0 +1,96 @@
+"""A row's logits are the same bits however it is run."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+from support import tiny
+from support.table import RandomTrees, decode, finish, request
+
+from forerun.decoding.engine import Rows, chain_parents
+from forerun.decoding.loop import Loop
+from forerun.engines.cpu.engine import CpuEngine
+from forerun.engines.cpu.machine import start_machine
+from forerun.models.checkpoint import read_checkpoint
+from forerun.models.families import read_graph
+
+VARIANTS = {
+    "bf16": ({}, None),
+    "f16 with biases": ({"dtype": np.float16, "attention_bias": True, "mlp_bias": True}, None),
+    "f32 tied": ({"dtype": np.float32, "tie_word_embeddings": True, "num_key_value_heads": 6}, None),
+    "two blocks of inputs": ({"dtype": ml_dtypes.bfloat16, "intermediate_size": 2101, "head_dim": 70}, None),
+    "8 bits": ({"intermediate_size": 2101}, 8),
+    "4 bits": ({"num_key_value_heads": 1}, 4),
+}
+
+
+def engine(folder, threads=1, bits=None):
+    return CpuEngine(read_graph(read_checkpoint(folder)), start_machine(threads), bits)
+
+
+def last_logits(model, cache, tokens):
+    [logits] = model.run([Rows(cache, tokens, chain_parents(len(tokens)), 1)])
+    cache.keep(range(len(tokens)))
+    return logits.row(0).tobytes()
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_trees_threads_chunks_and_company_change_no_bit(tmp_path, isa, variant):
+    fields, bits = VARIANTS[variant]
+    folder = tiny.save(tmp_path, **fields)
+    rng = np.random.default_rng(1)
+    # The replies cross the edges of a vector, a group and a page.
+    prompts = [rng.integers(0, 259, length).tolist() for length in (1, 13, 110, 245)]
+    settings = [{"temperature": 0.9 * (i % 2), "seed": i} for i in range(4)]
+    alone = engine(folder, 1, bits)
+    plain = [decode(alone, prompt, 30, **each) for prompt, each in zip(prompts, settings, strict=True)]
+    for threads, chunk in [(1, 1), (2, 7), (3, 72), (7, 300)]:
+        model = engine(folder, threads, bits)
+        requests = [
+            request(model, prompt, 30, **each) for prompt, each in zip(prompts, settings, strict=True)
+        ]
+        for each, run in zip(requests, plain, strict=True):
+            each.drafter = RandomTrees(chunk, each.prompt + run.tokens, 259)
+        for run, expected in zip(finish(Loop(model, chunk), *requests), plain, strict=True):
+            assert (run.tokens, run.logits) == (expected.tokens, expected.logits)
+            assert run.outcome.accepted > 5
+
+
+def test_every_node_of_a_tree_grown_over_several_passes_equals_its_chain(target, isa):
+    model, rng = engine(target, 2), np.random.default_rng(2)
+    prompt = rng.integers(0, 259, 120).tolist()
+    cache = model.open()
+    last_logits(model, cache, prompt)
+    paths, rows = [], []
+    for count in (1, 5, 14, 27):
+        parents = [int(rng.integers(-1, len(paths) + i)) for i in range(count)]
+        tokens = rng.integers(0, 259, count).tolist()
+        for token, parent in zip(tokens, parents, strict=True):
+            paths.append([*(paths[parent] if parent >= 0 else []), token])
+        [logits] = model.run([Rows(cache, tokens, parents, count)])
+        rows += [logits.row(i).tobytes() for i in range(count)]
+    assert rows == [last_logits(model, model.open(), prompt + path) for path in paths]
+
+
+@pytest.mark.parametrize("length", [0, 50, 128, 140])
+def test_a_fork_and_its_origin_never_see_each_others_writes(target, length):
+    model, prompt = engine(target), list(range(140))
+    origin = model.open()
+    last_logits(model, origin, prompt)
+    fork = origin.fork(length)
+    last_logits(model, fork, [9, 9])
+    last_logits(model, origin, [4, 4])
+    assert last_logits(model, origin, [5]) == last_logits(model, model.open(), [*prompt, 4, 4, 5])
+    origin.close()
+    assert last_logits(model, fork, [5]) == last_logits(model, model.open(), [*prompt[:length], 9, 9, 5])
+
+
+def test_a_guess_that_computes_nan_reaches_neither_its_siblings_nor_later_rows(tmp_path, isa):
+    model = engine(
+        tiny.save(tmp_path, edit=lambda tensors: tensors["model.embed_tokens.weight"][7].fill(np.nan))
+    )
+    cache = model.open()
+    [logits] = model.run([Rows(cache, [1, 7, 2, 3, 7], [-1, 0, 0, 1, 0], 5)])
+    assert np.isnan(logits.row(3)).all()
+    assert logits.row(2).tobytes() == last_logits(model, model.open(), [1, 2])
+    cache.keep([0, 2])
+    assert last_logits(model, cache, [4]) == last_logits(model, model.open(), [1, 2, 4])
