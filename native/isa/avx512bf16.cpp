@@ -7,6 +7,11 @@
 namespace forerun {
 namespace {
 
+inline Floats dot_pairs(Floats sum, Words a, Words b) {
+  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  return sum;
+}
+
 struct Bf16Dot : Bf16 {
   static constexpr int kInputBytes = kGroup * 2;
 
@@ -16,14 +21,14 @@ struct Bf16Dot : Bf16 {
   }
 
   template <int R>
-  static void quad(Floats (&sums)[R][2], const char* weights, const char* input, int first) {
+  static void quad(Floats (&sums)[R][2], const char* weights, const char* input, ptrdiff_t first) {
     FORERUN_UNROLL for (int k = 0; k < kQuad; k += 2) {
-      const auto left = __m512bh(load<Words>(weights + k * kVectorBytes));
-      const auto right = __m512bh(load<Words>(weights + (k + 1) * kVectorBytes));
+      const Words left = load<Words>(weights + k * kVectorBytes);
+      const Words right = load<Words>(weights + (k + 1) * kVectorBytes);
       FORERUN_UNROLL for (int r = 0; r < R; ++r) {
-        const auto x = __m512bh(Words{} + load<uint32_t>(input + r * kInputBytes + 2 * (first + k)));
-        sums[r][0] = _mm512_dpbf16_ps(sums[r][0], left, x);
-        sums[r][1] = _mm512_dpbf16_ps(sums[r][1], right, x);
+        const Words x = Words{} + load<uint32_t>(input + r * kInputBytes + 2 * (first + k));
+        sums[r][0] = dot_pairs(sums[r][0], left, x);
+        sums[r][1] = dot_pairs(sums[r][1], right, x);
       }
     }
   }

@@ -9,6 +9,7 @@ constexpr int kFloatTileRows = 4, kIntegerTileRows = 2;
 constexpr int kByteOffset = 0;
 
 inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+inline Floats accumulate(Floats sum, Floats a, Floats b) { return fma(a, b, sum); }
 
 // An fp16 number's bits, moved to a float's places, are that number over 2^112, subnormals too.
 inline Floats from_halves(Halves halves) {

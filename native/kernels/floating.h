@@ -36,14 +36,15 @@ struct Floating {
   static void pack_input(const float* x, char* packed) { __builtin_memcpy(packed, x, kInputBytes); }
 
   template <int R>
-  static void quad(Floats (&sums)[R][2], const char* weights, const char* input, int first) {
+  static void quad(Floats (&sums)[R][2], const char* weights, const char* input, ptrdiff_t first) {
     FORERUN_UNROLL for (int k = 0; k < kQuad; ++k) {
       const Floats left = Layout::read(weights, k, 0), right = Layout::read(weights, k, 1);
       FORERUN_UNROLL for (int r = 0; r < R; ++r) {
         const Floats x = splat(load<float>(input + r * kInputBytes + (first + k) * sizeof(float)));
-        sums[r][0] = fma(left, x, sums[r][0]);
-        sums[r][1] = fma(right, x, sums[r][1]);
+        sums[r][0] = accumulate(sums[r][0], left, x);
+        sums[r][1] = accumulate(sums[r][1], right, x);
       }
+      asm volatile("" ::: "memory");  // load a bf16 pair twice: there is no register to hold it in
     }
   }
 };

@@ -11,6 +11,7 @@ inline Floats read_source(const Source& source, int output, int k) {
   const int size = source.format == Format::f32 ? 4 : 2;
   if (output >= source.outputs || k >= source.inputs) return Floats{};
   const char* from = source.data + output * source.stride + size_t(k) * size;
+  __builtin_prefetch(from + 4 * kCacheLine);
   Floats edge{};
   if (k + kLanes > source.inputs)
     from = static_cast<const char*>(__builtin_memcpy(&edge, from, (source.inputs - k) * size));
@@ -21,14 +22,11 @@ inline Floats read_source(const Source& source, int output, int k) {
 
 // Interleaving the upper half of the rows with the lower, log2(lanes) times, transposes them.
 inline void transpose(Floats (&rows)[kLanes]) {
-  FORERUN_UNROLL for (int round = 1; round < kLanes; round *= 2) {
+  constexpr int kHalf = kLanes / 2;
+  FORERUN_UNROLL for (int round = 0; round < __builtin_ctz(kLanes); ++round) {
     Floats mixed[kLanes];
-    FORERUN_UNROLL for (int r = 0; r < kLanes; ++r) {
-      Floats row{};
-      FORERUN_UNROLL for (int i = 0; i < kLanes; ++i) row[i] =
-          rows[r / 2 + i % 2 * kLanes / 2][r % 2 * kLanes / 2 + i / 2];
-      mixed[r] = row;
-    }
+    FORERUN_UNROLL for (int r = 0; r < kLanes; ++r) mixed[r] = shuffle(
+        rows[r / 2], rows[r / 2 + kHalf], [=](int i) { return r % 2 * kHalf + i / 2 + i % 2 * kLanes; });
     FORERUN_UNROLL for (int r = 0; r < kLanes; ++r) rows[r] = mixed[r];
   }
 }

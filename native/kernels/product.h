@@ -10,18 +10,23 @@ namespace {
 template <class Weights, int R, class Sum>
 [[gnu::always_inline]] inline void add_group(Sum (&sums)[R][2], const char* weights, const char* fetch,
                                              ptrdiff_t stripe, const char* input) {
-  // Integer quads are too short to pay for a loop; unrolled float quads would overflow the op cache.
+  // Integer quads are too short to pay for a loop. Unrolled float quads would crowd the decoded-
+  // instruction cache.
   constexpr int kTogether = Weights::kScaleBytes ? kStripes : 1;
-  _Pragma("GCC unroll 1") for (int first = 0; first < kGroup;) {
+  for (ptrdiff_t first = 0; first < kGroup;) {
     FORERUN_UNROLL for (int q = 0; q < kTogether; ++q, first += kQuad, weights += stripe, fetch += stripe) {
+      // Hidden from the compiler, which would else keep, and spill, a pointer for every stripe.
+      asm("" : "+r"(weights), "+r"(fetch));
       prefetch(fetch, Weights::kQuadBytes);
       Weights::quad(sums, weights, input, first);
     }
+    if constexpr (kTogether == 1) asm("" : "+r"(first));
   }
 }
 
 template <class Weights, int R>
-[[gnu::noinline]] void multiply_rows(const Tile& tile) {
+[[gnu::noinline]] void multiply_rows(const Tile& given) {
+  const Tile tile = given;
   Floats sums[R][2];
   FORERUN_UNROLL for (int r = 0; r < R; ++r) FORERUN_UNROLL for (int half = 0; half < 2; ++half)
       sums[r][half] = tile.resume ? load<Floats>(tile.out + r * tile.out_stride + half * kLanes) : Floats{};

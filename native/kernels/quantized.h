@@ -58,7 +58,7 @@ struct Quantized {
   }
 
   template <int R>
-  static void quad(Ints (&sums)[R][2], const char* weights, const char* input, int first) {
+  static void quad(Ints (&sums)[R][2], const char* weights, const char* input, ptrdiff_t first) {
     const Words left = Levels::read(weights, 0), right = Levels::read(weights, 1);
     FORERUN_UNROLL for (int r = 0; r < R; ++r) {
       const Words x = Words{} + load<uint32_t>(input + r * kInputBytes + first);

@@ -1,5 +1,7 @@
 // The vector types, for an instruction set that has defined FORERUN_LANES. That file then adds
-// fma, the fp16 conversions and the byte dot products, and includes table.h.
+// fma, accumulate, the fp16 conversions and the byte dot products, and includes table.h.
+// Where a tile's sums grow, x86 names the instruction in volatile assembly: given intrinsics, GCC
+// reorders the unrolled tile until its sums spill, and gathers its prefetches into bursts.
 //
 // Everything in this folder has internal linkage and uses no template of the standard library,
 // so that code compiled for one instruction set is never shared with another.
@@ -23,16 +25,20 @@ using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
 using Halves = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
 using Bytes = int8_t __attribute__((vector_size(kVectorBytes / 4)));
 
+// Through memcpy, GCC would hold a float vector as an integer, and spill the copies that this takes.
+template <class T>
+struct [[gnu::packed, gnu::may_alias]] Unaligned {
+  T value;
+};
+
 template <class T>
 inline T load(const void* from) {
-  T value;
-  __builtin_memcpy(&value, from, sizeof value);
-  return value;
+  return static_cast<const Unaligned<T>*>(from)->value;
 }
 
 template <class T>
 inline void store(void* to, T value) {
-  __builtin_memcpy(to, &value, sizeof value);
+  static_cast<Unaligned<T>*>(to)->value = value;
 }
 
 inline Floats splat(float x) { return x - Floats{}; }
@@ -59,15 +65,26 @@ inline Floats round_to_bf16(Floats x) {
   return x == x ? Floats((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000) : splat(__builtin_nanf(""));
 }
 
-// Folds the lanes in halves, in an order that depends on nothing but their number.
-template <class Vector, class Combine>
-inline auto reduce(Vector x, Combine combine) {
-  FORERUN_UNROLL for (int width = kLanes / 2; width > 0; width /= 2) {
-    Vector other = x;
-    FORERUN_UNROLL for (int i = 0; i < kLanes; ++i) other[i] = x[i ^ width];
-    x = combine(x, other);
-  }
-  return +x[0];
+// Lane i is lane pick(i) of `a` followed by `b`.
+template <class Pick>
+[[gnu::always_inline]] inline Floats shuffle(Floats a, Floats b, Pick pick) {
+#if __has_builtin(__builtin_shuffle)
+  Ints picks{};
+  FORERUN_UNROLL for (int i = 0; i < kLanes; ++i) picks[i] = pick(i);
+  return __builtin_shuffle(a, b, picks);
+#else
+  Floats mixed{};
+  FORERUN_UNROLL for (int i = 0; i < kLanes; ++i) mixed[i] = (pick(i) < kLanes ? a : b)[pick(i) % kLanes];
+  return mixed;
+#endif
+}
+
+// Folds the lanes in pairs, in an order that depends on nothing but their number.
+template <class Combine>
+inline float reduce(Floats x, Combine combine) {
+  FORERUN_UNROLL for (int step = 0; step < __builtin_ctz(kLanes); ++step) x =
+      combine(x, shuffle(x, x, [=](int i) { return i ^ 1 << step; }));
+  return x[0];
 }
 inline float total(Floats x) {
   return reduce(x, [](Floats a, Floats b) { return a + b; });

@@ -40,7 +40,8 @@ def test_tensors_of_any_shape_read_back_bit_for_bit(tmp_path, dtype, label):
         tensor, array = tensors[name], tensors[name].read()
         assert (tensor.name, tensor.shape, tensor.nbytes) == (name, saved.shape, saved.nbytes)
         assert tensor.dtype == label
-        assert (type(array), array.dtype, array.shape) == (np.ndarray, saved.dtype, saved.shape)
+        stored = np.uint16 if label == "BF16" else dtype
+        assert (type(array), array.dtype, array.shape) == (np.ndarray, stored, saved.shape)
         assert array.tobytes() == saved.tobytes()
         assert not array.flags.writeable
 

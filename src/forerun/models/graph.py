@@ -19,7 +19,8 @@ class Weight(Protocol):
     @property
     def nbytes(self) -> int: ...
 
-    def read(self) -> NDArray[Any]: ...
+    def read(self) -> NDArray[Any]:
+        """In float32, float16, or uint16 for the bits of bf16."""
 
     def __hash__(self) -> int: ...
 

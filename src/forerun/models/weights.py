@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from safetensors import SafetensorError, safe_open
@@ -15,7 +14,8 @@ from forerun.errors import ForerunError
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 
-_DTYPES: dict[str, DTypeLike] = {"BF16": ml_dtypes.bfloat16, "F16": np.float16, "F32": np.float32}
+# NumPy has no bf16, and importing a library that adds one would cost every start half a second.
+_DTYPES: dict[str, DTypeLike] = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
 _LENGTH_BYTES = 8  # A file is the header's length, the header in JSON, then the data.
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -32,7 +32,7 @@ class Tensor:
     offset: int
 
     def read(self) -> NDArray[Any]:
-        """Map this tensor alone, read-only. Its pages leave the process with the array's last view."""
+        """Map this tensor alone, so that its pages leave with the array. BF16 comes as uint16 bits."""
         if self.dtype not in _DTYPES:
             raise ForerunError(
                 f"The tensor {self.name} in {self.file} is {self.dtype}, which Forerun cannot read; "

@@ -6,6 +6,7 @@ from functools import cache
 from typing import Literal, assert_never
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun.engines.cpu import _native
 from forerun.models import graph as op
@@ -13,7 +14,7 @@ from forerun.models import graph as op
 Bits = Literal[4, 8] | None
 """How far a drafter's matrices are quantized. None keeps them as they are stored."""
 
-_STORED = {"float32": _native.Format.F32, "float16": _native.Format.F16, "bfloat16": _native.Format.BF16}
+_STORED = {"float32": _native.Format.F32, "float16": _native.Format.F16, "uint16": _native.Format.BF16}
 _QUANTIZED = {8: _native.Format.Q8, 4: _native.Format.Q4}
 
 
@@ -25,6 +26,15 @@ def packed_bytes(weight: op.Weight, bits: Bits) -> int:
 def resident_bytes(graph: op.Graph, bits: Bits) -> int:
     packed = {(weight, bits) for weight in graph.matrices} | {(table, None) for table in graph.tables}
     return sum(packed_bytes(*entry) for entry in packed)
+
+
+def _floats(weight: op.Weight) -> NDArray[np.float32]:
+    array = weight.read()
+    return (
+        (array.astype(np.uint32) << 16).view(np.float32)
+        if array.dtype == np.uint16
+        else array.astype(np.float32)
+    )
 
 
 def lower(
@@ -46,12 +56,12 @@ def lower(
             case op.Embed(table, out):
                 program.embed(matrix(table, None), out)
             case op.RmsNorm(x, gain, epsilon, out):
-                program.rms_norm(x, gain.read().astype(np.float32), epsilon, out)
+                program.rms_norm(x, _floats(gain), epsilon, out)
             case op.Linear(x, projections):
                 program.linear(x, [(matrix(each.weight, bits), each.out, each.add) for each in projections])
                 for each in projections:
                     if each.bias is not None:
-                        program.add_bias(each.out, each.bias.read().astype(np.float32))
+                        program.add_bias(each.out, _floats(each.bias))
             case op.Angles(frequencies, out):
                 program.angles(frequencies, out)
             case op.Rotate(x, angles):

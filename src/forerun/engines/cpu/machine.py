@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
@@ -20,7 +19,7 @@ from forerun.models import graph as op
 # Of the largest logit. Rounding the input to 8 bits or to bf16 stays below it; a wrong lane does not.
 _TOLERANCE = 0.03
 _FORMATS: list[tuple[DTypeLike, Bits]] = [
-    (np.float32, None), (np.float16, None), (ml_dtypes.bfloat16, None), (np.float32, 8), (np.float32, 4)
+    (np.float32, None), (np.float16, None), (np.uint16, None), (np.float32, 8), (np.float32, 4)
 ]  # fmt: skip
 
 
@@ -77,7 +76,9 @@ def _probe(dtype: DTypeLike) -> op.Graph:
     vocab, width, head = 46, 44, 22
 
     def project(outputs: int, out: str) -> op.Projection:
-        return op.Projection(_Array(rng.normal(0, width**-0.5, (outputs, width)).astype(dtype)), out)
+        weights = rng.normal(0, width**-0.5, (outputs, width)).astype(np.float32)
+        stored = weights.view(np.uint32) >> 16 if dtype == np.uint16 else weights
+        return op.Projection(_Array(stored.astype(dtype)), out)
 
     operations: list[op.Operation] = [
         op.Embed(project(vocab, "x").weight, "x"),
