@@ -8,8 +8,9 @@ namespace forerun {
 namespace {
 
 constexpr int kBlockGroups = 64;
-// For each stripe. Eight times this is in flight, and must fit the first-level cache.
-constexpr int kFetchAhead = 1024;
+// For each stripe. Eight times this is in flight, and must fit the first-level cache. Many rows
+// take longer over each byte, and need that cache for their input.
+constexpr int kFetchAhead = 1024, kFetchAheadOfMany = 512;
 
 // Rows dealt evenly into the fewest tiles.
 struct Tiling {
@@ -99,7 +100,7 @@ void Matrix::multiply(View x, int rows, std::span<const Product> products, Scrat
       while (index >= product->matrix->panels_) index -= product++->matrix->panels_;
       const Panel panel = product->matrix->panel(block, index);
       // Several tiles read the panel from the cache, and each fetches its share of the next one.
-      const ptrdiff_t ahead = tiling.tiles == 1 ? kFetchAhead : groups * panel.step;
+      const ptrdiff_t ahead = tiling.tiles > 1 ? groups * panel.step : rows > 4 ? kFetchAheadOfMany : kFetchAhead;
       const ptrdiff_t fetch_step = divide_up(panel.step, tiling.tiles);
       for (int tile = 0, first = 0; tile < tiling.tiles; ++tile) {
         const int size = tiling.size(tile);
