@@ -13,6 +13,7 @@ _Matches = dict[int, int]
 _GAP = -1  # matches no token
 _PLACES = 48  # bounds the work for a token, however often it occurs
 _COPY = 8  # a match this long means that text is being copied
+_SURE = 24  # a longer match is no safer: what ends a copy then is an edit, which can come anywhere
 _EDIT = 24  # tokens that an edit may put in or take out
 _WARM_UP = 32  # how far back the first round looks for a match
 
@@ -72,7 +73,7 @@ class Lookup:
         near = set()
         for place, length in matches.items():
             if place < len(self._text) and (token := self._text[place]) != _GAP:
-                longest[token] = max(length, longest.get(token, 0))
+                longest[token] = max(min(length, _SURE), longest.get(token, 0))
                 votes[token] += 1
                 if 0 <= place - self._anchor <= _EDIT and self._seen - self._anchored_at <= _EDIT:
                     near.add(token)

@@ -90,7 +90,10 @@ class Planner:
         spent = 0.0
         while True:
             nodes, gain = _next_level(candidates, prices, hit_rates)
-            if not nodes or (gain <= rate * (seconds[len(nodes) - 1] + catching_up) and not retry):
+            price = rate * (seconds[len(nodes) - 1] + catching_up)
+            # A level also opens the way to the next, which is worth having if it is cheap.
+            gain *= 1 + max(0.0, hit_rates[0] - price)
+            if not nodes or (gain <= price and not retry):
                 return spent
             candidates.inform(nodes, model.source.guess(nodes))
             spent += seconds[len(nodes) - 1]

@@ -1,0 +1,132 @@
+"""Forerun beside llama.cpp and transformers: the same weights, prompts and cores, greedy, in turns.
+
+    pip install ".[plot]" torch transformers sentencepiece cmake
+    python benchmarks/peers.py --prompts FILE --limit 12 --plot peers.png
+
+It needs about 16 GB of memory. The first run builds llama.cpp and converts the weights.
+"""
+
+import argparse
+import json
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+
+from llama_cpp_peer import LlamaCpp
+
+from forerun.cli import terminal
+from forerun.cli.bench import print_table
+from forerun.cli.flags import DEFAULT_MODEL, ModelFlags
+from forerun.engines.cpu.host import cpu_name, usable_cores
+from forerun.tools.bench.plot import check_plot, plot
+from forerun.tools.bench.prompts import BUILT_IN, Case, read_cases
+from forerun.tools.bench.runs import PLAIN, SPECULATIVE, Column, interleave, own_columns
+from forerun.tools.bench.server import Server
+from forerun.tools.bench.summary import summarize
+
+SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+SETTINGS = {"max_tokens": 128, "temperature": 0.0, "seed": 1}
+# llama.cpp's candidates: the drafter, its format, the kinds of speculation, the most guesses, the least chance.
+DRAFTING = [
+    (SMALL, "Q8_0", "draft-simple", 2, 0),
+    (SMALL, "Q8_0", "draft-simple", 3, 0),
+    (SMALL, "Q8_0", "draft-simple", 7, 0.5),
+    (SMALL, "Q8_0", "ngram-mod,draft-simple", 3, 0),
+    (MEDIUM, "Q4_0", "draft-simple", 3, 0),
+]
+# Each speculative column, and the plain one whose replies it should leave alone.
+PAIRS = {
+    SPECULATIVE: PLAIN,
+    "llama.cpp bf16, speculative": "llama.cpp bf16",
+    "transformers bf16, assisted": "transformers bf16",
+}
+
+
+def best_drafting(llama: LlamaCpp, cases: list[Case]) -> list[object]:
+    """The flags that decode fastest. The candidates take turns, as the columns do."""
+    flags, trial = {}, {}
+    with ExitStack() as servers:
+        for candidate in DRAFTING:
+            model, kind, types, most, least = candidate
+            name = " ".join(map(str, candidate))
+            flags[name] = ["--spec-type", types, "-md", llama.gguf(model, kind)]
+            flags[name] += ["--spec-draft-n-max", most, "--spec-draft-p-min", least]
+            url = servers.enter_context(
+                llama.server(llama.gguf(DEFAULT_MODEL, "BF16"), usable_cores(), flags[name])
+            )
+            trial[name] = Server(url, DEFAULT_MODEL, SETTINGS | {"max_tokens": 48})
+            trial[name].warm_up()
+        timings = interleave(trial, cases, 1, lambda done: None)
+    speeds = {
+        name: sum(each.tokens - 1 for [each] in runs) / sum(each.decode_seconds for [each] in runs)
+        for name, runs in timings.items()
+    }
+    for name, speed in speeds.items():
+        print(f"llama.cpp's trial of {name}: {speed:.2f} tokens/s", flush=True)
+    return flags[max(speeds, key=speeds.get)]
+
+
+def llama_cpp_columns(folder: Path, cases: list[Case], servers: ExitStack) -> dict[str, Column]:
+    llama, columns = LlamaCpp(folder), {}
+    shortest = sorted(cases, key=lambda case: len(str(case.prompt)))[:3]
+    for name, kind, flags in [
+        ("llama.cpp bf16", "BF16", []),
+        ("llama.cpp bf16, speculative", "BF16", best_drafting(llama, shortest)),
+        ("llama.cpp Q4_0", "Q4_0", []),
+    ]:
+        url = servers.enter_context(llama.server(llama.gguf(DEFAULT_MODEL, kind), usable_cores(), flags))
+        columns[name] = Server(url, DEFAULT_MODEL, SETTINGS)
+        columns[name].warm_up()
+    return columns
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument("--prompts", type=Path, default=BUILT_IN)
+    parser.add_argument("--limit", type=int)
+    parser.add_argument("--only", choices=["llama.cpp", "transformers"], help="leave the other peer out")
+    parser.add_argument(
+        "--folder", type=Path, default=Path("build/peers"), help="for llama.cpp and its files"
+    )
+    parser.add_argument("--json", type=Path, help="write every figure here")
+    parser.add_argument("--plot", type=Path)
+    arguments = parser.parse_args()
+    cases = read_cases(arguments.prompts)[: arguments.limit]
+    if arguments.plot:
+        check_plot(arguments.plot)
+
+    with ExitStack() as stack:
+        peers = {} if arguments.only == "transformers" else llama_cpp_columns(arguments.folder, cases, stack)
+        if arguments.only != "llama.cpp":
+            import transformers_peer
+
+            peers |= transformers_peer.columns(DEFAULT_MODEL, SMALL, usable_cores(), SETTINGS["max_tokens"])
+        parts = ModelFlags().load()
+        columns = own_columns(parts, SETTINGS, cases) | peers
+        advance = stack.enter_context(terminal.bars())("Timing", len(cases) * len(columns))
+        timings = interleave(columns, cases, 1, advance)
+
+    summary, setup = summarize(cases, timings), f"{parts.summary} of {cpu_name()}"
+    print(setup)
+    print_table({"in total": summary.total})
+    changed = {
+        name: sum(a.text != b.text for [a], [b] in zip(timings[name], timings[plain], strict=True))
+        for name, plain in PAIRS.items()
+        if name in timings
+    }
+    for name, count in changed.items():
+        print(f"{name}: speculation changed {count} of {len(cases)} replies")
+    if arguments.json:
+        arguments.json.write_text(
+            json.dumps({"setup": setup, "changed": changed, **asdict(summary)}, indent=1)
+        )
+    if arguments.plot:
+        ours = {PLAIN: "Forerun bf16, plain", SPECULATIVE: "Forerun bf16"}
+        bars = {ours.get(name, name): figures for name, figures in summary.total.items()}
+        plot({"": bars}, setup.replace("; ", "\n"), arguments.plot)
+
+
+if __name__ == "__main__":
+    main()
