@@ -26,7 +26,7 @@ from forerun.tools.bench.summary import summarize
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 SETTINGS = {"max_tokens": 128, "temperature": 0.0, "seed": 1}
-# llama.cpp's candidates: the drafter, its format, the kinds of speculation, the most guesses, the least chance.
+# llama.cpp's candidates: drafter, format, kinds of speculation, most guesses, least chance.
 DRAFTING = [
     (SMALL, "Q8_0", "draft-simple", 2, 0),
     (SMALL, "Q8_0", "draft-simple", 3, 0),

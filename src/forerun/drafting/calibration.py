@@ -6,7 +6,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 
 _BANDS = (0.15, 0.5)
-_TRUST = 8.0  # how many outcomes weigh as much as the claim
+_TRUST = 4.0  # how many outcomes weigh as much as the claim
 _KEEP = 0.98  # of the past, at each outcome
 
 
