@@ -16,7 +16,8 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 target_compile_options(_native PRIVATE -O3 -ffp-contract=off -Wall -Wextra)
 
 # Only these files see wider instructions, and machine.cpp asks the CPU before it calls into them.
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
+  target_compile_definitions(_native PRIVATE FORERUN_X86)
   set(avx2 -mavx2 -mfma -mf16c)
   set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
   set(avx512bf16 ${avx512} -mavx512bf16)

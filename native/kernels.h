@@ -78,7 +78,7 @@ struct Attention {
   float* outs[kMaxTileRows];
 };
 
-// Vectors handed to these are padded with zeros to whole groups.
+// Whole rows handed to these are padded with zeros to whole groups.
 struct Kernels {
   const char* name;
   int panel_width;

@@ -6,7 +6,7 @@ namespace forerun {
 
 std::vector<const Kernels*> instruction_sets() {
   std::vector<const Kernels*> found;
-#ifdef __x86_64__
+#ifdef FORERUN_X86
   // Every CPU with AVX2 and FMA has F16C, which not every compiler can ask about.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&

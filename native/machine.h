@@ -18,7 +18,7 @@ class Machine {
  public:
   Machine(const std::string& instruction_set, int threads);
 
-  // Hold this while using the pool, the arena, or a program or cache of this machine.
+  // Hold this while using the pool or the arena, running a program, or changing a cache.
   [[nodiscard]] std::unique_lock<std::mutex> use();
 
   const Kernels& kernels;

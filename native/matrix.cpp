@@ -100,7 +100,9 @@ void Matrix::multiply(View x, int rows, std::span<const Product> products, Scrat
       while (index >= product->matrix->panels_) index -= product++->matrix->panels_;
       const Panel panel = product->matrix->panel(block, index);
       // Several tiles read the panel from the cache, and each fetches its share of the next one.
-      const ptrdiff_t ahead = tiling.tiles > 1 ? groups * panel.step : rows > 4 ? kFetchAheadOfMany : kFetchAhead;
+      const ptrdiff_t ahead = tiling.tiles > 1 ? groups * panel.step
+                              : rows > 4       ? kFetchAheadOfMany
+                                               : kFetchAhead;
       const ptrdiff_t fetch_step = divide_up(panel.step, tiling.tiles);
       for (int tile = 0, first = 0; tile < tiling.tiles; ++tile) {
         const int size = tiling.size(tile);

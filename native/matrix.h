@@ -22,7 +22,7 @@ class Matrix {
   // One output's weights as floats: an embedding. Not for quantized formats.
   void read_output(int output, float* out) const;
 
-  // Loads every cache line of the weights, and does nothing with them.
+  // Loads every cache line of the weights, though not of their scales, and does nothing with them.
   void read() const;
 
   struct Product {

@@ -41,7 +41,7 @@ void Program::linear(Name x, const std::vector<Projection>& projections) {
     require(matrix->inputs == from->width, "the matrix does not fit its input");
     if (add) read(out);
     Buffer* to = &write(out, matrix->outputs);
-    require(std::ranges::count(used, to) == 0, "a linear step uses a buffer twice");
+    require(std::count(used.begin(), used.end(), to) == 0, "a linear step uses a buffer twice");
     used.push_back(to);
     matrices_.push_back(matrix);
     by_format[matrix->format].emplace_back(matrix.get(), to, add);

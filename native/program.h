@@ -34,7 +34,7 @@ class Program {
   void attend(int layer, Name queries, float scale, Name out);
   void silu_gate(Name gate, Name up, Name out);
 
-  // Loads what a pass loads, with no arithmetic: the benchmark's floor.
+  // Loads the weights that a pass loads, with no arithmetic: the benchmark's floor.
   void read_weights() const;
 
   Cache open() const { return Cache(machine_, shape_); }

@@ -6,7 +6,8 @@
 
 namespace forerun {
 
-// Fills `ids` and `best` with k entries, the largest first. NaN counts as -inf.
+// Fills `ids` and `best` with k entries, the largest first. NaN counts as -inf, and the id beside
+// a -inf means nothing.
 inline void find_top(const float* logits, int size, int k, int32_t* ids, float* best) {
   for (int i = 0; i < k; ++i) ids[i] = i, best[i] = -INFINITY;
   float floor = -INFINITY;

@@ -11,12 +11,12 @@ constexpr int kByteOffset = 0;
 inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 inline Floats accumulate(Floats sum, Floats a, Floats b) { return fma(a, b, sum); }
 
-// An fp16 number's bits, moved to a float's places, are that number over 2^112, subnormals too.
+// No step passes through a subnormal float, which a thread may be set to flush to zero.
 inline Floats from_halves(Halves halves) {
   const Words bits = __builtin_convertvector(halves, Words), magnitude = (bits & 0x7fff) << 13;
-  const Words value =
-      magnitude >= 0x7c00u << 13 ? magnitude | 0x7f800000 : Words(Floats(magnitude) * 0x1p112f);
-  return Floats(value | (bits & 0x8000) << 16);
+  const Words subnormal = Words(Floats(magnitude + (113u << 23)) - 0x1p-14f);
+  const Words normal = magnitude < 31u << 23 ? magnitude + (112u << 23) : magnitude | 0x7f800000;
+  return Floats((magnitude < 1u << 23 ? subnormal : normal) | (bits & 0x8000) << 16);
 }
 
 inline Halves to_halves(Floats x) {

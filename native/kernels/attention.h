@@ -38,8 +38,10 @@ void remember(Head head, int slot, const float* key, const float* value) {
     Floats k{}, v{};
     for (int i = 0; i < count; ++i) k[i] = key[first + i], v[i] = value[first + i];
     // 0 times NaN would reach rows that are no descendants. So the key, which they mask, carries it.
-    const Halves halves = to_halves(v == v ? clamp(k, -kLargestHalf, kLargestHalf) : v);
-    store(value_at(head, slot, first), to_halves(v == v ? clamp(v, -kLargestHalf, kLargestHalf) : Floats{}));
+    const Floats damage = (k - k) + (v - v);  // 0, or NaN where either is not finite
+    const Halves halves = to_halves(clamp(k, -kLargestHalf, kLargestHalf) + damage);
+    store(value_at(head, slot, first),
+          to_halves(damage == 0 ? clamp(v, -kLargestHalf, kLargestHalf) : Floats{}));
     for (int i = 0; i < count; ++i) keys[(first + i) * kPanel] = halves[i];
   }
 }

@@ -73,10 +73,13 @@ def test_a_model_too_large_for_memory_is_refused(target, monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["lm_head.weight", "model.layers.0.self_attn.v_proj.weight"])
-def test_damaged_weights_give_an_error_and_no_tokens(tmp_path, name):
-    model = forerun.load(tiny.save(tmp_path, edit=lambda tensors: tensors[name][3].fill(np.nan)))
+@pytest.mark.parametrize("damage", [np.nan, np.inf])
+def test_damaged_weights_give_an_error_and_no_tokens(tmp_path, name, damage):
+    model = forerun.load(tiny.save(tmp_path, edit=lambda tensors: tensors[name][3, :1].fill(damage)))
     with pytest.raises(ForerunError, match="NaN"):
-        model.generate("hi")
+        model.generate("hi", temperature=1, seed=1)
+    with pytest.raises(ForerunError, match="NaN"):
+        model.score("hi", "a longer text to score")
 
 
 @pytest.mark.parametrize(
@@ -120,7 +123,7 @@ def test_a_bad_prompt_is_refused_at_the_call(model, prompt, message):
 
 @pytest.mark.parametrize(
     ("continuation", "message"),
-    [("", "empty"), ([259], "token id"), ([1.0], "token id"), (None, "must be"), ([1] * 400, "no room")],
+    [("", "empty"), ([259], "token id"), ([1.0], "token id"), (None, "must be"), ([1] * 400, "401 tokens")],
 )
 def test_a_bad_continuation_is_refused(model, continuation, message):
     with pytest.raises(ForerunError, match=message):

@@ -1,5 +1,6 @@
 import gc
 import math
+import os
 import subprocess
 import sys
 import threading
@@ -11,6 +12,7 @@ from support import tiny
 import forerun
 from forerun import ForerunError
 from forerun.api import loading
+from forerun.engines.cpu import engine as cpu
 
 
 @pytest.fixture(scope="module")
@@ -135,3 +137,42 @@ def test_auto_takes_the_sibling_or_goes_on_without_it(tmp_path, target, monkeypa
     monkeypatch.setattr(loading, "sibling", lambda config: str(tmp_path))
     with pytest.warns(UserWarning, match="lookup alone"):
         assert len(forerun.load(target).generate("hi", max_tokens=9).token_ids) == 9
+
+
+def test_auto_goes_on_when_only_the_sibling_does_not_fit(target, monkeypatch):
+    free = iter([10**9, 0])
+    forerun.load(target)
+    monkeypatch.setattr(loading, "sibling", lambda config: str(target))
+    monkeypatch.setattr(cpu, "free_memory", lambda: next(free))
+    with pytest.warns(UserWarning, match="lookup alone.*memory"):
+        assert len(forerun.load(target).generate("hi", max_tokens=9).token_ids) == 9
+
+
+def test_a_draft_function_that_exits_or_calls_its_own_model_hangs_nothing(target):
+    with pytest.raises(SystemExit):
+        forerun.load(target, draft=lambda ids: sys.exit()).generate("hi")
+    model = forerun.load(target, draft=lambda ids: model.generate(ids, max_tokens=1).token_ids)
+    with pytest.raises(ForerunError, match="cannot call the model"):
+        model.generate("hi")
+
+
+def test_a_stream_does_not_keep_a_closed_models_weights(target):
+    model = forerun.load(target)
+    engine, stream = weakref.ref(model._parts.engine), model.stream("hi")
+    next(stream)
+    model.close()
+    assert engine() is None
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_process_forked_in_mid_reply_is_told_so(target):
+    model, go, _ = gated(target)
+    stream = model.stream("hi")
+    next(stream)
+    if (child := os.fork()) == 0:
+        try:
+            model.generate("hi")
+        finally:
+            os._exit(int("forked" not in str(sys.exception())))
+    go.set()
+    assert os.waitpid(child, 0)[1] == 0

@@ -30,16 +30,17 @@ def server(target):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            assert self.path == "/v1/chat/completions"
             text = right if body["messages"][0]["content"] == "hello" else "other"
             chunks = [{"choices": [{"delta": {"content": letter}}]} for letter in text]
             chunks.append({"choices": [], "usage": {"completion_tokens": body["max_tokens"]}})
-            self.send_response(200 if self.path == "/v1/chat/completions" else 404)
+            self.send_response(200 if self.headers["Authorization"] == "Bearer k" else 401)
             self.end_headers()
             self.wfile.write("".join(f"data: {x}\n\n" for x in [*map(json.dumps, chunks), "[DONE]"]).encode())
 
     with HTTPServer(("127.0.0.1", 0), Handler) as running:
         threading.Thread(target=running.serve_forever, args=[0.01]).start()
-        yield f"http://127.0.0.1:{running.server_port}"
+        yield f"http://127.0.0.1:{running.server_port}/v1"
         running.shutdown()
 
 
@@ -62,9 +63,11 @@ def test_json_holds_each_task_and_a_servers_column(target, prompts, server):
         "--max-tokens=16",
         "--repeats=2",
         "--server",
-        f"{server}/v1",
+        server,
     ]
-    report = json.loads(forerun("bench", "-m", target, "--prompts", prompts, "--json", *flags)[1])
+    report = json.loads(
+        forerun("bench", "-m", target, "--prompts", prompts, "--json", "--server-key=k", *flags)[1]
+    )
     total = report["total"]
     assert (report["equal"], list(report["tasks"])) == (True, ["[red]a", "b"])
     assert {name: (each["tokens"], each["equal_replies"]) for name, each in total.items()} == {
@@ -98,7 +101,7 @@ def test_mistakes_are_refused_before_any_timing(target, prompts, server, tmp_pat
         (["--prompts", tmp_path / "long.jsonl"], "Line 2"),
         (["--prompts", tmp_path / "none.jsonl"], "Cannot read"),
         (["--plot", tmp_path / "no" / "p.png"], "Cannot plot"),
-        (["--server", server], "404"),
+        (["--server", server], "401"),
         (["--server", "nonsense"], "no URL"),
     ]:
         status, out, err = forerun("bench", "-m", target, *flags)

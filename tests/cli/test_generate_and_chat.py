@@ -30,7 +30,7 @@ def endless(tmp_path_factory):
 def test_the_text_goes_to_stdout_and_one_line_to_stderr(target, model):
     status, out, err = forerun("generate", "-m", target, "hi", "--max-tokens", 12)
     assert (status, out) == (0, model.generate("hi", max_tokens=12).text + "\n")
-    assert re.fullmatch(r"12 tokens, [\d.]+ tokens/s, [\d.]+ tokens for each target pass\n", err)
+    assert re.fullmatch(r"12 tokens, [\d.]+ tokens/s, [\d.]+ tokens for each target pass; cut off .*\n", err)
 
 
 def test_json_is_the_reply_and_every_flag_reaches_it(target, model):

@@ -2,14 +2,15 @@
 
 import numpy as np
 import pytest
-from support.table import TableModel, decode
+from support.table import TableModel, decode, finish, request
 from support.tiny import oracle
 
+from forerun.decoding.loop import Loop
 from forerun.decoding.prefix import PrefixCache
-from forerun.drafting import costs
+from forerun.drafting import costs, function
 from forerun.drafting.calibration import Tally
 from forerun.drafting.costs import PassCosts, TimedEngine
-from forerun.drafting.function import Function
+from forerun.drafting.function import Function, Rationed
 from forerun.drafting.lookup import Lookup
 from forerun.drafting.planner import DraftModel, Planner
 from forerun.drafting.small_model import SmallModel
@@ -22,6 +23,7 @@ class Machine:
     def __init__(self, monkeypatch, ridge=6):
         self.now, self.ridge = 0.0, ridge
         monkeypatch.setattr(costs, "time", self)
+        monkeypatch.setattr(function, "time", self)
 
     def perf_counter(self):
         return self.now
@@ -39,7 +41,7 @@ class Machine:
 
     def race(self, small=None, free=lambda truth: Lookup(), **settings):
         """The speed-up end to end, and the speculative run's statistics."""
-        target = TimedEngine(self.engine(1.0))
+        target = self.target = TimedEngine(self.engine(1.0))
         plain = decode(target, PROMPT, LENGTH, **settings)
         plain_seconds, timed = self.now, small and TimedEngine(small)
 
@@ -122,3 +124,40 @@ def test_a_tally_moves_a_claim_to_the_true_rate(rate):
     for i in range(200):
         tally.add(0.6, i % 10 < 10 * rate)
     assert tally.corrected(0.6) == pytest.approx(rate, abs=0.08)
+
+
+@pytest.mark.parametrize(("right", "speedup"), [(0, 0.95), (5, 1.8)])
+def test_a_slow_function_is_called_only_while_it_pays(monkeypatch, right, speedup):
+    machine = Machine(monkeypatch)
+
+    def source(truth):
+        def slow(ids):
+            machine.now += 1.5
+            return oracle(30, truth, right, 5, VOCAB)(ids)
+
+        return Rationed(slow, VOCAB, machine.target.costs)
+
+    assert machine.race(free=source)[0] > speedup
+
+
+def test_a_prediction_with_edits_gives_long_runs(monkeypatch):
+    def edited(truth):
+        return Lookup([*truth[:60], 1, 2, 3, *truth[62:130], *truth[140:]])
+
+    assert Machine(monkeypatch, 12).race(free=edited, temperature=3)[0] > 5
+
+
+@pytest.mark.parametrize("company", [4, 16])
+def test_a_large_batch_is_not_slower_than_plain(monkeypatch, company):
+    seconds = []
+    for speculate in (False, True):
+        machine = Machine(monkeypatch)
+        target, small = TimedEngine(machine.engine(1.0)), TimedEngine(machine.engine(0.04, blur=1.2))
+
+        def planner(sampler, target=target, small=small):
+            return Planner(target, [Lookup()], DraftModel(SmallModel(PrefixCache(small), sampler), small))
+
+        drafter = planner if speculate else None
+        finish(Loop(target), *(request(target, [i, *PROMPT], 60, drafter=drafter) for i in range(company)))
+        seconds.append(machine.now)
+    assert seconds[0] / seconds[1] > 0.95

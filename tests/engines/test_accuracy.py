@@ -85,13 +85,13 @@ def test_top_gives_the_best_logits_and_the_rows_total(target, isa):
 
 
 @pytest.mark.skipif(len(_native.instruction_sets()) == 1, reason="this CPU has only the portable kernels")
-@pytest.mark.parametrize(("fault", "only_rows"), [(0.5, None), (1e-5, 1)], ids=["wrong", "not invariant"])
-def test_kernels_that_fail_their_check_are_refused(monkeypatch, fault, only_rows):
+@pytest.mark.parametrize(("fault", "largest"), [(0.5, 99), (1e-5, 1)], ids=["wrong", "not invariant"])
+def test_kernels_that_fail_their_check_are_refused(monkeypatch, fault, largest):
     sound = machine._logits
 
     def faulty(engine, rows):
         return sound(engine, rows) + fault * (
-            engine.machine.instruction_set != "portable" and only_rows in (None, rows)
+            engine.machine.instruction_set != "portable" and max(rows) <= largest
         )
 
     monkeypatch.delenv("FORERUN_ISA", raising=False)

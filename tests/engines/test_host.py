@@ -38,3 +38,10 @@ def test_memory_respects_what_is_free_and_the_containers_limit(tmp_path, limit, 
         "sys/fs/cgroup/memory.max": limit,
     }
     assert free_memory(tree(tmp_path, files)) == free
+
+
+def test_a_limit_on_a_group_above_ours_counts_less_what_it_has_used(tmp_path):
+    files = {"proc/self/cgroup": "0::/jobs/ours\n", "sys/fs/cgroup/jobs/ours/memory.max": "max\n"}
+    files |= {"sys/fs/cgroup/jobs/memory.max": "5000\n", "sys/fs/cgroup/jobs/cpu.max": "100 100\n"}
+    tree(tmp_path, files | {"sys/fs/cgroup/jobs/memory.stat": "anon 1200\nfile 900\nanon_thp 1000\n"})
+    assert (free_memory(tmp_path), usable_cores(tmp_path)) == (3800, 1)

@@ -3,7 +3,8 @@
 import logging
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
@@ -62,7 +63,7 @@ def load(
 
     `draft` is "auto" (a small sibling where one is known, and lookup), "lookup", "quantized" (a 4-bit
     copy of the model), another model, or a function from the token ids so far to guessed ids.
-    It changes only the speed.
+    Under the default rule it changes only the speed.
     """
     return Model(load_parts(model, draft, engine, threads, context_length, revision, Progress()))
 
@@ -93,7 +94,18 @@ def load_parts(
         length = whole_number("context_length", context_length, 2, target.graph.context_length)
         target = replace(target, graph=replace(target.graph, context_length=length))
     defaults = checkpoint_defaults(target.checkpoint.generation_config, target.graph.vocab_size)
-    small = None if callable(draft) else _find_drafter(draft, target, progress)
+    automatic = draft == "auto"
+    name = (
+        sibling(target.checkpoint.config)
+        if automatic
+        else None
+        if callable(draft) or draft == "lookup"
+        else draft
+    )
+    small, small_engine = None, None
+    with _dispensable(name, automatic):
+        if name is not None:
+            small = target if name == "quantized" else _find_drafter(name, target, progress)
     bits: Bits = 4 if small is target else _DRAFTER_BITS
 
     def start(found: _Found, bits: Bits) -> CpuEngine:
@@ -101,8 +113,12 @@ def load_parts(
         return CpuEngine(found.graph, machine, bits, advance)
 
     main = start(target, None)
-    speculation = Speculation(main, start(small, bits) if small else None, draft if callable(draft) else None)
-    drafted_by = f"{small.name} at {bits} bits and lookup" if small else "lookup"
+    drafted_by = "lookup"
+    with _dispensable(name, automatic):
+        if small is not None:
+            small_engine = start(small, bits)
+            drafted_by = f"{small.name} at {bits} bits and lookup"
+    speculation = Speculation(main, small_engine, draft if callable(draft) else None)
     run_by = f"{machine.instruction_set}, {machine.threads} threads"
     return Parts(
         engine=main,
@@ -125,18 +141,18 @@ def _find(name: Name, revision: str | None, progress: Progress) -> _Found:
     return _Found(Path(name).name or os.fspath(name), checkpoint, read_graph(checkpoint), Tokenizer(folder))
 
 
-def _find_drafter(draft: Name, target: _Found, progress: Progress) -> _Found | None:
-    if draft == "lookup":
-        return None
-    if draft == "quantized":
-        return target
-    if draft == "auto":
-        name = sibling(target.checkpoint.config)
-        try:
-            return None if name is None else _find_drafter(name, target, progress)
-        except ForerunError as error:
-            warnings.warn(f"Drafting by lookup alone, without {name}: {error}", stacklevel=1)
-            return None
+@contextmanager
+def _dispensable(drafter: Name | None, automatic: bool) -> Iterator[None]:
+    """A drafter that the user did not ask for may fail with only a warning."""
+    try:
+        yield
+    except ForerunError as error:
+        if not automatic:
+            raise
+        warnings.warn(f"Drafting by lookup alone, without {drafter}: {error}", stacklevel=1)
+
+
+def _find_drafter(draft: Name, target: _Found, progress: Progress) -> _Found:
     found = _find(draft, None, progress)
     ours, theirs = target.tokenizer.vocabulary(), found.tokenizer.vocabulary()
     # Either may have added tokens of its own past the other's last.

@@ -80,7 +80,11 @@ class Model:
         script = Script([*ids, *self._in_range(continuation)])
         if len(script.tokens) == len(ids):
             raise ForerunError("The continuation is empty; pass some text or a token id.")
-        self._room(len(script.tokens) - 1)
+        if len(script.tokens) > self.context_length:
+            raise ForerunError(
+                f"The prompt and the continuation have {len(script.tokens)} tokens, and the context only "
+                f"{self.context_length}; shorten them."
+            )
         options = self._settle({"logprobs": True, "max_tokens": len(script.tokens) - len(ids)})
         request, builder = self._request(ids, options, end_tokens=frozenset())
         request.drafter, request.rule = script, script.follow

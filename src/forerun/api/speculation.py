@@ -7,11 +7,10 @@ from forerun.decoding.sampling import Sampler
 from forerun.decoding.tree import Drafter
 from forerun.drafting.chain import Chain, SampledChain
 from forerun.drafting.costs import TimedEngine
-from forerun.drafting.function import DraftFunction, Function
+from forerun.drafting.function import DraftFunction, Function, Rationed
 from forerun.drafting.lookup import Lookup
 from forerun.drafting.planner import DraftModel, Planner
 from forerun.drafting.small_model import SmallModel
-from forerun.drafting.source import Source
 
 _REJECTION_GUESSES = 4
 
@@ -28,20 +27,21 @@ class Speculation:
     def drafter(self, options: Options, sampler: Sampler, prediction: list[int]) -> Drafter | None:
         if not options.speculate:
             return None
-        free: list[Source] = [Lookup(prediction)]
-        if self._function is not None:
-            free.insert(0, Function(self._function, sampler.vocab_size))
-        model = None
+        lookup, model = Lookup(prediction), None
         if self.small is not None and self.prefixes is not None:
             model = DraftModel(SmallModel(self.prefixes, sampler), self.small)
         if options.draft_tokens is None and options.rule == "coupled":
-            return Planner(self.target, free, model)
+            if self._function is None:
+                return Planner(self.target, [lookup], model)
+            return Planner(
+                self.target, [Rationed(self._function, sampler.vocab_size, self.target.costs), lookup], model
+            )
 
         length = _REJECTION_GUESSES if options.draft_tokens is None else options.draft_tokens
-        if prediction:
-            return Chain(free[-1], length)
-        if model is None:
-            return Chain(free[0], length)
+        if self._function is not None and not prediction:
+            return Chain(Function(self._function, sampler.vocab_size), length)
+        if model is None or prediction:
+            return Chain(lookup, length)
         if options.rule == "rejection":
             return SampledChain(model.source, length, sampler)
         return Chain(model.source, length)

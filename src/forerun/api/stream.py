@@ -23,7 +23,7 @@ class ReplyBuilder:
     def __init__(
         self, tokenizer: Tokenizer, prompt: list[int], options: Options, end_tokens: Set[int]
     ) -> None:
-        self.events: queue.SimpleQueue[Piece | Reply | Exception] = queue.SimpleQueue()
+        self.events: queue.SimpleQueue[Piece | Reply | BaseException] = queue.SimpleQueue()
         self._tokenizer = tokenizer
         self._options = options
         self._end_tokens = end_tokens
@@ -44,8 +44,8 @@ class ReplyBuilder:
         self.events.put(Piece(text, [token], guessed))
         return self._stopped
 
-    def end(self, outcome: Stats | Exception) -> None:
-        if isinstance(outcome, Exception):
+    def end(self, outcome: Stats | BaseException) -> None:
+        if isinstance(outcome, BaseException):
             self.events.put(outcome)
         elif self._stopped or len(self._tokens) == self._options.max_tokens:
             reason: Literal["stop", "length"] = "stop" if self._stopped else "length"
@@ -97,7 +97,7 @@ class Stream:
         if isinstance(event, Reply):
             self._reply = event
         self.close()
-        raise event if isinstance(event, Exception) else StopIteration
+        raise event if isinstance(event, BaseException) else StopIteration
 
     def close(self) -> None:
         self._cancel()

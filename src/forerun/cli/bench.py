@@ -35,6 +35,7 @@ def bench(
     repeats: Annotated[int, Option(min=1, help="Take each prompt's median of so many runs.")] = 1,
     server: Annotated[str | None, Option(help="Also time the OpenAI server at this base URL.")] = None,
     server_model: Annotated[str | None, Option(help="The model's name there, if it is another.")] = None,
+    server_key: Annotated[str | None, Option(help="Its API key, if it needs one.")] = None,
     plot_path: Annotated[Path | None, Option("--plot", help="Draw a chart in this file.")] = None,
     as_json: Annotated[bool, Option("--json", help="Print every figure as JSON.")] = False,
 ) -> None:
@@ -46,7 +47,11 @@ def bench(
     cases = read_cases(prompts or BUILT_IN)[:limit]
     if plot_path is not None:
         check_plot(plot_path)
-    peers = {} if server is None else {"server": Server(server, server_model or loading.model, settings)}
+    peers = (
+        {}
+        if server is None
+        else {"server": Server(server, server_model or loading.model, settings, server_key)}
+    )
     for peer in peers.values():
         peer.warm_up()
     parts = loading.load()
@@ -95,7 +100,7 @@ def print_table(groups: Mapping[str, Mapping[str, Figures]]) -> None:
             )
             cells = ["" if figure is None else f"{figure:.2f}" for figure in (*speeds, each.tokens_per_pass)]
             if name != PLAIN and each.ratio and each.spread:
-                cells += [f"{each.ratio:.2f}x", "{:.1f}-{:.1f}".format(*each.spread)]
+                cells += [f"{each.ratio:.2f}x", "{:.2f}-{:.2f}".format(*each.spread)]
             cells += [""] * (6 - len(cells)) + [
                 "" if name == PLAIN else f"{each.equal_replies}/{each.prompts}"
             ]

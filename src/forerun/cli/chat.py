@@ -34,13 +34,16 @@ def chat(
                 continue
             turn = [*messages, {"role": "user", "content": line}]
             try:
-                text, _ = print_reply(model.stream(turn, **settings), output)
+                text, whole = print_reply(model.stream(turn, **settings), output)
             except ForerunError as error:
                 if not sys.stdin.isatty():
                     raise
                 terminal.fail(f"{error} /clear starts a new chat.")
+            except KeyboardInterrupt:
+                terminal.note("stopped")
             else:
-                messages = [*turn, {"role": "assistant", "content": text}]
+                if text or whole:
+                    messages = [*turn, {"role": "assistant", "content": text}]
 
 
 def _lines() -> Iterator[str]:

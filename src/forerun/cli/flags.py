@@ -76,7 +76,7 @@ class SettingFlags:
 @dataclass(frozen=True)
 class ReplyFlags:
     system: Annotated[str | None, Option(help="A system message.")] = None
-    speculate: Annotated[bool, _speculation("Without it, the same tokens come more slowly.")] = True
+    speculate: Annotated[bool, _speculation("Without it, decode plainly.")] = True
     show_drafts: Annotated[bool, Option("--show-drafts", help="Colour guessed and supplied tokens.")] = False
     as_json: Annotated[bool, Option("--json", help="Print the whole reply as JSON.")] = False
     logprobs: Annotated[bool, Option("--logprobs", help="Put log-probabilities in the JSON.")] = False

@@ -1,5 +1,6 @@
 """The commands, and the one place where errors and warnings become lines."""
 
+import io
 import sys
 import warnings
 from importlib.metadata import version
@@ -34,9 +35,11 @@ def _forerun(
 
 def main() -> None:
     warnings.showwarning = lambda message, *_, **__: terminal.note(f"warning: {message}")
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         sys.exit(app(sys.argv[1:] or ["--help"], standalone_mode=False))
-    except ForerunError as error:
+    except (ForerunError, OSError) as error:
         terminal.fail(str(error))
     except typer.TyperException as error:
         terminal.fail(f"{error.format_message()} See --help.")

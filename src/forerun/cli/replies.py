@@ -30,8 +30,12 @@ def print_reply(stream: Stream, flags: ReplyFlags) -> tuple[str, bool]:
                 terminal.show("\n")
     if whole and flags.as_json:
         print(json.dumps(asdict(stream.reply)), flush=True)
-    legend = "; green was guessed, yellow the target supplied" if flags.show_drafts else ""
-    terminal.note((_summary(stream.reply.stats) if whole else f"stopped after {len(pieces)} tokens") + legend)
+    notes = [_summary(stream.reply.stats) if whole else f"stopped after {len(pieces)} tokens"]
+    if whole and stream.reply.finish_reason == "length":
+        notes.append("cut off by --max-tokens or the context")
+    if flags.show_drafts:
+        notes.append("green was guessed, yellow the target supplied")
+    terminal.note("; ".join(notes))
     return "".join(pieces), whole
 
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import sys
+import time
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from rich.console import Console
 from rich.markup import escape
-from rich.progress import BarColumn, TaskProgressColumn, TextColumn, TimeRemainingColumn
+from rich.progress import BarColumn, TaskID, TaskProgressColumn, TextColumn, TimeRemainingColumn
 from rich.progress import Progress as Bars
 
 from forerun.api.loading import Progress
@@ -42,10 +44,19 @@ def bars() -> Iterator[Callable[[str, int], Callable[[int], None]]]:
         *columns, console=console, transient=True, auto_refresh=False, disable=not console.is_terminal
     )
 
+    due = 0.0
+
     def add(description: str, total: int) -> Callable[[int], None]:
         task = drawn.add_task(escape(inert(description)), total=total)
         stack.enter_context(drawn)
-        return lambda done: drawn.update(task, advance=done, refresh=done * 200 >= total)
+        return partial(advance, task)
+
+    def advance(task: TaskID, done: int) -> None:
+        nonlocal due
+        drawn.advance(task, done)
+        if time.monotonic() >= due:
+            drawn.refresh()
+            due = time.monotonic() + 0.1
 
     with contextlib.ExitStack() as stack:
         yield add

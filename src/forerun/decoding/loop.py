@@ -26,7 +26,7 @@ class _Running:
         self.tokens = list(request.prompt)
         self.stats = Stats(prompt_tokens=len(self.tokens), cached_tokens=cache.length)
         self.done = False
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
         self._tree: Tree | None = None
         self._lead = 0
         self._started = time.perf_counter()
@@ -93,7 +93,7 @@ def _failing(*runs: _Running) -> Iterator[None]:
     """An error ends just these requests, and goes to whoever waits for them."""
     try:
         yield
-    except Exception as error:
+    except BaseException as error:
         for run in runs:
             run.error, run.done = error, True
 
@@ -148,4 +148,6 @@ class Loop:
             self.prefixes.give(run.cache, run.tokens)
             if run.request.drafter is not None:
                 run.request.drafter.close()
-        run.request.listener.end(run.error or run.stats)
+        # A stream or a traceback that outlives the model must not keep its weights alive.
+        outcome, run.error, run.request.drafter = run.error or run.stats, None, None
+        run.request.listener.end(outcome)

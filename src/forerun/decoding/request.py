@@ -32,7 +32,7 @@ class Listener(Protocol):
     def token(self, token: int, logits: NDArray[np.float32], guessed: bool) -> bool:
         """Take the next token and the target's raw logits for its position. True ends the request."""
 
-    def end(self, outcome: Stats | Exception) -> None:
+    def end(self, outcome: Stats | BaseException) -> None:
         """Called exactly once, last."""
 
 

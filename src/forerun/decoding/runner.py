@@ -17,7 +17,7 @@ class Runner:
 
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
         self._closed = False
 
@@ -25,6 +25,10 @@ class Runner:
         with self._lock:
             if self._closed:
                 raise ForerunError("This model is closed; load it again.")
+            if self._thread is threading.current_thread():
+                raise ForerunError("A draft function cannot call the model that it drafts for; load another.")
+            if self._thread is not None and not self._thread.is_alive() and self.loop.busy:
+                raise ForerunError("This process was forked in the middle of a reply; load the model again.")
             for request in requests:
                 self.loop.add(request)
             if self._thread is None or not self._thread.is_alive():

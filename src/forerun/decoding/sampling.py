@@ -26,6 +26,12 @@ class Sampling:
     logit_bias: Mapping[int, float] = field(default_factory=dict)
 
 
+def require_sound(logits: NDArray[np.float32]) -> NDArray[np.float32]:
+    if not np.isfinite(logits.max()):
+        raise ForerunError("The model gave NaN or infinite logits; its weights are damaged, so get it again.")
+    return logits
+
+
 def log_softmax(logits: NDArray[np.floating]) -> Floats:
     shifted: Floats = logits.astype(np.float64) - logits.max()
     shifted -= np.log(np.exp(shifted).sum())
@@ -66,7 +72,7 @@ class Sampler:
 
     def choose(self, logits: NDArray[np.float32], history: Sequence[int]) -> int:
         """A pure function of its arguments and the key, distributed as `distribution`."""
-        scores = self._checked(logits, history)
+        scores = self._penalized(require_sound(logits), history, slice(None))
         if self.settings.temperature == 0:
             return int(scores.argmax())
         scores = filtered(scores, self.settings)
@@ -83,7 +89,7 @@ class Sampler:
         return moved
 
     def distribution(self, logits: NDArray[np.float32], history: Sequence[int]) -> Floats:
-        scores = self._checked(logits, history)
+        scores = self._penalized(require_sound(logits), history, slice(None))
         if self.settings.temperature == 0:
             return np.eye(1, len(scores), int(scores.argmax())).ravel()
         return np.exp(log_softmax(filtered(scores, self.settings)))
@@ -93,14 +99,6 @@ class Sampler:
         ids = np.flatnonzero(weights)
         mass = np.cumsum(weights[ids])
         return int(ids[np.searchsorted(mass, self.rng.random() * mass[-1])])
-
-    def _checked(self, logits: NDArray[np.float32], history: Sequence[int]) -> Floats:
-        scores = self._penalized(logits, history, slice(None))
-        if not np.isfinite(scores.max()):
-            raise ForerunError(
-                "The model gave NaN or infinite logits; its weights are damaged, so download it again."
-            )
-        return scores
 
     def _penalized(
         self, logits: NDArray[np.float32], history: Sequence[int], ids: NDArray[np.int32] | slice

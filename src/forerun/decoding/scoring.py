@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from forerun.decoding.engine import Logits
 from forerun.decoding.loop import PROMPT_ROWS
-from forerun.decoding.sampling import Sampler
+from forerun.decoding.sampling import Sampler, require_sound
 from forerun.decoding.tree import Tree
 
 
@@ -19,7 +19,9 @@ class Script:
         return Tree(tokens[-1], self.tokens[len(tokens) : len(tokens) + min(depth, PROMPT_ROWS - 1)])
 
     def follow(self, prefix: Sequence[int], chain: Tree, logits: Logits, sampler: Sampler) -> Iterator[int]:
-        yield from self.tokens[len(prefix) : len(prefix) + len(chain)]
+        for node, token in enumerate(self.tokens[len(prefix) : len(prefix) + len(chain)]):
+            require_sound(logits.row(node))
+            yield token
 
     def close(self) -> None:
         pass

@@ -9,6 +9,9 @@ from numpy.typing import NDArray
 
 from forerun.decoding.engine import Cache, Engine, Logits, Rows
 
+RETRY_SHARE = 0.01
+"""Of the time that a losing source stands idle, the share that may go into trying it again."""
+
 _MAX_ROWS = 256
 
 # A pass waits for memory up to some number of rows, its ridge, and for arithmetic past that.

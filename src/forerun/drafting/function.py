@@ -1,10 +1,12 @@
 """Guesses from a function of the user's."""
 
 import operator
+import time
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
 from forerun.decoding.tree import Tree
+from forerun.drafting.costs import RETRY_SHARE, PassCosts
 from forerun.drafting.source import Odds
 from forerun.errors import ForerunError
 
@@ -12,6 +14,8 @@ DraftFunction = Callable[[list[int]], Iterable[int]]
 
 MAX_GUESSES = 64
 _ODDS = 1.0  # until the planner has seen how often the function is right
+# In plain passes. A right guess saves less than one, since its row is not quite free.
+_FIRST_CREDIT, _MOST_CREDIT, _SAVED = 2.0, 8.0, 0.8
 
 
 class Function:
@@ -47,3 +51,27 @@ class Function:
 
     def close(self) -> None:
         pass
+
+
+class Rationed(Function):
+    """Called only while its right guesses have saved more time than its calls have taken.
+
+    A small allowance for each token lets a function that has lost try again, rarely.
+    """
+
+    def __init__(self, function: DraftFunction, vocab_size: int, costs: PassCosts) -> None:
+        super().__init__(function, vocab_size)
+        self._costs = costs
+        self._length = 0
+        self._credit = _FIRST_CREDIT
+
+    def begin(self, tokens: Sequence[int], tree: Tree) -> None:
+        if self._length:
+            new = tokens[self._length :]
+            right = len(Tree(0, self._chain).walk(new)) - 1
+            self._credit = min(_MOST_CREDIT, self._credit + _SAVED * right + RETRY_SHARE * len(new))
+        self._length, self._chain = len(tokens), ()
+        if self._credit > 0:
+            started = time.perf_counter()
+            super().begin(tokens, tree)
+            self._credit -= (time.perf_counter() - started) / self._costs.seconds()[0]

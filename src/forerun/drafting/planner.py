@@ -10,7 +10,7 @@ from forerun.decoding.loop import PROMPT_ROWS
 from forerun.decoding.tree import ROOT, Tree
 from forerun.drafting.calibration import Calibration, Tally
 from forerun.drafting.candidates import Candidates
-from forerun.drafting.costs import TimedEngine
+from forerun.drafting.costs import RETRY_SHARE, TimedEngine
 from forerun.drafting.small_model import SmallModel
 from forerun.drafting.source import Source
 
@@ -19,7 +19,6 @@ _MAX_LEVEL = 6  # nodes in one pass of the drafter
 # How often a small model's first, second and third choice is right, until this request shows more.
 _HIT_RATES = (0.66, 0.12, 0.05)
 _EXPECTED_REPLY = 128
-_RETRY_SHARE = 0.01  # of the time that a small model has stood idle, which may go into trying it again
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ class Planner:
         catching_up = backlog * seconds[PROMPT_ROWS - 1] * prices[0] / left
         # A retry also mends a cost that was measured at a bad moment, so that cost must not bar it.
         hopeful = np.minimum(seconds, by_size)
-        retry = hopeful[0] + backlog * hopeful[PROMPT_ROWS - 1] < _RETRY_SHARE * self._idle_seconds
+        retry = hopeful[0] + backlog * hopeful[PROMPT_ROWS - 1] < RETRY_SHARE * self._idle_seconds
         hit_rates = [tally.corrected(prior) for tally, prior in zip(self._ranks, _HIT_RATES, strict=True)]
         spent = 0.0
         while True:

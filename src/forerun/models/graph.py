@@ -3,8 +3,10 @@
 A buffer holds one vector for each row of a pass. The last buffer written is the logits.
 """
 
+import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import takewhile
 from typing import Any, Protocol
 
 from numpy.typing import NDArray
@@ -121,6 +123,12 @@ class Graph:
         """The weights that a pass reads whole."""
         linear = [operation for operation in self.operations if isinstance(operation, Linear)]
         return [projection.weight for operation in linear for projection in operation.projections]
+
+    @property
+    def prompt_multiply_adds(self) -> int:
+        """In the matrices, for a row whose logits are not wanted."""
+        before = list(takewhile(lambda operation: not isinstance(operation, Narrow), self.operations))
+        return sum(math.prod(weight.shape) for weight in replace(self, operations=before).matrices)
 
     @property
     def tables(self) -> list[Weight]:

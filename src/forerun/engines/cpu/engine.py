@@ -1,6 +1,5 @@
 """The `Engine` protocol over a native program."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -43,7 +42,7 @@ class CpuEngine:
         self.context_length = graph.context_length
         self.machine = machine
         self.pass_bytes = sum(packed_bytes(weight, bits) for weight in graph.matrices)
-        self.multiply_adds = sum(math.prod(weight.shape) for weight in graph.matrices)
+        self.prompt_multiply_adds = graph.prompt_multiply_adds
         needed, free = resident_bytes(graph, bits), free_memory()
         too_large = (
             f"The model needs {needed / 1e9:.1f} GB of memory, but {{}}; "

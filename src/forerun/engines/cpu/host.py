@@ -1,45 +1,54 @@
 """The cores and the memory that this process may really use."""
 
-import contextlib
-import math
 import os
 import platform
+import re
 import sys
 from pathlib import Path
 
 
-def _numbers(root: Path, *files: str) -> list[int]:
-    """The numbers in these files of the kernel's, or none if one is missing or says "max"."""
+def _text(path: Path) -> str:
+    """A file of the kernel's, or nothing where this system has no such file."""
     try:
-        return [int(word) for file in files for word in (root / file).read_text().split()]
-    except (OSError, ValueError):
-        return []
+        return path.read_text()
+    except OSError:
+        return ""
+
+
+def _numbers(pattern: str, *paths: Path) -> list[int]:
+    return [int(found) for path in paths for found in re.findall(pattern, _text(path), re.MULTILINE)]
+
+
+def _groups(root: Path) -> list[Path]:
+    """This process's control group and those above it, each of which may set a limit."""
+    own = Path("".join(re.findall(r"^0::/(.*)", _text(root / "proc/self/cgroup"), re.MULTILINE)))
+    return [root / "sys/fs/cgroup" / group for group in (own, *own.parents)]
 
 
 def usable_cores(root: Path = Path("/")) -> int:
     """Within the affinity mask and the container's quota: a throttled worker stalls every pass."""
-    cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-    cgroup = root / "sys/fs/cgroup"
-    match _numbers(cgroup, "cpu.max") or _numbers(cgroup, "cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
-        case [quota, period] if quota > 0:
-            return max(1, min(cores, math.floor(quota / period)))
-    return cores
+    limits = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
+    for group in _groups(root):
+        files = group / "cpu.max", group / "cpu/cpu.cfs_quota_us", group / "cpu/cpu.cfs_period_us"
+        match _numbers(r"-?\d+", *files):
+            case [quota, period] if quota > 0:
+                limits.append(max(1, quota // period))
+    return min(limits)
 
 
 def free_memory(root: Path = Path("/")) -> int:
-    """Bytes that can be had without swapping, and no more than the container's limit."""
+    """Bytes that can be had without swapping, within the container's limit."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    with contextlib.suppress(OSError):
-        lines = (root / "proc/meminfo").read_text().splitlines()
-        limits += [int(line.split()[1]) * 1024 for line in lines if line.startswith("MemAvailable:")]
-    for file in ("memory.max", "memory/memory.limit_in_bytes"):
-        limits += _numbers(root / "sys/fs/cgroup", file)
+    limits += [1024 * size for size in _numbers(r"^MemAvailable: +(\d+)", root / "proc/meminfo")]
+    for group in _groups(root):
+        used = sum(
+            _numbers(r"^(?:anon|total_rss) (\d+)", group / "memory.stat", group / "memory/memory.stat")
+        )
+        files = group / "memory.max", group / "memory/memory.limit_in_bytes"
+        limits += [limit - used for limit in _numbers(r"\d+", *files)]
     return min(limits)
 
 
 def cpu_name() -> str:
-    with contextlib.suppress(OSError):
-        for line in Path("/proc/cpuinfo").read_text().splitlines():
-            if line.startswith("model name"):
-                return line.partition(":")[2].strip()
-    return platform.machine()
+    names: list[str] = re.findall(r"model name\s*: (.*)", _text(Path("/proc/cpuinfo")))
+    return names[0] if names else platform.machine()

@@ -1,6 +1,7 @@
 """Choosing the kernels, and checking them on this CPU before a model depends on them."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -16,8 +17,10 @@ from forerun.engines.cpu.lowering import Bits
 from forerun.errors import ForerunError
 from forerun.models import graph as op
 
-# Of the largest logit. Rounding the input to 8 bits or to bf16 stays below it; a wrong lane does not.
+# Of the largest logit. Rounding the input to bf16 stays far below it, and a wrong lane does not.
 _TOLERANCE = 0.03
+# Each row count up to a full tile is a function of its own. Together these pass the edge of a cache page.
+_TILES = range(1, 17)
 _FORMATS: list[tuple[DTypeLike, Bits]] = [
     (np.float32, None), (np.float16, None), (np.uint16, None), (np.float32, 8), (np.float32, 4)
 ]  # fmt: skip
@@ -46,10 +49,10 @@ def kernels_agree(name: str) -> bool:
     for dtype, bits in _FORMATS:
         graph = _probe(dtype)
         engine = CpuEngine(graph, chosen, bits)
-        logits, expected = _logits(engine, 23), _logits(CpuEngine(graph, portable, bits), 23)
+        logits, expected = _logits(engine, _TILES), _logits(CpuEngine(graph, portable, bits), _TILES)
         if not np.abs(logits - expected).max() <= _TOLERANCE * np.abs(expected).max():
             return False
-        if not np.array_equal(logits, _logits(engine, 1)):
+        if not np.array_equal(logits, _logits(engine, [1] * sum(_TILES))):
             return False
     return True
 
@@ -71,14 +74,14 @@ class _Array:
 
 
 def _probe(dtype: DTypeLike) -> op.Graph:
-    """Every operation once, in sizes that fill no vector evenly."""
+    """Every kernel of a pass, in sizes that fill no vector evenly."""
     rng = np.random.default_rng(0)
-    vocab, width, head = 46, 44, 22
+    vocab, width, head = sum(_TILES) + 1, 44, 22
 
-    def project(outputs: int, out: str) -> op.Projection:
+    def project(outputs: int, out: str, add: bool = False) -> op.Projection:
         weights = rng.normal(0, width**-0.5, (outputs, width)).astype(np.float32)
         stored = weights.view(np.uint32) >> 16 if dtype == np.uint16 else weights
-        return op.Projection(_Array(stored.astype(dtype)), out)
+        return op.Projection(_Array(stored.astype(dtype)), out, add=add)
 
     operations: list[op.Operation] = [
         op.Embed(project(vocab, "x").weight, "x"),
@@ -89,17 +92,19 @@ def _probe(dtype: DTypeLike) -> op.Graph:
         op.Remember(0, "k", "v"),
         op.Attend(0, "q", head**-0.5, "attended"),
         op.SiluGate("x", "attended", "x"),
-        op.Linear("x", [project(vocab, "logits")]),
+        op.Linear("x", [project(width, "attended", add=True)]),
+        op.Linear("attended", [project(vocab, "logits")]),
     ]
     return op.Graph(operations, vocab, context_length=vocab, layers=1, kv_heads=1, head_size=head)
 
 
-def _logits(engine: CpuEngine, rows: int) -> NDArray[np.float32]:
-    """Of the sequence 0, 1, 2 and so on, run `rows` at a time."""
+def _logits(engine: CpuEngine, chunks: Sequence[int]) -> NDArray[np.float32]:
+    """Of the sequence 0, 1, 2 and so on, run in chunks of these sizes."""
     sequence = engine.open()
     found = []
-    for first in range(0, engine.vocab_size, rows):
-        [logits] = engine.run([Rows(sequence, range(first, first + rows), chain_parents(rows), rows)])
+    for rows in chunks:
+        tokens = range(sequence.length, sequence.length + rows)
+        [logits] = engine.run([Rows(sequence, tokens, chain_parents(rows), rows)])
         sequence.keep(range(rows))
         found += [logits.row(i) for i in range(rows)]
     return np.stack(found)

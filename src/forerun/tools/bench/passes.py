@@ -18,7 +18,7 @@ _REPEATS = 5
 
 @dataclass(frozen=True)
 class Passes:
-    """Medians, after 128 tokens of context. The floor is the time to only read the weights."""
+    """The passes are medians, after 128 tokens of context. The floor only reads the weights."""
 
     floor_ms: float
     gigabytes_per_second: float
@@ -52,9 +52,9 @@ def _seconds(work: Callable[[], object]) -> float:
 def measure_passes(parts: Parts) -> Passes:
     target, small = parts.engine, parts.speculation.small
     length = min(_PROMPT_TOKENS, target.context_length)
+    cache = _read(target, min(_CONTEXT, target.context_length // 2))
     prompt_speed = length / _seconds(lambda: _read(target, length))
 
-    cache = _read(target, min(_CONTEXT, target.context_length // 2))
     counts = [rows for rows in _ROWS if cache.length + rows <= target.context_length]
     jobs: dict[int | str, Callable[[], None]] = {"floor": target.read_weights}
     jobs |= {rows: partial(_run, target, cache, rows, keep=False) for rows in counts}
@@ -72,5 +72,5 @@ def measure_passes(parts: Parts) -> Passes:
         drafter_floor_ms=None if small is None else ms["floor"] * small.pass_bytes / target.pass_bytes,
         prompt_tokens=length,
         prompt_tokens_per_second=prompt_speed,
-        prompt_gigaflops=2 * target.multiply_adds * prompt_speed / 1e9,
+        prompt_gigaflops=2 * target.prompt_multiply_adds * prompt_speed / 1e9,
     )

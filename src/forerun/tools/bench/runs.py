@@ -32,7 +32,7 @@ Timings = dict[str, list[list[Timing]]]
 
 
 def own_columns(parts: Parts, settings: Settings, cases: Sequence[Case]) -> dict[str, Column]:
-    """Every reply starts from empty caches, so that none gains from another."""
+    """Every reply starts from empty caches. Only the measured costs of passes carry over."""
     model = Model(parts)
     for case in cases:
         try:

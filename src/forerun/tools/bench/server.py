@@ -13,15 +13,7 @@ from forerun.tools.bench.prompts import Case
 from forerun.tools.bench.runs import Timing
 
 _TIMEOUT = 600
-_SHARED_SETTINGS = (
-    "max_tokens",
-    "temperature",
-    "top_p",
-    "seed",
-    "stop",
-    "presence_penalty",
-    "frequency_penalty",
-)
+_OURS_ALONE = ("rule", "draft_tokens", "prediction")
 
 
 @dataclass(frozen=True)
@@ -31,6 +23,7 @@ class Server:
     url: str
     model: str
     settings: Mapping[str, object]
+    key: str | None = None
 
     def warm_up(self) -> None:
         if not self.url.startswith(("http://", "https://")):
@@ -55,7 +48,7 @@ class Server:
             AttributeError,
         ) as error:
             raise ForerunError(
-                f"The server at {self.url} gave no reply ({error}); check the URL and --server-model."
+                f"The server at {self.url} gave no reply ({error}); check its URL, model and key."
             ) from error
         ended = time.perf_counter()
         if tokens is None:
@@ -69,12 +62,18 @@ class Server:
             "stream": True,
             "stream_options": {"include_usage": True},
             "top_p": 1.0,
-            **{name: self.settings[name] for name in _SHARED_SETTINGS if name in self.settings},
+            **{
+                name: value
+                for name, value in self.settings.items()
+                if name not in _OURS_ALONE and value != {}
+            },
         }
         address = f"{self.url.rstrip('/')}/chat/completions"
         request = urllib.request.Request(
             address, json.dumps(body).encode(), {"Content-Type": "application/json"}
         )
+        if self.key is not None:
+            request.add_unredirected_header("Authorization", f"Bearer {self.key}")
         with urllib.request.urlopen(request, timeout=_TIMEOUT) as events:
             for line in events:
                 if line.startswith(b"data:") and (data := line[5:].strip()) != b"[DONE]":

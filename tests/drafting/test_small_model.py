@@ -1,0 +1,39 @@
+import numpy as np
+import pytest
+from support.table import TableModel
+
+from forerun.decoding.prefix import PrefixCache
+from forerun.decoding.sampling import Sampler, Sampling
+from forerun.decoding.tree import Tree
+from forerun.drafting.small_model import SmallModel
+
+
+class Witness(TableModel):
+    """Remembers the sequence that each wanted row has really seen."""
+
+    def run(self, batch):
+        found = super().run(batch)
+        pending = batch[0].cache.pending
+        self.seen = pending[len(pending) - batch[0].wanted :]
+        return found
+
+
+@pytest.mark.parametrize(("context", "prompt_length"), [(4096, 5), (4096, 1500), (40, 100), (8, 3)])
+def test_its_cache_stays_in_step_through_trees_idle_rounds_and_abridging(context, prompt_length):
+    rng, engine = np.random.default_rng(0), Witness(3, context_length=context)
+    tokens = rng.integers(0, 3, prompt_length).tolist()
+    model, checked = SmallModel(PrefixCache(engine), Sampler(Sampling(), 0, tokens, 3)), 0
+    for _ in range(80):
+        tree, level = Tree(tokens[-1]), [0]
+        model.begin(tokens, tree)
+        for _ in range(rng.integers(0, 4)):
+            answered = [node for node, odds in zip(level, model.guess(level), strict=True) if odds]
+            for node, seen in zip(answered, engine.seen, strict=False):
+                whole = (*tokens, *tree.paths[node])
+                head = min(context * 3 // 4, 1024) // 4
+                assert seen == whole[:head] + whole[head + len(whole) - len(seen) :]
+                assert (seen == whole) if prompt_length == 5 else len(seen) < 1400
+                checked += 1
+            level = sorted({tree.add(node, int(rng.integers(3))) for node in level for _ in range(2)})
+        tokens = tokens + rng.integers(0, 3, rng.integers(1, 4)).tolist()
+    assert checked > 50
