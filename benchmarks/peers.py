@@ -3,7 +3,8 @@
     pip install ".[plot]" torch transformers sentencepiece cmake
     python benchmarks/peers.py --prompts FILE --limit 12 --plot peers.png
 
-It needs about 16 GB of memory. The first run builds llama.cpp and converts the weights.
+All peers are in memory at once, unless --only leaves one out. The first run builds llama.cpp
+and converts the weights.
 """
 
 import argparse

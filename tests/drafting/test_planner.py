@@ -161,3 +161,10 @@ def test_a_large_batch_is_not_slower_than_plain(monkeypatch, company):
         finish(Loop(target), *(request(target, [i, *PROMPT], 60, drafter=drafter) for i in range(company)))
         seconds.append(machine.now)
     assert seconds[0] / seconds[1] > 0.95
+
+
+def test_a_drafter_stands_idle_where_noise_decides_the_tokens(monkeypatch):
+    machine = Machine(monkeypatch)
+    small = machine.engine(0.05, blur=2)
+    machine.race(small, temperature=100)
+    assert len(small.passes) < LENGTH / 5

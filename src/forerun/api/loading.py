@@ -95,13 +95,9 @@ def load_parts(
         target = replace(target, graph=replace(target.graph, context_length=length))
     defaults = checkpoint_defaults(target.checkpoint.generation_config, target.graph.vocab_size)
     automatic = draft == "auto"
-    name = (
-        sibling(target.checkpoint.config)
-        if automatic
-        else None
-        if callable(draft) or draft == "lookup"
-        else draft
-    )
+    name = None if callable(draft) or draft == "lookup" else draft
+    if automatic:
+        name = sibling(target.checkpoint.config)
     small, small_engine = None, None
     with _dispensable(name, automatic):
         if name is not None:

@@ -46,6 +46,13 @@ class Candidates:
         """The chance that the target walks to `node` and on to none of its children."""
         return self.worths[node] - sum(self.worths[child] for child in self.tree.children[node].values())
 
+    def model_chances(self) -> list[float]:
+        """Of the small model's guesses below the root, best first."""
+        guesses = self.tree.children[ROOT].items()
+        return sorted(
+            (self.worths[node] for token, node in guesses if token in self.model_odds[ROOT]), reverse=True
+        )
+
     def learn(self, chosen: Sequence[int]) -> None:
         """Tally the guesses along the target's path, whether or not they were in its pass."""
         for node, token in zip(self.tree.walk(chosen), chosen, strict=False):

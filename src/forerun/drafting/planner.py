@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from forerun.decoding.loop import PROMPT_ROWS
 from forerun.decoding.tree import ROOT, Tree
-from forerun.drafting.calibration import Calibration, Tally
+from forerun.drafting.calibration import Calibration
 from forerun.drafting.candidates import Candidates
 from forerun.drafting.costs import RETRY_SHARE, TimedEngine
 from forerun.drafting.small_model import SmallModel
@@ -38,7 +38,7 @@ class Planner:
         self._free = free
         self._model = model
         self._calibration = Calibration()
-        self._ranks = [Tally() for _ in _HIT_RATES]
+        self._hit_rates = list(_HIT_RATES)
         self._last: tuple[int, Candidates] | None = None
         # Recent expected tokens, and their cost in plain passes.
         self._tokens, self._passes = 2.0, 1.0
@@ -46,7 +46,8 @@ class Planner:
 
     def propose(self, tokens: Sequence[int], depth: int) -> Tree:
         if self._last is not None:
-            self._learn(self._last[1], tokens[self._last[0] :])
+            length, last = self._last
+            last.learn(tokens[length:])
         # Requests that share a pass are taken to bring as many rows each.
         company = self._target.company
         seconds = self._target.costs.seconds()[company - 1 :: company][: _MAX_GUESSES + 1] / company
@@ -85,26 +86,24 @@ class Planner:
         # A retry also mends a cost that was measured at a bad moment, so that cost must not bar it.
         hopeful = np.minimum(seconds, by_size)
         retry = hopeful[0] + backlog * hopeful[PROMPT_ROWS - 1] < RETRY_SHARE * self._idle_seconds
-        hit_rates = [tally.corrected(prior) for tally, prior in zip(self._ranks, _HIT_RATES, strict=True)]
         spent = 0.0
         while True:
-            nodes, gain = _next_level(candidates, prices, hit_rates)
+            nodes, gain = _next_level(candidates, prices, self._hit_rates)
             price = rate * (seconds[len(nodes) - 1] + catching_up)
             # A level also opens the way to the next, which is worth having if it is cheap.
-            gain *= 1 + max(0.0, hit_rates[0] - price)
+            gain *= 1 + max(0.0, self._hit_rates[0] - price)
             if not nodes or (gain <= price and not retry):
-                return spent
+                break
             candidates.inform(nodes, model.source.guess(nodes))
             spent += seconds[len(nodes) - 1]
             catching_up, retry = 0.0, False
-
-    def _learn(self, candidates: Candidates, chosen: Sequence[int]) -> None:
-        candidates.learn(chosen)
-        for node, token in zip(candidates.tree.walk(chosen), chosen, strict=False):
-            if (odds := candidates.model_odds.get(node)) is not None:
-                ranked = sorted(odds, key=odds.__getitem__, reverse=True)
-                for rank, (tally, prior) in enumerate(zip(self._ranks, _HIT_RATES, strict=True)):
-                    tally.add(prior, token in ranked[rank : rank + 1])
+        if spent:
+            # Calibrated chances tell of a hopeless drafter much sooner than its hits and misses do.
+            chances = [*candidates.model_chances(), *[0.0] * len(_HIT_RATES)]
+            self._hit_rates = [
+                0.85 * old + 0.15 * new for old, new in zip(self._hit_rates, chances, strict=False)
+            ]
+        return spent
 
 
 def _best_size(worths: Sequence[float], prices: NDArray[np.float64]) -> tuple[int, float]:
