@@ -56,7 +56,7 @@ class CpuEngine:
             raise ForerunError(too_large.format("the system refused it")) from error
 
     def read_weights(self) -> None:
-        """Only load each weight from memory. No pass can be faster than this: it is the floor."""
+        """Only load each weight from memory, with no arithmetic. The time of this is the floor."""
         self._program.read_weights()
 
     def open(self) -> Cache:
