@@ -19,7 +19,6 @@ _SMALL_FILES = (
     GENERATION_CONFIG_FILE,
     "special_tokens_map.json",
     "chat_template.jinja",
-    "chat_template.json",
 )
 
 
