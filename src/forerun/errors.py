@@ -6,3 +6,12 @@ class ForerunError(Exception):
 
     Its message is one line that names the cause and the way out.
     """
+
+
+class UnsupportedError(ForerunError):
+    """The native engine does not know this model. Another engine may, so the message names no way out."""
+
+
+def one_line(error: Exception) -> str:
+    """Another library's error as words that fit in a ForerunError."""
+    return " ".join(str(error).split()).rstrip(".") or type(error).__name__

@@ -40,14 +40,14 @@ def model(target):
 def test_a_config_that_we_cannot_follow_is_refused_by_name(tmp_path, fields, message):
     tiny.change_config(tiny.save(tmp_path), **fields)
     with pytest.raises(ForerunError, match=message):
-        forerun.load(tmp_path)
+        forerun.load(tmp_path, engine="cpu")
 
 
 def test_fields_that_are_ignored_are_named(tmp_path):
-    tiny.save(tmp_path, made_by="someone", generation={"no_repeat_ngram_size": 3, "num_beams": 1})
+    tiny.save(tmp_path, made_by="someone", generation={"typical_p": 0.5, "num_beams": 1})
     with pytest.warns(UserWarning, match="config.json") as caught:
         forerun.load(tmp_path)
-    assert {str(each.message).split(": ")[1] for each in caught} == {"made_by.", "no_repeat_ngram_size."}
+    assert {str(each.message).split(": ")[1] for each in caught} == {"made_by.", "typical_p."}
 
 
 def test_an_empty_folder_and_a_cut_off_file_are_refused(tmp_path):
@@ -57,12 +57,6 @@ def test_an_empty_folder_and_a_cut_off_file_are_refused(tmp_path):
     weights.write_bytes(weights.read_bytes()[:-100])
     with pytest.raises(ForerunError, match="cut off"):
         forerun.load(tmp_path)
-
-
-def test_a_drafter_with_other_tokens_in_a_table_of_the_same_size_is_refused(tmp_path, target):
-    tiny.save_tokenizer(tiny.save(tmp_path), reverse=True)
-    with pytest.raises(ForerunError, match="another vocabulary"):
-        forerun.load(target, draft=tmp_path)
 
 
 def test_a_model_too_large_for_memory_is_refused(target, monkeypatch):

@@ -11,7 +11,7 @@ from support import tiny
 
 import forerun
 from forerun import ForerunError
-from forerun.api import loading
+from forerun.api import drafters
 from forerun.engines.cpu import engine as cpu
 
 
@@ -132,9 +132,9 @@ def test_a_program_can_exit_in_mid_reply_and_never_imports_torch(target):
 
 
 def test_auto_takes_the_sibling_or_goes_on_without_it(tmp_path, target, monkeypatch):
-    monkeypatch.setattr(loading, "sibling", lambda config: str(target))
+    monkeypatch.setattr(drafters, "sibling", lambda config: str(target))
     assert forerun.load(target).generate("hi", max_tokens=9, draft_tokens=3).stats.accepted >= 4
-    monkeypatch.setattr(loading, "sibling", lambda config: str(tmp_path))
+    monkeypatch.setattr(drafters, "sibling", lambda config: str(tmp_path))
     with pytest.warns(UserWarning, match="lookup alone"):
         assert len(forerun.load(target).generate("hi", max_tokens=9).token_ids) == 9
 
@@ -142,7 +142,7 @@ def test_auto_takes_the_sibling_or_goes_on_without_it(tmp_path, target, monkeypa
 def test_auto_goes_on_when_only_the_sibling_does_not_fit(target, monkeypatch):
     free = iter([10**9, 0])
     forerun.load(target)
-    monkeypatch.setattr(loading, "sibling", lambda config: str(target))
+    monkeypatch.setattr(drafters, "sibling", lambda config: str(target))
     monkeypatch.setattr(cpu, "free_memory", lambda: next(free))
     with pytest.warns(UserWarning, match="lookup alone.*memory"):
         assert len(forerun.load(target).generate("hi", max_tokens=9).token_ids) == 9

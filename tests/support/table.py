@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from forerun.decoding.engine import Top
+from forerun.decoding.engine import Top, Traits
 from forerun.decoding.loop import Loop
 from forerun.decoding.request import Request
 from forerun.decoding.sampling import Sampler, Sampling
@@ -45,7 +45,8 @@ class TableLogits(list):
 class TableModel:
     """With `blur`, it is a drafter for the model of the same seed."""
 
-    pass_bytes = 10**9
+    pass_bytes = pass_weights = 10**9
+    traits = Traits()
 
     def __init__(self, vocab_size=4, *, seed=0, blur=0.0, scale=1.0, context_length=4096):
         self.vocab_size = vocab_size
@@ -59,7 +60,7 @@ class TableModel:
 
         self.logits = logits
 
-    def open(self):
+    def open(self, source=None):
         return TableCache()
 
     def run(self, batch):

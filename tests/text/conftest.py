@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from huggingface_hub import snapshot_download
 
-from forerun.text.tokenizer import Tokenizer
+from forerun.text.tokenizer import FileTokenizer
 
 SPECIAL = ["<unk>", "<s>", "</s>"]
 TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}>"
@@ -82,12 +82,12 @@ def make_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def byte_level(make_folder):
-    return Tokenizer(make_folder("byte_level"))
+    return FileTokenizer(make_folder("byte_level"))
 
 
 @pytest.fixture(scope="session")
 def byte_fallback(make_folder):
-    return Tokenizer(make_folder("byte_fallback"))
+    return FileTokenizer(make_folder("byte_fallback"))
 
 
 @pytest.fixture(scope="session", params=["byte_level", "byte_fallback"])
@@ -97,7 +97,7 @@ def either(request):
 
 @pytest.fixture(scope="session")
 def chat(make_folder):
-    return Tokenizer(make_folder(chat_template=TEMPLATE))
+    return FileTokenizer(make_folder(chat_template=TEMPLATE))
 
 
 @pytest.fixture(scope="session")

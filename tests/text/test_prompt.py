@@ -3,7 +3,7 @@ import pytest
 
 from forerun.errors import ForerunError
 from forerun.text.prompt import encode_prompt
-from forerun.text.tokenizer import Tokenizer
+from forerun.text.tokenizer import FileTokenizer
 
 HELLO = {"role": "user", "content": "hi"}
 
@@ -22,7 +22,7 @@ def test_a_string_stays_as_it_is_when_raw_or_without_a_template(chat, byte_level
 
 
 def test_a_broken_template_leaves_raw_prompts_working(make_folder):
-    assert seen(Tokenizer(make_folder(chat_template="{% if")), "hi", raw=True) == "<s>hi"
+    assert seen(FileTokenizer(make_folder(chat_template="{% if")), "hi", raw=True) == "<s>hi"
 
 
 def test_variables_reach_the_template(chat):
@@ -83,4 +83,4 @@ def test_messages_need_the_template(chat, byte_level):
 
 def test_a_prompt_that_renders_to_nothing_is_refused(make_folder):
     with pytest.raises(ForerunError, match="no tokens"):
-        seen(Tokenizer(make_folder(chat_template="{{ '' }}")), "hi")
+        seen(FileTokenizer(make_folder(chat_template="{{ '' }}")), "hi")

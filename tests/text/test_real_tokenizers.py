@@ -4,7 +4,7 @@ import pytest
 
 from forerun.text.prompt import encode_prompt
 from forerun.text.reply_text import ReplyText
-from forerun.text.tokenizer import Tokenizer
+from forerun.text.tokenizer import FileTokenizer
 
 pytestmark = pytest.mark.real
 
@@ -22,7 +22,7 @@ def folder(request, download):
 
 
 def test_ids_equal_those_of_transformers(folder, reference):
-    ours, theirs = Tokenizer(folder), reference(folder)
+    ours, theirs = FileTokenizer(folder), reference(folder)
     assert ours.vocabulary() == theirs.get_vocab()
     for text in TEXTS:
         for add in (True, False):
@@ -30,7 +30,7 @@ def test_ids_equal_those_of_transformers(folder, reference):
 
 
 def test_streamed_text_equals_decoded_text(folder):
-    tokenizer = Tokenizer(folder)
+    tokenizer = FileTokenizer(folder)
     for text in TEXTS:
         ids = tokenizer.encode(text, add_special_tokens=False)
         streamed = "".join(map(ReplyText(tokenizer, [], []).push, ids))
@@ -39,7 +39,7 @@ def test_streamed_text_equals_decoded_text(folder):
 
 def test_a_chat_gets_the_ids_that_transformers_gives(download, reference):
     folder = download(SMOLLM2)
-    ours, theirs = Tokenizer(folder), reference(folder)
+    ours, theirs = FileTokenizer(folder), reference(folder)
     assert ours.end_token_ids == {theirs.eos_token_id}
     for roles in (["user"], ["system", "user", "assistant", "user"]):
         messages = [{"role": role, "content": text} for role, text in zip(roles, TEXTS, strict=False)]

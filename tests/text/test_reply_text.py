@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from forerun.errors import ForerunError
 from forerun.text.reply_text import ReplyText
-from forerun.text.tokenizer import Tokenizer
+from forerun.text.tokenizer import FileTokenizer
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 LETTERS = "abc \né語😀"
@@ -123,11 +123,11 @@ def test_any_byte_level_tokens_give_what_decoding_them_at_once_gives(byte_level,
 def test_work_for_a_token_does_not_grow_with_the_reply(byte_fallback, monkeypatch, spelling):
     lengths = [0]
 
-    def decode(self, ids, original=Tokenizer.decode, **options):
+    def decode(self, ids, original=FileTokenizer.decode, **options):
         lengths.append(len(ids))
         return original(self, ids, **options)
 
-    monkeypatch.setattr(Tokenizer, "decode", decode)
+    monkeypatch.setattr(FileTokenizer, "decode", decode)
     stream(byte_fallback, [spelling] * 500, prompt=["a"] * 500, stop=[" a b"])
     assert max(lengths) <= 2
     assert len(lengths) < 4 * 500

@@ -4,7 +4,7 @@ import pytest
 
 from forerun.errors import ForerunError
 from forerun.text.template import ChatTemplate
-from forerun.text.tokenizer import Tokenizer
+from forerun.text.tokenizer import FileTokenizer
 
 MESSAGES = [
     {"role": "user", "content": "é <b>", "name": None},
@@ -44,7 +44,7 @@ def render(source, **variables):
 )
 def test_templates_render_as_in_transformers(make_folder, reference, source, variables, expected):
     folder = make_folder(chat_template=source)
-    assert Tokenizer(folder).chat_template.render(MESSAGES, variables) == expected
+    assert FileTokenizer(folder).chat_template.render(MESSAGES, variables) == expected
     theirs = reference(folder).apply_chat_template
     assert theirs(MESSAGES, tokenize=False, add_generation_prompt=True, **variables) == expected
 
@@ -59,14 +59,14 @@ def test_the_template_file_wins_over_the_config(make_folder):
     (folder / "chat_template.jinja").write_text("from\nfile\n", "utf-8-sig", newline="\r\n")
     (folder / "additional_chat_templates").mkdir()
     (folder / "additional_chat_templates" / "tool_use.jinja").write_text("tools")
-    template = Tokenizer(folder).chat_template
+    template = FileTokenizer(folder).chat_template
     assert template.render(MESSAGES, {}) == "from\nfile"
     assert template.render(MESSAGES, {"tools": TOOLS}) == "tools"
 
 
 def test_tools_pick_among_named_templates(make_folder):
     named = [{"name": name, "template": name} for name in ("tool_use", "default")]
-    template = Tokenizer(make_folder(chat_template=named)).chat_template
+    template = FileTokenizer(make_folder(chat_template=named)).chat_template
     assert template.render(MESSAGES, {}) == "default"
     assert template.render(MESSAGES, {"tools": TOOLS}) == "tool_use"
 

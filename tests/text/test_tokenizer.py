@@ -3,7 +3,7 @@ import json
 import pytest
 
 from forerun.errors import ForerunError
-from forerun.text.tokenizer import Tokenizer
+from forerun.text.tokenizer import FileTokenizer
 
 TEXTS = ["", "abc a", " a", "a  1 22", "a\n\n1. b", "語é 😀", "<s>a</s> b</s>", "a <tool> b<extra>c"]
 
@@ -48,20 +48,20 @@ def test_saved_truncation_and_padding_are_off(make_folder):
         },
     }
     path.write_text(json.dumps(json.loads(path.read_bytes()) | saved))
-    assert spell(Tokenizer(path.parent), "wxyz") == list("wxyz")
+    assert spell(FileTokenizer(path.parent), "wxyz") == list("wxyz")
 
 
 @pytest.mark.parametrize(("eos", "ids"), [("</s>", {2}), ({"content": "<s>"}, {1}), (None, set())])
 def test_the_end_token_comes_from_the_config(make_folder, eos, ids):
-    assert Tokenizer(make_folder(eos_token=eos)).end_token_ids == ids
+    assert FileTokenizer(make_folder(eos_token=eos)).end_token_ids == ids
 
 
 def test_the_end_token_may_come_from_the_special_tokens_map(make_folder):
     folder = make_folder()
     (folder / "tokenizer_config.json").unlink()
-    assert Tokenizer(folder).end_token_ids == set()
+    assert FileTokenizer(folder).end_token_ids == set()
     (folder / "special_tokens_map.json").write_text('{"eos_token": {"content": "</s>"}}')
-    assert Tokenizer(folder).end_token_ids == {2}
+    assert FileTokenizer(folder).end_token_ids == {2}
 
 
 @pytest.mark.parametrize(
@@ -79,7 +79,7 @@ def test_the_end_token_may_come_from_the_special_tokens_map(make_folder):
 )
 def test_ids_and_vocabulary_equal_those_of_transformers(make_folder, reference, kind, config):
     folder = make_folder(kind, **config)
-    ours, theirs = Tokenizer(folder), reference(folder)
+    ours, theirs = FileTokenizer(folder), reference(folder)
     assert ours.vocabulary() == theirs.get_vocab()
     for text in TEXTS:
         ids = ours.encode(text, add_special_tokens=True)
@@ -92,21 +92,21 @@ def test_files_with_a_bom_and_crlf_read_the_same(make_folder, byte_level):
     folder = make_folder()
     for path in folder.iterdir():
         path.write_text(json.dumps(json.loads(path.read_bytes()), indent=1), "utf-8-sig", newline="\r\n")
-    tokenizer = Tokenizer(folder)
+    tokenizer = FileTokenizer(folder)
     assert tokenizer.vocabulary() == byte_level.vocabulary()
     assert tokenizer.end_token_ids == {2}
 
 
 def test_a_missing_tokenizer_is_named(tmp_path):
     with pytest.raises(ForerunError, match=r"tokenizer\.json: No such file.*download"):
-        Tokenizer(tmp_path)
+        FileTokenizer(tmp_path)
 
 
 def test_an_unreadable_file_is_named(make_folder):
     folder = make_folder()
     (folder / "special_tokens_map.json").mkdir()
     with pytest.raises(ForerunError, match=r"Cannot read .*special_tokens_map\.json"):
-        Tokenizer(folder)
+        FileTokenizer(folder)
 
 
 @pytest.mark.parametrize(
@@ -129,4 +129,4 @@ def test_a_malformed_file_is_named_in_one_line(make_folder, name, content):
     folder = make_folder()
     (folder / name).write_bytes(content)
     with pytest.raises(ForerunError, match=rf"\A.*{name} is malformed: .*download the model again\.\Z"):
-        Tokenizer(folder)
+        FileTokenizer(folder)

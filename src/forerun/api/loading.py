@@ -1,161 +1,91 @@
 """From names to a `Model`."""
 
-import logging
 import os
-import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Literal
 
-from forerun.api.model import Model, Parts
-from forerun.api.settings import checkpoint_defaults, whole_number
-from forerun.api.speculation import Speculation
+from forerun.api.drafters import Draft, check_draft, find_draft
+from forerun.api.finding import Finder, LoadedModel, Name, Progress, Started, is_loaded
+from forerun.api.generation_config import checkpoint_defaults
+from forerun.api.inputs import inputs_for
+from forerun.api.model import Model
+from forerun.api.parts import Parts
+from forerun.api.settings import whole_number
+from forerun.api.speculation import Guessing, Speculation
 from forerun.decoding.loop import Loop
 from forerun.decoding.runner import Runner
-from forerun.drafting.function import DraftFunction
-from forerun.engines.cpu.engine import CpuEngine
-from forerun.engines.cpu.lowering import Bits, resident_bytes
 from forerun.engines.cpu.machine import start_machine
 from forerun.errors import ForerunError
-from forerun.models.checkpoint import Checkpoint, read_checkpoint, read_config
-from forerun.models.families import read_family, read_graph
-from forerun.models.graph import Graph
-from forerun.models.hub import locate
-from forerun.models.siblings import sibling
-from forerun.text.tokenizer import Tokenizer
-
-Name = str | os.PathLike[str]
 
 _MAX_THREADS = 1024
-_DRAFTER_BITS: Bits = 8
-
-
-@dataclass(frozen=True)
-class Progress:
-    """Where loading reports. `task` takes a description and a total, and its result hears of each part."""
-
-    say: Callable[[str], None] = logging.getLogger("forerun").warning
-    task: Callable[[str, int], Callable[[int], None]] = lambda description, total: lambda done: None
-
-
-@dataclass(frozen=True)
-class _Found:
-    """A model whose files have been read and checked, though none of its weights."""
-
-    name: str
-    checkpoint: Checkpoint
-    graph: Graph
-    tokenizer: Tokenizer
 
 
 def load(
-    model: Name,
+    model: Name | LoadedModel,
     *,
-    draft: Name | DraftFunction = "auto",
-    engine: Literal["auto", "cpu"] = "auto",
+    draft: Draft = "auto",
+    engine: Literal["auto", "cpu", "transformers"] = "auto",
     threads: int | None = None,
     context_length: int | None = None,
     revision: str | None = None,
+    trust_remote_code: bool = False,
 ) -> Model:
-    """Load a Hugging Face name or a folder. A cached model loads with no network.
+    """Load a Hugging Face name, a folder or a model of transformers. A cached model loads with no network.
 
     `draft` is "auto" (a small sibling where one is known, and lookup), "lookup", "quantized" (a 4-bit
-    copy of the model), another model, or a function from the token ids so far to guessed ids.
-    Under the default rule it changes only the speed.
+    copy of the model), "unigram:FILE" or "bigram:FILE" (counts of a text), another model, or a function
+    from the token ids so far to guessed ids. Under the default rule it changes only the speed.
     """
-    return Model(load_parts(model, draft, engine, threads, context_length, revision, Progress()))
+    [parts] = load_parts(
+        model, [draft], engine, threads, context_length, revision, trust_remote_code, Progress()
+    )
+    return Model(parts)
 
 
 def load_parts(
-    model: Name,
-    draft: Name | DraftFunction,
+    model: Name | LoadedModel,
+    drafts: list[Draft],
     engine: str,
     threads: int | None,
     context_length: int | None,
     revision: str | None,
+    trust_remote_code: bool,
     progress: Progress,
-) -> Parts:
-    if engine not in ("auto", "cpu"):
-        raise ForerunError(f"There is no engine {engine!r}; use 'auto' or 'cpu'.")
-    if not isinstance(model, str | os.PathLike):
-        raise ForerunError(f"The model is {model!r:.60}, but must be a Hugging Face name or a folder.")
-    if not isinstance(draft, str | os.PathLike) and not callable(draft):
+) -> list[Parts]:
+    """One target with each of several drafts. They share its engine, so only one may run at a time."""
+    if engine not in ("auto", "cpu", "transformers"):
+        raise ForerunError(f"There is no engine {engine!r}; use 'auto', 'cpu' or 'transformers'.")
+    if not isinstance(model, str | os.PathLike) and not is_loaded(model):
         raise ForerunError(
-            f"draft is {draft!r:.60}, but must be 'auto', 'lookup', 'quantized', a model or a function."
+            f"The model is {model!r:.60}, but must be a Hugging Face name, a folder or a loaded model."
         )
+    for draft in drafts:
+        check_draft(draft)
     if not isinstance(revision, str | None):
         raise ForerunError(f"revision is {revision!r:.60}, but must be the name of a branch, tag or commit.")
-    machine = start_machine(None if threads is None else whole_number("threads", threads, 1, _MAX_THREADS))
+    if not isinstance(trust_remote_code, bool):
+        raise ForerunError(f"trust_remote_code is {trust_remote_code!r:.60}, but must be True or False.")
+    threads = None if threads is None else whole_number("threads", threads, 1, _MAX_THREADS)
+    finder = Finder(start_machine(threads), threads, trust_remote_code, progress)
 
-    target = _find(model, revision, progress)
-    if context_length is not None:
-        length = whole_number("context_length", context_length, 2, target.graph.context_length)
-        target = replace(target, graph=replace(target.graph, context_length=length))
-    defaults = checkpoint_defaults(target.checkpoint.generation_config, target.graph.vocab_size)
-    automatic = draft == "auto"
-    name = None if callable(draft) or draft == "lookup" else draft
-    if automatic:
-        name = sibling(target.checkpoint.config)
-    small, small_engine = None, None
-    with _dispensable(name, automatic):
-        if name is not None:
-            small = target if name == "quantized" else _find_drafter(name, target, progress)
-    bits: Bits = 4 if small is target else _DRAFTER_BITS
+    # Every file is found and checked before any weight is read.
+    found = finder.find(model, engine, revision, context_length)
+    starters = [find_draft(draft, finder, model, revision, found) for draft in drafts]
+    target = found.start(None)
+    if target.engine.traits.guesses == "none":
+        progress.say(f"{target.name} cannot take a wrong guess back, so it is decoded plainly.")
+        return [_wired(target, Guessing("nothing")) for _ in drafts]
+    return [_wired(target, start(target)) for start in starters]
 
-    def start(found: _Found, bits: Bits) -> CpuEngine:
-        advance = progress.task(f"Loading {found.name}", resident_bytes(found.graph, bits))
-        return CpuEngine(found.graph, machine, bits, advance)
 
-    main = start(target, None)
-    drafted_by = "lookup"
-    with _dispensable(name, automatic):
-        if small is not None:
-            small_engine = start(small, bits)
-            drafted_by = f"{small.name} at {bits} bits and lookup"
-    speculation = Speculation(main, small_engine, draft if callable(draft) else None)
-    run_by = f"{machine.instruction_set}, {machine.threads} threads"
+def _wired(target: Started, guessing: Guessing) -> Parts:
+    speculation = Speculation(target.engine, guessing)
     return Parts(
-        engine=main,
+        engine=target.engine,
         tokenizer=target.tokenizer,
-        end_tokens=target.checkpoint.end_token_ids | target.tokenizer.end_token_ids,
-        defaults=defaults,
+        inputs=inputs_for(target),
+        end_tokens=target.end_tokens,
+        defaults=checkpoint_defaults(target.generation_config, target.engine.vocab_size),
         speculation=speculation,
         runner=Runner(Loop(speculation.target)),
-        summary=f"{target.name}, drafted by {drafted_by}; {run_by}",
+        summary=f"{target.name}, drafted by {guessing.name}; {target.run_by}",
     )
-
-
-def _find(name: Name, revision: str | None, progress: Progress) -> _Found:
-    def vet(folder: Path) -> None:
-        read_family(read_config(folder))
-
-    folder = locate(name, revision=revision, announce=progress.say, vet=vet)
-    vet(folder)
-    checkpoint = read_checkpoint(folder)
-    return _Found(Path(name).name or os.fspath(name), checkpoint, read_graph(checkpoint), Tokenizer(folder))
-
-
-@contextmanager
-def _dispensable(drafter: Name | None, automatic: bool) -> Iterator[None]:
-    """A drafter that the user did not ask for may fail with only a warning."""
-    try:
-        yield
-    except ForerunError as error:
-        if not automatic:
-            raise
-        warnings.warn(f"Drafting by lookup alone, without {drafter}: {error}", stacklevel=1)
-
-
-def _find_drafter(draft: Name, target: _Found, progress: Progress) -> _Found:
-    found = _find(draft, None, progress)
-    ours, theirs = target.tokenizer.vocabulary(), found.tokenizer.vocabulary()
-    # Either may have added tokens of its own past the other's last.
-    shared = min(max(ours.values(), default=0), max(theirs.values(), default=0))
-    if differing := [(index, token) for token, index in ours.items() ^ theirs.items() if index <= shared]:
-        raise ForerunError(
-            f"The drafter {found.name} has another vocabulary than {target.name}, first at token "
-            f"{min(differing)[0]}; use a model of the same family, or draft='lookup'."
-        )
-    return found

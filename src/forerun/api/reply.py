@@ -38,3 +38,4 @@ class Reply:
     stats: Stats
     reasoning: str = ""
     tool_calls: list[Any] = field(default_factory=list)
+    exact: bool = True  # False where lenience let the drafter change the distribution

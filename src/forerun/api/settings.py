@@ -2,17 +2,24 @@
 
 import difflib
 import math
+import os
 import secrets
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
 from numbers import Integral, Real
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, TypeAlias, TypedDict
 
+from numpy.typing import ArrayLike
+
+from forerun.decoding.constraints import GenerationRules
 from forerun.decoding.sampling import Sampling
 from forerun.drafting.function import MAX_GUESSES
 from forerun.errors import ForerunError
+
+Audio: TypeAlias = str | os.PathLike[str] | ArrayLike | tuple[ArrayLike, int]
+
+_MAX_BEAMS = 32
 
 
 class Settings(TypedDict, total=False):
@@ -37,6 +44,9 @@ class Settings(TypedDict, total=False):
     rule: Literal["coupled", "rejection"] | None
     draft_tokens: int | None
     prediction: str | None
+    lenience: float | None
+    num_beams: int | None
+    audio: Audio | None
 
 
 @dataclass(frozen=True)
@@ -55,6 +65,13 @@ class Options:
     rule: str = "coupled"
     draft_tokens: int | None = None
     prediction: str = ""
+    lenience: float = 1.0
+    num_beams: int = 1
+    audio: object = None
+    # Only a checkpoint sets these.
+    rules: GenerationRules | None = None
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
 
 
 def _refuse(name: str, value: object, expected: str) -> ForerunError:
@@ -68,7 +85,7 @@ def whole_number(name: str, value: object, low: float = 1, high: float = math.in
     return int(value)
 
 
-def _number(name: str, value: object, low: float, high: float, *, above: bool = False) -> float:
+def real_number(name: str, value: object, low: float, high: float, *, above: bool = False) -> float:
     if (
         isinstance(value, bool)
         or not isinstance(value, Real)
@@ -105,7 +122,7 @@ def _logit_bias(name: str, value: object, vocab_size: int) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise _refuse(name, value, "a mapping from token ids to numbers")
     return {
-        whole_number(f"A token id in {name}", token, 0, vocab_size - 1): _number(
+        whole_number(f"A token id in {name}", token, 0, vocab_size - 1): real_number(
             f"{name}[{token}]", bias, -100, 100
         )
         for token, bias in value.items()
@@ -116,13 +133,13 @@ def _checks(vocab_size: int) -> dict[str, Callable[[str, object], Any]]:
     flag = partial(_of_type, kind=bool, expected="True or False")
     return {
         "max_tokens": whole_number,
-        "temperature": partial(_number, low=0, high=100),
+        "temperature": partial(real_number, low=0, high=100),
         "top_k": partial(whole_number, low=0),
-        "top_p": partial(_number, low=0, high=1, above=True),
-        "min_p": partial(_number, low=0, high=1),
-        "repetition_penalty": partial(_number, low=0.01, high=100),
-        "presence_penalty": partial(_number, low=-2, high=2),
-        "frequency_penalty": partial(_number, low=-2, high=2),
+        "top_p": partial(real_number, low=0, high=1, above=True),
+        "min_p": partial(real_number, low=0, high=1),
+        "repetition_penalty": partial(real_number, low=0.01, high=100),
+        "presence_penalty": partial(real_number, low=-2, high=2),
+        "frequency_penalty": partial(real_number, low=-2, high=2),
         "logit_bias": partial(_logit_bias, vocab_size=vocab_size),
         "stop": _stop,
         "seed": partial(whole_number, low=-(2**63), high=2**64 - 1),
@@ -134,6 +151,9 @@ def _checks(vocab_size: int) -> dict[str, Callable[[str, object], Any]]:
         "rule": _rule,
         "draft_tokens": partial(whole_number, low=0, high=MAX_GUESSES),
         "prediction": partial(_of_type, kind=str, expected="a string"),
+        "lenience": partial(real_number, low=0, high=1, above=True),
+        "num_beams": partial(whole_number, high=_MAX_BEAMS),
+        "audio": lambda name, value: value,
     }
 
 
@@ -144,35 +164,19 @@ def checked(settings: Mapping[str, object], vocab_size: int) -> dict[str, Any]:
         similar = difflib.get_close_matches(name, checks, 1)
         way_out = f"did you mean {similar[0]}?" if similar else f"the settings are {', '.join(checks)}."
         raise ForerunError(f"There is no setting {name!r}; {way_out}")
-    return {name: checks[name](name, value) for name, value in settings.items() if value is not None}
-
-
-# Rules of a generation config that we do not apply, each with the value that turns it off.
-_UNAPPLIED = {
-    "bad_words_ids": [], "begin_suppress_tokens": [], "epsilon_cutoff": 0, "eta_cutoff": 0,
-    "forced_bos_token_id": None, "forced_eos_token_id": None, "min_length": 0, "min_new_tokens": 0,
-    "no_repeat_ngram_size": 0, "num_beams": 1, "sequence_bias": [], "stop_strings": [], "suppress_tokens": [],
-    "typical_p": 1,
-}  # fmt: skip
-
-
-def checkpoint_defaults(config: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
-    """The settings that a generation config asks for. Decoding is greedy unless it asks to sample."""
-    if unapplied := [name for name, off in _UNAPPLIED.items() if config.get(name) not in (None, off)]:
-        warnings.warn(
-            f"Not applying these fields of generation_config.json: {', '.join(unapplied)}.", stacklevel=1
-        )
-    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-    try:
-        defaults = checked({name: config.get(name) for name in names}, vocab_size)
-    except ForerunError as error:
-        raise ForerunError(f"In generation_config.json, {error}") from error
-    return defaults | {"temperature": defaults.get("temperature", 1.0) if config.get("do_sample") else 0.0}
+    given = {name: checks[name](name, value) for name, value in settings.items() if value is not None}
+    if given.get("lenience", 1) < 1 and given.get("rule") != "rejection":
+        raise ForerunError("lenience belongs to the paper's rule; pass rule='rejection' with it.")
+    if given.get("num_beams", 1) > 1:
+        clashes = [name for name in ("temperature", "stop") if given.get(name)]
+        for name in clashes + ["rule='rejection'"] * (given.get("rule") == "rejection"):
+            raise ForerunError(f"Beam search cannot be combined with {name}; drop that, or num_beams.")
+    return given
 
 
 def settle(settings: Mapping[str, object], defaults: Mapping[str, Any], vocab_size: int) -> Options:
-    values = {"seed": secrets.randbits(32), "chat_template_kwargs": {}, **defaults} | checked(
-        settings, vocab_size
-    )
+    given = checked(settings, vocab_size)
+    beams = {"temperature": 0.0} if given.get("num_beams", 1) > 1 else {}
+    values = {"seed": secrets.randbits(32), "chat_template_kwargs": {}, **defaults, **beams, **given}
     sampling = {field.name: values.pop(field.name) for field in fields(Sampling) if field.name in values}
     return Options(Sampling(**sampling), **values)

@@ -1,35 +1,65 @@
-"""Which drafter a request gets."""
+"""Which drafter and which rule a request gets."""
+
+from dataclasses import dataclass
+from functools import partial
 
 from forerun.api.settings import Options
+from forerun.decoding import rules
+from forerun.decoding.beam import BeamDrafter
 from forerun.decoding.engine import Engine
 from forerun.decoding.prefix import PrefixCache
-from forerun.decoding.sampling import Sampler
+from forerun.decoding.request import Request
 from forerun.decoding.tree import Drafter
+from forerun.drafting.beams import GuessedBeams
+from forerun.drafting.bridge import Bridge
 from forerun.drafting.chain import Chain, SampledChain
 from forerun.drafting.costs import TimedEngine
 from forerun.drafting.function import DraftFunction, Function, Rationed
 from forerun.drafting.lookup import Lookup
 from forerun.drafting.planner import DraftModel, Planner
 from forerun.drafting.small_model import SmallModel
+from forerun.errors import ForerunError
 
 _REJECTION_GUESSES = 4
+
+
+@dataclass(frozen=True)
+class Guessing:
+    """What `draft=` came to, besides lookup."""
+
+    name: str
+    engine: Engine | None = None
+    bridge: Bridge | None = None
+    function: DraftFunction | None = None
 
 
 class Speculation:
     """A model's sources of guesses. Requests share nothing of them but pass times and a cached prefix."""
 
-    def __init__(self, target: Engine, small: Engine | None, function: DraftFunction | None) -> None:
+    def __init__(self, target: Engine, guessing: Guessing) -> None:
         self.target = TimedEngine(target)
-        self.small = None if small is None else TimedEngine(small)
+        self.small = None if guessing.engine is None else TimedEngine(guessing.engine)
         self.prefixes = None if self.small is None else PrefixCache(self.small)
-        self._function = function
+        self._bridge, self._function = guessing.bridge, guessing.function
 
-    def drafter(self, options: Options, sampler: Sampler, prediction: list[int]) -> Drafter | None:
+    def sources(self, request: Request, prediction: list[int]) -> tuple[Lookup, DraftModel | None]:
+        lookup = Lookup(prediction, () if request.source is None else request.source.tokens)
+        if self.small is None or self.prefixes is None:
+            return lookup, None
+        return lookup, DraftModel(
+            SmallModel(self.prefixes, request.sampler, self._bridge, request.source), self.small
+        )
+
+    def drafter(self, options: Options, request: Request, prediction: list[int]) -> Drafter | None:
         if not options.speculate:
             return None
-        lookup, model = Lookup(prediction), None
-        if self.small is not None and self.prefixes is not None:
-            model = DraftModel(SmallModel(self.prefixes, sampler), self.small)
+        if self.target.traits.guesses == "none":
+            if options.draft_tokens or options.lenience < 1:
+                raise ForerunError(
+                    "This model cannot take a wrong guess back; leave draft_tokens and lenience out."
+                )
+            return None
+        (lookup, model), sampler = self.sources(request, prediction), request.sampler
         if options.draft_tokens is None and options.rule == "coupled":
             if self._function is None:
                 return Planner(self.target, [lookup], model)
@@ -45,3 +75,22 @@ class Speculation:
         if options.rule == "rejection":
             return SampledChain(model.source, length, sampler)
         return Chain(model.source, length)
+
+    def beam_drafter(self, options: Options, request: Request, prediction: list[int]) -> BeamDrafter | None:
+        if self.target.traits.guesses != "trees":
+            raise ForerunError(
+                "Beam search needs a model that runs trees of rows, and this one does not; drop num_beams."
+            )
+        if not options.speculate:
+            return None
+        lookup, model = self.sources(request, prediction)
+        if prediction or (model is not None and model.engine.traits.guesses != "trees"):
+            model = None
+        return GuessedBeams(self.target, lookup, model, options.num_beams, options.draft_tokens)
+
+
+def rule(options: Options) -> rules.Rule:
+    if not options.speculate or options.rule == "coupled":
+        return rules.coupled
+    greedy = options.lenience < 1 and options.sampling.temperature == 0
+    return partial(rules.lenient_greedy if greedy else rules.rejection, lenience=options.lenience)

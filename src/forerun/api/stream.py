@@ -48,12 +48,19 @@ class ReplyBuilder:
         if isinstance(outcome, BaseException):
             self.events.put(outcome)
         elif self._stopped or len(self._tokens) == self._options.max_tokens:
-            reason: Literal["stop", "length"] = "stop" if self._stopped else "length"
-            self.events.put(
-                Reply(self._text.text, self._tokens, self._logprobs, reason, self._options.seed, outcome)
-            )
+            self.events.put(self._reply(outcome))
         else:
             self.events.put(ForerunError("The model was closed before the reply had ended; load it again."))
+
+    def _reply(self, stats: Stats) -> Reply:
+        options = self._options
+        # An end token that the checkpoint forces at the limit still ends a reply that was cut off.
+        forced = (
+            options.rules and options.rules.forced_eos_token_id and len(self._tokens) == options.max_tokens
+        )
+        reason: Literal["stop", "length"] = "stop" if self._stopped and not forced else "length"
+        exact = options.lenience == 1 or not options.speculate
+        return Reply(self._text.text, self._tokens, self._logprobs, reason, options.seed, stats, exact=exact)
 
     def _record(self, token: int, logits: NDArray[np.float32]) -> TokenLogprob:
         logprobs = log_softmax(logits)

@@ -67,14 +67,15 @@ def bench(
     equal = summary.total[SPECULATIVE].equal_replies == summary.total[PLAIN].equal_replies == len(cases)
     if as_json:
         head = {"setup": setup, "settings": settings, "repeats": repeats, "equal": equal}
-        print(json.dumps({**head, **asdict(summary), "passes": asdict(passes)}, indent=1))
+        print(json.dumps({**head, **asdict(summary), "passes": passes and asdict(passes)}, indent=1))
     else:
         print(terminal.inert(setup))
         print_table(groups)
-        print("\n".join(_machine_lines(passes, summary.round)))
+        for line in (*_machine_lines(passes), *_round_lines(summary.round)):
+            print(line)
     if plot_path is not None:
         plot(groups, setup.replace("; ", "\n"), plot_path)
-    if not equal and settings.get("rule") != "rejection":
+    if not equal and parts.engine.traits.bit_exact and settings.get("rule") != "rejection":
         terminal.fail("Speculation changed a reply. That is a fault in Forerun; please report it.")
         raise typer.Exit(1)
 
@@ -108,7 +109,9 @@ def print_table(groups: Mapping[str, Mapping[str, Figures]]) -> None:
     Console(width=120).print(table)
 
 
-def _machine_lines(passes: Passes, mean: Round | None) -> list[str]:
+def _machine_lines(passes: Passes | None) -> list[str]:
+    if passes is None:
+        return []
     lines = [
         f"Floor:   {passes.floor_ms:.1f} ms to read the weights, at {passes.gigabytes_per_second:.1f} GB/s",
         f"Pass:    {', '.join(f'{ms:.1f}' for ms in passes.rows_ms.values())} ms "
@@ -120,9 +123,13 @@ def _machine_lines(passes: Passes, mean: Round | None) -> list[str]:
         lines.append(
             f"Drafter: {passes.drafter_ms:.1f} ms a pass, over a floor of {passes.drafter_floor_ms:.1f} ms"
         )
-    if mean is not None:
-        lines.append(
-            f"Round:   {mean.target_ms:.1f} ms target ({mean.rows:.1f} rows), "
-            f"{mean.drafter_ms:.1f} ms drafter, {mean.rest_ms:.1f} ms Python and the rest"
-        )
     return lines
+
+
+def _round_lines(mean: Round | None) -> list[str]:
+    if mean is None:
+        return []
+    return [
+        f"Round:   {mean.target_ms:.1f} ms target ({mean.rows:.1f} rows), "
+        f"{mean.drafter_ms:.1f} ms drafter, {mean.rest_ms:.1f} ms Python and the rest"
+    ]

@@ -2,14 +2,14 @@
 
 import inspect
 import json
-from collections.abc import Callable
-from dataclasses import asdict, dataclass, is_dataclass, replace
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, fields, is_dataclass
 from typing import Annotated, Any, cast
 
 from typer import Option
 
 from forerun.api.loading import load_parts
-from forerun.api.model import Parts
+from forerun.api.parts import Parts
 from forerun.api.settings import Settings, checked
 from forerun.cli import terminal
 from forerun.errors import ForerunError
@@ -25,19 +25,30 @@ _model, _sampling, _speculation = _flag("Model"), _flag("Sampling"), _flag("Spec
 
 
 @dataclass(frozen=True)
-class ModelFlags:
+class TargetFlags:
     model: Annotated[str, _model("A Hugging Face name or a folder.", "--model", "-m")] = DEFAULT_MODEL
-    draft: Annotated[str, _speculation("auto, lookup, quantized, or a small model.")] = "auto"
-    engine: Annotated[str, _model("auto or cpu.")] = "auto"
+    engine: Annotated[str, _model("auto, cpu or transformers.")] = "auto"
     threads: Annotated[int | None, _model("By default, all usable cores.")] = None
     context_length: Annotated[int | None, _model("By default, the model's own.")] = None
     revision: Annotated[str | None, _model("A branch, tag or commit.")] = None
+    trust_remote_code: Annotated[
+        bool, _model("Run code that a checkpoint brings.", "--trust-remote-code")
+    ] = False
+
+    def load_each(self, drafts: Sequence[str]) -> list[Parts]:
+        own = {field.name: getattr(self, field.name) for field in fields(TargetFlags)}
+        with terminal.loading() as progress:
+            return load_parts(drafts=list(drafts), **own, progress=progress)
+
+
+@dataclass(frozen=True)
+class ModelFlags(TargetFlags):
+    draft: Annotated[
+        str, _speculation("auto, lookup, quantized, bigram:FILE, unigram:FILE, or a small model.")
+    ] = "auto"
 
     def load(self, *, speculate: bool = True) -> Parts:
-        with terminal.loading() as progress:
-            return load_parts(
-                **asdict(self if speculate else replace(self, draft="lookup")), progress=progress
-            )
+        return self.load_each([self.draft if speculate else "lookup"])[0]
 
 
 @dataclass(frozen=True)
@@ -57,6 +68,10 @@ class SettingFlags:
     rule: Annotated[str | None, _speculation("coupled (the default), or the paper's rejection.")] = None
     draft_tokens: Annotated[int | None, _speculation("A fixed chain of this many guesses.")] = None
     prediction: Annotated[str | None, _speculation("Text that the reply will probably resemble.")] = None
+    lenience: Annotated[float | None, _speculation("Below 1, rejection accepts more, and is not exact.")] = (
+        None
+    )
+    num_beams: Annotated[int | None, _sampling("Search with so many beams.")] = None
 
     def settings(self, **more: object) -> Settings:
         """Checked now, so that a mistake does not wait for the model to load."""
@@ -102,8 +117,8 @@ def with_groups(command: Callable[..., None]) -> Callable[..., None]:
 
     def run(**values: object) -> None:
         built = {
-            name: own[name].annotation(**{field: values.pop(field) for field in fields})
-            for name, fields in groups.items()
+            name: own[name].annotation(**{field: values.pop(field) for field in flags})
+            for name, flags in groups.items()
         }
         command(**built, **values)
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from forerun.api.audio import read_audio
 from forerun.api.model import Model
 from forerun.cli.flags import ModelFlags, ReplyFlags, SettingFlags
 from forerun.cli.replies import print_reply
@@ -17,16 +18,19 @@ def generate(
     output: ReplyFlags,
     prompt: Annotated[str | None, typer.Argument(help="Read from stdin if it is left out, or is -.")] = None,
     raw: Annotated[bool, typer.Option("--raw", help="Continue the prompt, with no chat template.")] = False,
+    audio: Annotated[str | None, typer.Option(help="A sound file of up to 30 seconds, for Whisper.")] = None,
 ) -> None:
-    """Answer one prompt."""
-    settings = sampling.settings(raw=raw, **output.settings())
+    """Answer one prompt, or transcribe one sound."""
+    # Read now, so that a bad file does not wait for the model to load.
+    sound = None if audio is None else read_audio(audio)
+    settings = sampling.settings(raw=raw, audio=sound, **output.settings())
     if raw and output.system is not None:
         raise ForerunError("--raw skips the chat template, which --system needs; drop one of them.")
-    if prompt == "-" or (prompt is None and not sys.stdin.isatty()):
+    if prompt == "-" or (prompt is None and audio is None and not sys.stdin.isatty()):
         prompt = _read_stdin()
-    if not prompt or (prompt.isspace() and not raw):
+    if audio is None and (not prompt or (prompt.isspace() and not raw)):
         raise ForerunError("The prompt is empty; give it as an argument or on stdin.")
-    messages = [*output.opening(), {"role": "user", "content": prompt}]
+    messages = [*output.opening(), {"role": "user", "content": prompt or ""}]
     with Model(loading.load(speculate=output.speculate)) as model:
         _, whole = print_reply(
             model.stream(prompt if output.system is None else messages, **settings), output

@@ -33,6 +33,8 @@ def print_reply(stream: Stream, flags: ReplyFlags) -> tuple[str, bool]:
     notes = [_summary(stream.reply.stats) if whole else f"stopped after {len(pieces)} tokens"]
     if whole and stream.reply.finish_reason == "length":
         notes.append("cut off by --max-tokens or the context")
+    if whole and not stream.reply.exact:
+        notes.append("not exact, because of --lenience")
     if flags.show_drafts:
         notes.append("green was guessed, yellow the target supplied")
     terminal.note("; ".join(notes))

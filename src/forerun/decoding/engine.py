@@ -2,13 +2,43 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, Self
+from typing import Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 KEPT = -1
 """The parent of a row that directly follows a cache's kept tokens."""
+
+
+# Enough rows to hide the reading of the weights behind arithmetic, and few enough that
+# a cancelled request and the replies beside a long prompt wait little.
+PROMPT_ROWS = 72
+SAMPLE_RATE = 16_000
+
+Guesses = Literal["trees", "chains", "none"]
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What an engine can do. The defaults are the native engine's."""
+
+    guesses: Guesses = "trees"  # the shapes that it can run and roll back
+    bit_exact: bool = True  # no row's logits depend on its company
+    shares_passes: bool = True  # several caches cost what their rows would cost in one
+    prompt_rows: int = PROMPT_ROWS
+    encoder: Literal["text", "audio"] | None = None
+    encoder_length: int = (
+        0  # the most tokens that the encoder reads; of sound, the frames that it always reads
+    )
+
+
+@dataclass(frozen=True)
+class EncoderInput:
+    """Tokens, or mono float32 samples at `SAMPLE_RATE`."""
+
+    tokens: tuple[int, ...] = ()
+    samples: bytes = b""
 
 
 class Cache(Protocol):
@@ -19,7 +49,10 @@ class Cache(Protocol):
         """The number of kept tokens."""
 
     def keep(self, path: Sequence[int], /) -> None:
-        """Append one path of the rows run since the last `keep`, and drop the other rows."""
+        """Append one path of the rows run since the last `keep`, and drop the other rows.
+
+        Of a chain, only rows that had logits may be dropped: a recurrent layer records no other states.
+        """
 
     def fork(self, length: int, /) -> Self:
         """A cache of the first `length` kept tokens, or of fewer where the model forces that."""
@@ -73,7 +106,15 @@ class Engine(Protocol):
     def pass_bytes(self) -> int:
         """The weights that one pass reads."""
 
-    def open(self) -> Cache: ...
+    @property
+    def pass_weights(self) -> int:
+        """Their number, which is the multiply-adds of a row."""
+
+    @property
+    def traits(self) -> Traits: ...
+
+    def open(self, source: EncoderInput | None = None) -> Cache:
+        """`source` is given exactly if the engine has an encoder."""
 
     def run(self, batch: Sequence[Rows]) -> Sequence[Logits]:
-        """One pass over the rows of several caches. No row's logits depend on its company."""
+        """One pass over the rows of several caches."""

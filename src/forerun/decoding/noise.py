@@ -6,6 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.decoding.engine import EncoderInput
+
 # The increment and the two multipliers of the SplitMix64 generator.
 _STEP = np.uint64(0x9E3779B97F4A7C15)
 _MIXES = ((np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB)))
@@ -15,9 +17,11 @@ def _digest(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
 
 
-def request_key(seed: int, prompt: Sequence[int], choice: int = 0) -> int:
+def request_key(seed: int, prompt: Sequence[int], choice: int = 0, source: EncoderInput | None = None) -> int:
     """The prompt is part of the key, so that one seed does not tie many prompts together."""
-    return _digest(f"{seed} {choice} ".encode() + np.asarray(prompt, "<u4").tobytes())
+    source = source or EncoderInput()
+    tokens = np.asarray([*source.tokens, *prompt], "<u4")
+    return _digest(f"{seed} {choice} ".encode() + tokens.tobytes() + source.samples)
 
 
 def open_uniforms(bits: NDArray[np.uint64]) -> NDArray[np.float64]:

@@ -7,6 +7,8 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.decoding.beam import BeamSearch
+from forerun.decoding.engine import EncoderInput
 from forerun.decoding.rules import Rule, coupled
 from forerun.decoding.sampling import Sampler
 from forerun.decoding.tree import Drafter
@@ -36,6 +38,14 @@ class Listener(Protocol):
         """Called exactly once, last."""
 
 
+@dataclass(frozen=True)
+class Blank:
+    """A place in the prompt that the target fills with its best of some tokens: Whisper's language."""
+
+    place: int
+    among: Sequence[int]
+
+
 @dataclass(eq=False)
 class Request:
     """Plain decoding is a request without a drafter. Any thread may set `cancelled`."""
@@ -46,4 +56,7 @@ class Request:
     listener: Listener
     drafter: Drafter | None = None
     rule: Rule = coupled
+    source: EncoderInput | None = None
+    blank: Blank | None = None
+    search: BeamSearch | None = None  # takes the place of the drafter and the rule
     cancelled: bool = False

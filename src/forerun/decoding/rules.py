@@ -1,4 +1,4 @@
-"""The two rules that turn one pass of the target over a tree of guesses into tokens.
+"""The rules that turn one pass of the target over a tree of guesses into tokens.
 
 A rule yields accepted guesses and then one token of the target's own. It is lazy: no position
 is sampled until the one before it has passed the stop checks.
@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.decoding.engine import Logits
-from forerun.decoding.sampling import Sampler
+from forerun.decoding.sampling import Sampler, require_sound
 from forerun.decoding.tree import ROOT, Tree
 
 Rule = Callable[[Sequence[int], Tree, Logits, Sampler], Iterator[int]]
@@ -25,8 +25,13 @@ def coupled(prefix: Sequence[int], tree: Tree, logits: Logits, sampler: Sampler)
         node = tree.children[node].get(token)
 
 
-def rejection(prefix: Sequence[int], chain: Tree, logits: Logits, sampler: Sampler) -> Iterator[int]:
-    """Algorithm 1 of Leviathan, Kalman and Matias (2023). `p` is the target, `q` the drafter."""
+def rejection(
+    prefix: Sequence[int], chain: Tree, logits: Logits, sampler: Sampler, lenience: float = 1.0
+) -> Iterator[int]:
+    """Algorithm 1 of Leviathan, Kalman and Matias (2023). `p` is the target, `q` the drafter.
+
+    A lenience below 1 (appendix A.5) accepts more, and gives no token a chance above p / lenience.
+    """
     for node, path in enumerate(chain.paths):
         p = sampler.distribution(logits.row(node), [*prefix, *path])
         if node + 1 == len(chain):
@@ -37,8 +42,20 @@ def rejection(prefix: Sequence[int], chain: Tree, logits: Logits, sampler: Sampl
         if q is None:
             q = np.eye(1, len(p), x)[0]
         # Strict, so that a uniform of exactly 0 cannot accept a token of probability 0.
-        if not sampler.rng.random() * q[x] < p[x]:
-            yield sampler.draw(residual(p, q))
+        if not sampler.rng.random() * lenience * q[x] < p[x]:
+            yield sampler.draw(residual(p, lenience * q))
+            return
+        yield x
+
+
+def lenient_greedy(
+    prefix: Sequence[int], chain: Tree, logits: Logits, sampler: Sampler, lenience: float
+) -> Iterator[int]:
+    """Appendix A.5 at temperature 0: a guess stands if p(x) >= lenience * max p, before the argmax."""
+    for node, x in enumerate([*chain.tokens[1:], None]):
+        scores = sampler.adjusted(require_sound(logits.row(node)), [*prefix, *chain.paths[node]])
+        if x is None or scores[x] < scores.max() + np.log(lenience):
+            yield int(scores.argmax())
             return
         yield x
 

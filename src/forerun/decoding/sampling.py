@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.decoding.constraints import Constraints
+from forerun.decoding.engine import EncoderInput
 from forerun.decoding.noise import gumbel, request_key
 from forerun.errors import ForerunError
 
@@ -58,11 +60,20 @@ def filtered(logits: Floats, settings: Sampling) -> Floats:
 class Sampler:
     """One request's way to choose. `history` is always the prompt and all tokens since."""
 
-    def __init__(self, settings: Sampling, seed: int, prompt: Sequence[int], vocab_size: int) -> None:
+    def __init__(
+        self,
+        settings: Sampling,
+        seed: int,
+        prompt: Sequence[int],
+        vocab_size: int,
+        source: EncoderInput | None = None,
+        constraints: Constraints | None = None,
+    ) -> None:
         self.settings = settings
         self.vocab_size = vocab_size
-        self._key = request_key(seed, prompt)
-        self._prompt_length = len(prompt)
+        self._key = request_key(seed, prompt, source=source)
+        self.prompt_length = len(prompt)
+        self._constraints = constraints
         self._bias: Floats | None = None
         if settings.logit_bias:
             self._bias = np.zeros(vocab_size)
@@ -72,7 +83,7 @@ class Sampler:
 
     def choose(self, logits: NDArray[np.float32], history: Sequence[int]) -> int:
         """A pure function of its arguments and the key, distributed as `distribution`."""
-        scores = self._penalized(require_sound(logits), history, slice(None))
+        scores = self.adjusted(require_sound(logits), history)
         if self.settings.temperature == 0:
             return int(scores.argmax())
         scores = filtered(scores, self.settings)
@@ -82,6 +93,9 @@ class Sampler:
     def imitate(self, ids: NDArray[np.int32], logits: NDArray[np.float32], history: Sequence[int]) -> Floats:
         """A drafter's few best logits, moved as `choose` will move the target's. In units of logits."""
         scores = self._penalized(logits, history, ids)
+        if self._constraints is not None:
+            banned = set(self._constraints.banned(history))
+            scores[[token in banned for token in ids.tolist()]] = -np.inf
         if self.settings.temperature == 0 or not np.isfinite(scores.max()):
             return scores
         noisy = filtered(scores, self.settings) + gumbel(self._key, len(history), ids)
@@ -89,7 +103,7 @@ class Sampler:
         return moved
 
     def distribution(self, logits: NDArray[np.float32], history: Sequence[int]) -> Floats:
-        scores = self._penalized(require_sound(logits), history, slice(None))
+        scores = self.adjusted(require_sound(logits), history)
         if self.settings.temperature == 0:
             return np.eye(1, len(scores), int(scores.argmax())).ravel()
         return np.exp(log_softmax(filtered(scores, self.settings)))
@@ -100,8 +114,22 @@ class Sampler:
         mass = np.cumsum(weights[ids])
         return int(ids[np.searchsorted(mass, self.rng.random() * mass[-1])])
 
+    def adjusted(self, logits: NDArray[np.floating], history: Sequence[int]) -> Floats:
+        """After the bias, the penalties and the checkpoint's rules, and before temperature and filters."""
+        scores = self._penalized(logits, history, slice(None))
+        if self._constraints is None:
+            return scores
+        if forced := list(self._constraints.forced(history)):
+            scores.fill(-np.inf)
+            scores[forced] = 0
+            return scores
+        scores[self._constraints.banned(history)] = -np.inf
+        if scores.max() == -np.inf:
+            raise ForerunError("The checkpoint's generation rules ban every token; ask for a shorter reply.")
+        return scores
+
     def _penalized(
-        self, logits: NDArray[np.float32], history: Sequence[int], ids: NDArray[np.int32] | slice
+        self, logits: NDArray[np.floating], history: Sequence[int], ids: NDArray[np.int32] | slice
     ) -> Floats:
         settings = self.settings
         scores = logits.astype(np.float64)
@@ -111,7 +139,7 @@ class Sampler:
             seen = np.bincount(history, minlength=self.vocab_size)[ids] > 0
             scores[seen] *= settings.repetition_penalty ** -np.sign(scores[seen])
         if settings.presence_penalty or settings.frequency_penalty:
-            reply = np.asarray(history[self._prompt_length :], np.intp)
+            reply = np.asarray(history[self.prompt_length :], np.intp)
             counts = np.bincount(reply, minlength=self.vocab_size)[ids]
             scores -= settings.presence_penalty * (counts > 0) + settings.frequency_penalty * counts
         return scores

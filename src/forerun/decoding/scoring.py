@@ -3,8 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from forerun.decoding.engine import Logits
-from forerun.decoding.loop import PROMPT_ROWS
+from forerun.decoding.engine import PROMPT_ROWS, Logits
 from forerun.decoding.sampling import Sampler, require_sound
 from forerun.decoding.tree import Tree
 

@@ -1,6 +1,7 @@
 """Guesses about how a sequence goes on, and the protocol of those who make them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
+from functools import reduce
 from typing import Protocol
 
 import numpy as np
@@ -19,8 +20,7 @@ class Tree:
         self.children: list[dict[int, int]] = [{}]
         # The distribution that a node's token was drawn from. A node without one was certain.
         self.drawn_from: dict[int, NDArray[np.float64]] = {}
-        for parent, token in enumerate(chain):
-            self.add(parent, token)
+        self.grow(chain)
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -34,6 +34,18 @@ class Tree:
             self.paths.append((*self.paths[parent], token))
             self.children.append({})
         return node
+
+    def grow(self, tokens: Iterable[int]) -> int:
+        """The node that `tokens` lead to from the root, made if there was none."""
+        return reduce(self.add, tokens, ROOT)
+
+    def ancestors(self, nodes: Iterable[int], known: Container[int]) -> list[int]:
+        """Those above `nodes` and below any that is `known`, parents first."""
+        found = set()
+        for node in nodes:
+            while (node := self.parents[node]) >= ROOT and node not in known and node not in found:
+                found.add(node)
+        return sorted(found)
 
     def walk(self, tokens: Iterable[int]) -> list[int]:
         """The root and the nodes below it, for as long as they hold `tokens`."""

@@ -46,6 +46,13 @@ class Candidates:
         """The chance that the target walks to `node` and on to none of its children."""
         return self.worths[node] - sum(self.worths[child] for child in self.tree.children[node].values())
 
+    def best_chain(self) -> list[int]:
+        """The path from the root that always takes the worthiest child."""
+        nodes = [ROOT]
+        while children := self.tree.children[nodes[-1]].values():
+            nodes.append(max(children, key=self.worths.__getitem__))
+        return nodes
+
     def model_chances(self) -> list[float]:
         """Of the small model's guesses below the root, best first."""
         guesses = self.tree.children[ROOT].items()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.decoding.engine import Cache, Engine, Logits, Rows
+from forerun.decoding.engine import Cache, EncoderInput, Engine, Logits, Rows
 
 RETRY_SHARE = 0.01
 """Of the time that a losing source stands idle, the share that may go into trying it again."""
@@ -75,19 +75,26 @@ class TimedEngine:
         self.vocab_size = engine.vocab_size
         self.context_length = engine.context_length
         self.pass_bytes = engine.pass_bytes
+        self.pass_weights = engine.pass_weights
+        self.traits = engine.traits
         self.costs = PassCosts()
         self.company = 1  # the caches in the last pass
         self.busy_seconds = 0.0
         self._engine = engine
 
-    def open(self) -> Cache:
-        return self._engine.open()
+    def open(self, source: EncoderInput | None = None) -> Cache:
+        return self._engine.open(source)
 
     def run(self, batch: Sequence[Rows]) -> Sequence[Logits]:
+        if len(batch) > 1 and not self.traits.shares_passes:
+            return [self.run([rows])[0] for rows in batch]
+        # A cache's first pass also runs the encoder.
+        typical = self.traits.encoder is None or batch[0].cache.length
         started = time.perf_counter()
         logits = self._engine.run(batch)
         seconds = time.perf_counter() - started
-        self.costs.record(sum(len(rows.tokens) for rows in batch), seconds)
+        if typical:
+            self.costs.record(sum(len(rows.tokens) for rows in batch), seconds)
         self.company = len(batch)
         self.busy_seconds += seconds
         return logits

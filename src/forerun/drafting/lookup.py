@@ -19,7 +19,8 @@ _WARM_UP = 32  # how far back the first round looks for a match
 
 
 class Lookup:
-    def __init__(self, prediction: Sequence[int] = ()) -> None:
+    def __init__(self, prediction: Sequence[int] = (), source: Sequence[int] = ()) -> None:
+        """`source` is what an encoder reads, from which the reply may copy as from a prompt."""
         self._prediction = prediction
         self._text: list[int] = []
         self._places: defaultdict[int, list[int]] = defaultdict(list)
@@ -28,6 +29,8 @@ class Lookup:
         self._matches: dict[int, _Matches] = {ROOT: {}}
         # Where a copy last stood, and when. After an edit it most likely goes on just past there.
         self._anchor, self._anchored_at = 0, -math.inf
+        for token in [*source, _GAP] if source else ():
+            self._append(token)
 
     def begin(self, tokens: Sequence[int], tree: Tree) -> None:
         if self._prediction and not self._seen:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.decoding.loop import PROMPT_ROWS
+from forerun.decoding.engine import PROMPT_ROWS
 from forerun.decoding.tree import ROOT, Tree
 from forerun.drafting.calibration import Calibration
 from forerun.drafting.candidates import Candidates
@@ -25,6 +25,13 @@ _EXPECTED_REPLY = 128
 class DraftModel:
     source: SmallModel
     engine: TimedEngine
+
+    def by_size(self, target: TimedEngine) -> NDArray[np.float64]:
+        """What its passes should cost, from the target's."""
+        return target.costs.seconds() * self.engine.pass_bytes / target.pass_bytes
+
+    def seconds(self, target: TimedEngine) -> NDArray[np.float64]:
+        return self.engine.costs.seconds() if self.engine.costs.known else self.by_size(target)
 
 
 class Planner:
@@ -61,8 +68,8 @@ class Planner:
             self._model.source.begin(tokens, candidates.tree)
             drafting = self._consult(self._model, candidates, prices, rate, min(depth, _EXPECTED_REPLY))
 
-        ranked = sorted(range(len(candidates.tree)), key=lambda node: -candidates.worths[node])
-        rows, value = _best_size(candidates.worths, prices)
+        ranked = self._ranked(candidates)
+        rows, value = _best_size([candidates.worths[node] for node in ranked], prices)
         self._tokens = 0.9 * self._tokens + value + prices[rows - 1]
         self._passes = 0.9 * self._passes + (seconds[rows - 1] + drafting) / seconds[0]
         self._idle_seconds = 0.0 if drafting else self._idle_seconds + seconds[rows - 1]
@@ -78,8 +85,7 @@ class Planner:
         self, model: DraftModel, candidates: Candidates, prices: NDArray[np.float64], rate: float, left: int
     ) -> float:
         """Run the small model a level at a time while that pays. Returns the seconds spent."""
-        by_size = self._target.costs.seconds() * model.engine.pass_bytes / self._target.pass_bytes
-        seconds = model.engine.costs.seconds() if model.engine.costs.known else by_size
+        by_size, seconds = model.by_size(self._target), model.seconds(self._target)
         backlog = model.source.unread / PROMPT_ROWS
         # Catching up is paid once, and serves all the rounds that are left.
         catching_up = backlog * seconds[PROMPT_ROWS - 1] * prices[0] / left
@@ -88,7 +94,7 @@ class Planner:
         retry = hopeful[0] + backlog * hopeful[PROMPT_ROWS - 1] < RETRY_SHARE * self._idle_seconds
         spent = 0.0
         while True:
-            nodes, gain = _next_level(candidates, prices, self._hit_rates)
+            nodes, gain = self._next_level(model, candidates, prices)
             price = rate * (seconds[len(nodes) - 1] + catching_up)
             # A level also opens the way to the next, which is worth having if it is cheap.
             gain *= 1 + max(0.0, self._hit_rates[0] - price)
@@ -105,26 +111,30 @@ class Planner:
             ]
         return spent
 
+    def _ranked(self, candidates: Candidates) -> list[int]:
+        """The nodes that the target can run together, best first. No node is worth more than its parent."""
+        if self._target.traits.guesses == "chains":
+            return candidates.best_chain()
+        return sorted(range(len(candidates.tree)), key=lambda node: -candidates.worths[node])
+
+    def _next_level(
+        self, model: DraftModel, candidates: Candidates, prices: NDArray[np.float64]
+    ) -> tuple[list[int], float]:
+        """The nodes that the small model should see next, and the tokens that this should gain."""
+        ranked, worths = self._ranked(candidates), candidates.worths
+        hit_rates = self._hit_rates[: 1 if self._target.traits.guesses == "chains" else None]
+        unseen = [node for node in ranked if node not in candidates.model_odds and candidates.can_grow(node)]
+        nodes = model.source.runnable(unseen)[:_MAX_LEVEL]
+        known = [worths[node] for node in ranked]
+        imagined = [*known, *(candidates.unclaimed(node) * hit for node in nodes for hit in hit_rates)]
+        rows, value = _best_size(imagined, prices)
+        cut = sorted(imagined, reverse=True)[rows - 1]
+        nodes = [node for node in nodes if node == ROOT or worths[node] * hit_rates[0] >= 0.8 * cut]
+        return nodes, value - _best_size(known, prices)[1]
+
 
 def _best_size(worths: Sequence[float], prices: NDArray[np.float64]) -> tuple[int, float]:
     """How many of the worthiest nodes to run, and their expected tokens less the price."""
     best = sorted(worths, reverse=True)[: len(prices)]
     values = np.cumsum(best) - prices[: len(best)]
     return int(values.argmax()) + 1, float(values.max())
-
-
-def _next_level(
-    candidates: Candidates, prices: NDArray[np.float64], hit_rates: Sequence[float]
-) -> tuple[list[int], float]:
-    """The nodes that the small model should see next, and the tokens that this should gain."""
-    worths = candidates.worths
-    unseen = [
-        node for node in range(len(worths)) if node not in candidates.model_odds and candidates.can_grow(node)
-    ]
-    # No node is worth more than its parent, and the sort is stable: parents stay ahead.
-    nodes = sorted(unseen, key=lambda node: -worths[node])[:_MAX_LEVEL]
-    imagined = [*worths, *(candidates.unclaimed(node) * hit for node in nodes for hit in hit_rates)]
-    rows, value = _best_size(imagined, prices)
-    cut = sorted(imagined, reverse=True)[rows - 1]
-    nodes = [node for node in nodes if node == ROOT or worths[node] * hit_rates[0] >= 0.8 * cut]
-    return nodes, value - _best_size(worths, prices)[1]

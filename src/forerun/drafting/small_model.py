@@ -1,16 +1,17 @@
-"""Guesses from a small model that shares the target's tokens."""
+"""Guesses from a small model, in the target's tokens."""
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.decoding.engine import KEPT, Cache, Logits, Rows, chain_parents
-from forerun.decoding.loop import PROMPT_ROWS
+from forerun.decoding.engine import Cache, EncoderInput, Logits, Rows, chain_parents
 from forerun.decoding.prefix import PrefixCache
 from forerun.decoding.sampling import Sampler
 from forerun.decoding.tree import ROOT, Tree
+from forerun.drafting.bridge import NO_TOKEN, Bridge, SameTokens
 from forerun.drafting.source import Odds
 
 # Of a longer prompt it reads the start and the end, and leaves the middle to lookup.
@@ -21,100 +22,152 @@ _CANDIDATES = 8
 class SmallModel:
     """It runs nothing until it is asked, and then catches up on all that it has missed."""
 
-    def __init__(self, prefixes: PrefixCache, sampler: Sampler) -> None:
+    def __init__(
+        self,
+        prefixes: PrefixCache,
+        sampler: Sampler,
+        bridge: Bridge | None = None,
+        source: EncoderInput | None = None,
+    ) -> None:
+        """`source` is the input of the target's encoder."""
         self._prefixes = prefixes
         self._engine = prefixes.engine
         self._sampler = sampler
+        self._bridge = bridge or SameTokens(sampler.vocab_size, self._engine.vocab_size)
+        self._given = source
+        self._source: EncoderInput | None = None
         self._cache: Cache | None = None
         self._tokens: Sequence[int] = ()
         self._view: list[int] = []  # the tokens as this model reads them
         self._tree = Tree(0)
-        self._rows: dict[int, int] = {}  # for each node that has run this round
+        # This round's rows for each node that has run. The root's are all that was unread.
+        self._rows: dict[int, range] = {}
+        self._lengths: dict[int, int] = {}  # of the view, down to each node that has been asked about
 
     @property
     def unread(self) -> int:
-        return len(self._view) - (0 if self._cache is None else self._cache.length)
+        """The rows that its next pass has to run first, its encoder's too."""
+        if self._cache is not None:
+            return len(self._view) - self._cache.length
+        if self._source is None:
+            return len(self._view)
+        return len(self._view) + (len(self._source.tokens) or self._engine.traits.encoder_length)
 
     def begin(self, tokens: Sequence[int], tree: Tree) -> None:
         new = tokens[len(self._tokens) :]
-        if self._cache is not None and self._rows:
-            walked = [self._rows[node] for node in self._tree.walk(new[:-1])[1:] if node in self._rows]
-            self._cache.keep([*range(self._rows[ROOT] + 1), *walked])
-        if self._view and len(self._view) + len(new) <= self._engine.context_length:
-            self._view += self._readable(new)
+        self._keep(new[:-1])
+        more = self._read(new) if self._view else []
+        if self._view and len(self._view) + len(more) <= self._engine.context_length:
+            self._view += more
         else:
             self.close()
-            self._view = self._readable(self._abridged(tokens))
-        self._tokens, self._tree, self._rows = tuple(tokens), tree, {}
+            self._start_over(tokens)
+        self._tokens, self._tree, self._lengths = tuple(tokens), tree, {ROOT: len(self._view)}
+
+    def runnable(self, nodes: Sequence[int]) -> list[int]:
+        """Those of `nodes`, parents first, that one pass can take. Some engines only extend one chain."""
+        if self._engine.traits.guesses == "trees":
+            return list(nodes)
+        chain = [next(reversed(self._rows), self._tree.parents[ROOT])]
+        for node in nodes:
+            if self._tree.parents[node] == chain[-1]:
+                chain.append(node)
+        return chain[1:]
 
     def guess(self, nodes: Sequence[int]) -> list[Odds]:
         fitting = [node for node in nodes if self._fits(node)]
         found = {}
         if fitting:
-            logits = self._run(fitting)
-            found = {node: self._odds(logits, i, node) for i, node in enumerate(fitting)}
+            logits, rows = self._run(fitting)
+            found = {node: self._odds(logits, row, node) for row, node in zip(rows, fitting, strict=True)}
         return [found.get(node, {}) for node in nodes]
 
     def distribution(self, node: int) -> NDArray[np.float64] | None:
         """The paper's q after `node`, over the target's vocabulary. None if there is no sound one."""
         if not self._fits(node):
             return None
-        row = self._run([node]).row(0)[: self._sampler.vocab_size]
-        if not np.isfinite(row).all():
+        logits, [i] = self._run([node])
+        row, back = logits.row(i).astype(np.float64), self._bridge.back
+        if not np.isfinite(row.max()):
             return None
-        row = np.pad(row, (0, self._sampler.vocab_size - len(row)), constant_values=-np.inf)
-        return self._sampler.distribution(row, [*self._tokens, *self._tree.paths[node]])
+        # Several tokens may suggest the same one. Slot 0 takes those that suggest none.
+        mass = np.bincount(back - NO_TOKEN, np.exp(row - row.max()), self._sampler.vocab_size + 1)[1:]
+        pooled = np.log(np.maximum(mass, np.finfo(np.float64).tiny)) + row.max()
+        return self._sampler.distribution(pooled.astype(np.float32), [*self._tokens, *self._tree.paths[node]])
 
     def close(self) -> None:
         if self._cache is not None:
-            self._cache.keep([])
-            self._prefixes.give(self._cache, self._view)
+            self._keep(())
+            self._prefixes.give(self._cache, self._view, self._source)
         self._cache = None
 
-    def _abridged(self, tokens: Sequence[int]) -> Sequence[int]:
-        limit = max(1, min(_READ_LIMIT, self._engine.context_length * 3 // 4))
-        # The gap grows in steps, so that most turns of a long chat find their prefix cached.
-        step = max(1, limit // 4)
-        gap = math.ceil(max(0, len(tokens) - limit) / step) * step
-        return [*tokens[: limit // 4], *tokens[limit // 4 + gap :]]
+    def _keep(self, tokens: Sequence[int]) -> None:
+        if self._cache is not None and self._rows:
+            self._cache.keep([row for node in self._tree.walk(tokens) for row in self._rows.get(node, ())])
+        self._rows = {}
 
-    def _readable(self, tokens: Sequence[int]) -> list[int]:
-        """The target's table may be padded further than ours."""
-        return [token if token < self._engine.vocab_size else 0 for token in tokens]
+    def _read(self, tokens: Sequence[int]) -> list[int]:
+        return [own for token in tokens for own in self._bridge.token(token)]
+
+    def _start_over(self, tokens: Sequence[int]) -> None:
+        split, traits = self._sampler.prompt_length, self._engine.traits
+        source, prompt = self._bridge.opening(self._given, tokens[:split])
+        if source is not None:
+            kept = _abridged(source.tokens, min(_READ_LIMIT, traits.encoder_length))
+            source = replace(source, tokens=tuple(kept))
+        self._source = source if traits.encoder else None
+        limit = min(_READ_LIMIT, self._engine.context_length * 3 // 4)
+        self._view = _abridged(prompt + self._read(tokens[split:]), max(1, limit))
 
     def _fits(self, node: int) -> bool:
-        return len(self._view) + len(self._tree.paths[node]) <= self._engine.context_length
+        if node != ROOT:
+            own = self._bridge.token(self._tree.tokens[node])
+            self._lengths[node] = self._lengths[self._tree.parents[node]] + len(own)
+        return self._lengths[node] <= self._engine.context_length
 
-    def _run(self, nodes: Sequence[int]) -> Logits:
+    def _run(self, nodes: Sequence[int]) -> tuple[Logits, list[int]]:
+        """Also gives each node's row among the logits."""
         if self._cache is None:
-            self._cache = self._prefixes.take(self._view)
-        cache, tree = self._cache, self._tree
-        while not self._rows and self.unread > PROMPT_ROWS:
-            chunk = self._view[cache.length : cache.length + PROMPT_ROWS]
-            self._engine.run([Rows(cache, chunk, chain_parents(len(chunk)), 0)])
-            cache.keep(range(len(chunk)))
-        # The round's first pass leads up to the root with what is still unread.
-        tokens = [] if self._rows else self._view[cache.length : -1]
-        parents = chain_parents(len(tokens))
+            self._cache = self._prefixes.take(self._view, self._source)
+        cache, tree, most = self._cache, self._tree, self._engine.traits.prompt_rows
+        while not self._rows and self.unread > most:
+            self._engine.run([Rows(cache, self._view[cache.length :][:most], chain_parents(most), 0)])
+            cache.keep(range(most))
+        start = next(reversed(self._rows.values()), range(0)).stop
+        tokens: list[int] = []
+        parents: list[int] = []
         for node in nodes:
-            parents.append(KEPT + len(tokens) if node == ROOT else self._rows[tree.parents[node]])
-            self._rows[node] = self.unread - 1 + len(self._rows)
-            tokens.append(tree.tokens[node])
-        return self._engine.run([Rows(cache, self._readable(tokens), parents, len(nodes))])[0]
+            own = self._view[cache.length :] if node == ROOT else self._bridge.token(tree.tokens[node])
+            rows = self._rows[node] = range(start + len(tokens), start + len(tokens) + len(own))
+            parents += [rows[0] - 1 if node == ROOT else self._rows[tree.parents[node]][-1], *rows[:-1]]
+            tokens += own
+        lasts = [self._rows[node][-1] - self._rows[nodes[0]][-1] for node in nodes]
+        # A chain may drop only rows that had logits, and those of any node but the root may be dropped.
+        lead = 0 if nodes[0] == ROOT else len(self._rows[nodes[0]]) - 1
+        [logits] = self._engine.run([Rows(cache, tokens, parents, lead + lasts[-1] + 1)])
+        return logits, [lead + last for last in lasts]
 
     def _odds(self, logits: Logits, row: int, node: int) -> Odds:
         top = logits.top(row, _CANDIDATES)
-        usable = top.ids < self._sampler.vocab_size
-        if not math.isfinite(top.log_total) or not usable.any():
+        pooled: dict[int, float] = {}
+        for token, logit in zip(self._bridge.back[top.ids].tolist(), top.logits.tolist(), strict=True):
+            if token != NO_TOKEN:
+                pooled[token] = np.logaddexp(pooled[token], logit) if token in pooled else logit
+        if not math.isfinite(top.log_total) or not pooled:
             return {}
-        ids, history = top.ids[usable], [*self._tokens, *self._tree.paths[node]]
-        scores = self._sampler.imitate(ids, top.logits[usable], history) - top.log_total
+        ids, history = np.array(list(pooled), np.int32), [*self._tokens, *self._tree.paths[node]]
+        scores = (
+            self._sampler.imitate(ids, np.array(list(pooled.values()), np.float32), history) - top.log_total
+        )
         rest = max(1e-4, 1 - float(np.exp(top.logits - top.log_total).sum()))
         # The hotter the sampling, the more often noise lifts a token from the rest.
         heat = self._sampler.settings.temperature
         odds = 1.1 * scores - 1.15 * math.log(rest) + 0.6 - 1.7 * heat * max(1.0, heat)
-        return {
-            token: value
-            for token, value in zip(ids.tolist(), odds.tolist(), strict=True)
-            if value > -math.inf
-        }
+        return {token: value for token, value in zip(pooled, odds.tolist(), strict=True) if value > -math.inf}
+
+
+def _abridged(tokens: Sequence[int], limit: int) -> list[int]:
+    # The gap grows in steps, so that most turns of a long chat find their prefix cached.
+    step = max(1, limit // 4)
+    gap = math.ceil(max(0, len(tokens) - limit) / step) * step
+    return [*tokens[: limit // 4], *tokens[limit // 4 + gap :]]

@@ -25,8 +25,8 @@ class Checkpoint:
 
     def __post_init__(self) -> None:
         # Chat models often name the end of a text in one file, and the end of a turn in the other.
-        ids = _end_token_ids(self.config, self.folder / CONFIG_FILE)
-        ids |= _end_token_ids(self.generation_config, self.folder / GENERATION_CONFIG_FILE)
+        ids = end_token_ids(self.config, self.folder / CONFIG_FILE)
+        ids |= end_token_ids(self.generation_config, self.folder / GENERATION_CONFIG_FILE)
         object.__setattr__(self, "end_token_ids", ids)
 
 
@@ -60,7 +60,7 @@ def _read_object(path: Path) -> dict[str, Any]:
     return document
 
 
-def _end_token_ids(config: Mapping[str, Any], path: Path) -> frozenset[int]:
+def end_token_ids(config: Mapping[str, Any], path: Path | str) -> frozenset[int]:
     declared = config.get("eos_token_id")
     if declared is None:
         return frozenset()

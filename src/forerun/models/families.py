@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from forerun.errors import ForerunError
+from forerun.errors import UnsupportedError
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.fields import Fields, Tensors
 from forerun.models.graph import Graph
@@ -16,9 +16,7 @@ def read_family(config: Mapping[str, Any]) -> Llama:
     """Refuses what we cannot run from the config alone, before any weight is downloaded."""
     kind = str(config.get("model_type"))
     if kind not in _FAMILIES:
-        raise ForerunError(
-            f"The architecture {kind!r} is not supported; use a model of type {' or '.join(_FAMILIES)}."
-        )
+        raise UnsupportedError(f"The native engine does not know the architecture {kind!r}")
     architecture, family = _FAMILIES[kind]
     fields = Fields(config)
     fields.only("architectures", [architecture], [])

@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Mapping
 from typing import Any
 
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, UnsupportedError
 from forerun.models.weights import Tensor
 
 # These describe training, saving or other runtimes, or are read elsewhere.
@@ -51,9 +51,9 @@ class Fields:
     def only(self, name: str, *supported: object) -> None:
         """Refuse a field that changes the arithmetic, unless it is absent or has one of these values."""
         if name in self._unread and (value := self._unread.pop(name)) not in supported:
-            raise ForerunError(
-                f"config.json sets {self._prefix}{name} to {json.dumps(value)}, which Forerun does not "
-                "support; use another model."
+            raise UnsupportedError(
+                f"config.json sets {self._prefix}{name} to {json.dumps(value):.200}, which the native engine "
+                "does not support"
             )
 
     def finish(self) -> None:

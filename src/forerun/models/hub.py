@@ -4,22 +4,53 @@ import errno
 import json
 import os
 import shutil
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
+from dataclasses import dataclass
+from fnmatch import fnmatchcase as fnmatch
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from forerun.errors import ForerunError
 from forerun.models.checkpoint import CONFIG_FILE, GENERATION_CONFIG_FILE
-from forerun.models.weights import INDEX_FILE, SINGLE_FILE, no_weights_error, read_index
+from forerun.models.weights import INDEX_FILE, PICKLED_FILES, SINGLE_FILE, no_weights_error, read_index
 
-_ESSENTIAL_FILES = (CONFIG_FILE, "tokenizer.json", "tokenizer_config.json")
-_SMALL_FILES = (
-    *_ESSENTIAL_FILES,
-    GENERATION_CONFIG_FILE,
-    "special_tokens_map.json",
-    "chat_template.jinja",
+
+@dataclass(frozen=True)
+class Files:
+    """What an engine needs of a repository. The patterns match only files at its top."""
+
+    small: tuple[str, ...]
+    essential: tuple[str, ...]  # patterns that must each match, where a cache has no listing to go by
+    weights: tuple[tuple[str, str], ...] = ((SINGLE_FILE, INDEX_FILE),)  # one file or an index, best first
+
+    def small_files(self, offered: Iterable[str]) -> list[str]:
+        return [file for file in offered if "/" not in file and any(map(partial(fnmatch, file), self.small))]
+
+    def first_weights(self, offered: Container[str]) -> str | None:
+        return next((file for pair in self.weights for file in pair if file in offered), None)
+
+
+_NATIVE = Files(
+    (
+        CONFIG_FILE,
+        GENERATION_CONFIG_FILE,
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        "chat_template.jinja",
+    ),
+    essential=(CONFIG_FILE, "tokenizer.json", "tokenizer_config.json"),
 )
+
+
+def transformers_files(with_code: bool) -> Files:
+    tokenizers = "added_tokens.json", "vocab*", "merges.txt", "*.model", "*.spm", "*.tiktoken"
+    return Files(
+        (*_NATIVE.small, *tokenizers, *["*.py"] * with_code),
+        essential=(CONFIG_FILE, "tokenizer*"),
+        weights=(*_NATIVE.weights, PICKLED_FILES),
+    )
 
 
 def locate(
@@ -28,6 +59,7 @@ def locate(
     revision: str | None = None,
     announce: Callable[[str], None] = lambda message: None,
     vet: Callable[[Path], None] = lambda folder: None,
+    files: Files = _NATIVE,
 ) -> Path:
     """Return the folder that `model` names, downloading from Hugging Face only what the cache lacks.
 
@@ -46,10 +78,10 @@ def locate(
     if not isinstance(model, str) or name.startswith((".", "/", "~")) or name.endswith("/"):
         raise ForerunError(f"There is no folder {name!r}; check the path, or give a Hugging Face name.")
     revision = revision or "main"
-    return _find_cached(name, revision) or _download(name, revision, announce, vet)
+    return _find_cached(name, revision, vet, files) or _download(name, revision, announce, vet, files)
 
 
-def _find_cached(name: str, revision: str) -> Path | None:
+def _find_cached(name: str, revision: str, vet: Callable[[Path], None], files: Files) -> Path | None:
     """Return the cached snapshot, if it lacks nothing."""
     # The cache's layout is read here because importing the hub's own look-up brings in its whole
     # HTTP client, which would add half a second to every start.
@@ -67,29 +99,38 @@ def _find_cached(name: str, revision: str) -> Path | None:
         # Caches that transformers filled file by file have none.
         listing = repository / "trees" / f"{commit}.json"
         known = os.access(listing, os.R_OK)
-        offered = json.loads(listing.read_bytes())["files"] if known else _ESSENTIAL_FILES
+        offered = json.loads(listing.read_bytes())["files"] if known else present
     except (OSError, ValueError):
         return None
-    if SINGLE_FILE not in present and INDEX_FILE not in present:
-        return None
-    needed = _small_files(offered) + _weight_files(folder, present)
-    return folder if all((folder / file).is_file() for file in needed) else None
+    first = files.first_weights(offered)
+    if first in present and (
+        known or all(any(fnmatch(file, each) for file in present) for each in files.essential)
+    ):
+        needed = files.small_files(offered) + _weight_files(folder, first)
+        if all((folder / file).is_file() for file in needed):
+            return folder
+    # A model that is another engine's must not go to the network for this one's files.
+    if CONFIG_FILE in present:
+        vet(folder)
+    return None
 
 
-def _download(name: str, revision: str, announce: Callable[[str], None], vet: Callable[[Path], None]) -> Path:
+def _download(
+    name: str, revision: str, announce: Callable[[str], None], vet: Callable[[Path], None], files: Files
+) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
     from huggingface_hub.utils import httpx, tqdm  # type: ignore[attr-defined]
 
     # The hub draws its count of files even where stderr is no terminal, and small files need no bar.
     no_bar: Any = partial(tqdm, disable=True)
     try:
-        sizes = _list_files(name, revision)
+        sizes, first = _list_files(name, revision, files)
         folder = Path(hf_hub_download(name, CONFIG_FILE, revision=revision, tqdm_class=no_bar)).parent
         commit = folder.name  # A branch may move while the files arrive.
         vet(folder)
-        if SINGLE_FILE not in sizes:
-            hf_hub_download(name, INDEX_FILE, revision=commit, tqdm_class=no_bar)
-        small, weights = _small_files(sizes), _weight_files(folder, sizes)
+        if first.endswith(".json"):
+            hf_hub_download(name, first, revision=commit, tqdm_class=no_bar)
+        small, weights = files.small_files(sizes), _weight_files(folder, first)
         if absent := [file for file in weights if file not in sizes]:
             raise ForerunError(f"{name} lacks the shard {absent[0]} that its index names; use another model.")
         size = sum(sizes[file] for file in small + weights if not (folder / file).is_file())
@@ -108,8 +149,8 @@ def _download(name: str, revision: str, announce: Callable[[str], None], vet: Ca
     return folder
 
 
-def _list_files(name: str, revision: str) -> dict[str, int]:
-    """Map each file of a repository to its size, provided that they make up a model."""
+def _list_files(name: str, revision: str, files: Files) -> tuple[dict[str, int], str]:
+    """Each file's size, and the weights' file or index, provided that they make up a model."""
     from huggingface_hub import HfApi, RepoFile, constants
 
     api = HfApi()
@@ -117,19 +158,15 @@ def _list_files(name: str, revision: str) -> dict[str, int]:
     commit = api.model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
     entries = api.list_repo_tree(name, revision=commit, recursive=True)
     sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
-    if SINGLE_FILE not in sizes and INDEX_FILE not in sizes:
+    if (first := files.first_weights(sizes)) is None:
         raise no_weights_error(name, list(sizes))
     if CONFIG_FILE not in sizes:
         raise ForerunError(f"{name} has no {CONFIG_FILE}; use a whole model as transformers saves it.")
-    return sizes
+    return sizes, first
 
 
-def _small_files(offered: Container[str]) -> list[str]:
-    return [file for file in _SMALL_FILES if file in offered]
-
-
-def _weight_files(folder: Path, offered: Container[str]) -> list[str]:
-    return [SINGLE_FILE] if SINGLE_FILE in offered else sorted(set(read_index(folder).values()))
+def _weight_files(folder: Path, first: str) -> list[str]:
+    return sorted(set(read_index(folder, first).values())) if first.endswith(".json") else [first]
 
 
 def _format_size(size: int) -> str:

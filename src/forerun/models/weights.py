@@ -9,10 +9,11 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from safetensors import SafetensorError, safe_open
 
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, UnsupportedError
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+PICKLED_FILES = "pytorch_model.bin", "pytorch_model.bin.index.json"
 
 # NumPy has no bf16, and importing a library that adds one would cost every start half a second.
 _DTYPES: dict[str, DTypeLike] = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
@@ -67,9 +68,9 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
     return {name: shards[shard][name] for name, shard in index.items()}
 
 
-def read_index(folder: Path) -> dict[str, str]:
+def read_index(folder: Path, name: str = INDEX_FILE) -> dict[str, str]:
     """Map each tensor's name to its shard's path within the folder."""
-    path = folder / INDEX_FILE
+    path = folder / name
     try:
         document = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -95,12 +96,12 @@ def no_weights_error(source: str, files: list[str]) -> ForerunError:
             f"{source} has safetensors files, but neither {SINGLE_FILE} nor {INDEX_FILE}; "
             "use a whole model as transformers saves it."
         )
-    for suffix in (".gguf", ".bin"):
-        if any(file.endswith(suffix) for file in files):
-            return ForerunError(
-                f"{source} has only {suffix} weights, which Forerun cannot read; "
-                "use the model's safetensors version."
-            )
+    if any(file in PICKLED_FILES for file in files):
+        return UnsupportedError(f"{source} has only .bin weights, which the native engine cannot read")
+    if any(file.endswith(".gguf") for file in files):
+        return ForerunError(
+            f"{source} has only .gguf weights, which Forerun cannot read; use its safetensors version."
+        )
     return ForerunError(f"{source} has no weights; use a model with {SINGLE_FILE} or {INDEX_FILE}.")
 
 

@@ -7,6 +7,7 @@ a character, with no way to flush it, so text is lost at a reply's end and stop 
 import codecs
 import re
 from collections.abc import Sequence
+from functools import partial
 from itertools import islice
 
 from forerun.text.tokenizer import Tokenizer
@@ -36,22 +37,21 @@ class Detokenizer:
         """The characters that `token` completes. Bytes that can never form one give U+FFFD."""
         if not self._has_text(token):
             return ""
-        text = self._utf8.decode(self._bytes(token))
+        text = self._utf8.decode(token_bytes(self._tokenizer, token, self._previous))
         self._previous = [token]
         return text
 
     def _has_text(self, token: int) -> bool:
         return token not in self._tokenizer.special_token_ids and self._tokenizer.spelling(token) is not None
 
-    def _bytes(self, token: int) -> bytes:
-        spelling, alone = self._tokenizer.spelling(token) or "", self._decode([token])
-        # Decoding replaces a part of a character with U+FFFD, so such bytes come from the spelling.
-        if alone != spelling and (byte := _BYTE_FALLBACK.fullmatch(spelling)):
-            return bytes.fromhex(byte[1])
-        if "\ufffd" in alone and all(letter in _BYTE_LEVEL for letter in spelling):
-            return bytes(_BYTE_LEVEL[letter] for letter in spelling)
-        # Whether a word keeps its leading space depends on the token before it.
-        return self._decode([*self._previous, token])[len(self._decode(self._previous)) :].encode()
 
-    def _decode(self, ids: list[int]) -> str:
-        return self._tokenizer.decode(ids, skip_special_tokens=False)
+def token_bytes(tokenizer: Tokenizer, token: int, before: Sequence[int]) -> bytes:
+    """What `token` adds to a text. Whether a word keeps its leading space depends on what is `before`."""
+    decode = partial(tokenizer.decode, skip_special_tokens=False)
+    spelling, alone = tokenizer.spelling(token) or "", decode([token])
+    # Decoding replaces a part of a character with U+FFFD, so such bytes come from the spelling.
+    if alone != spelling and (byte := _BYTE_FALLBACK.fullmatch(spelling)):
+        return bytes.fromhex(byte[1])
+    if "\ufffd" in alone and all(letter in _BYTE_LEVEL for letter in spelling):
+        return bytes(_BYTE_LEVEL[letter] for letter in spelling)
+    return decode([*before, token])[len(decode(before)) :].encode()

@@ -6,12 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from forerun.errors import ForerunError
-
-
-def one_line(error: Exception) -> str:
-    """Another library's error as words that fit in a ForerunError."""
-    return " ".join(str(error).split()).rstrip(".") or type(error).__name__
+from forerun.errors import ForerunError, one_line
 
 
 @contextmanager

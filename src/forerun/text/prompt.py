@@ -14,7 +14,7 @@ _WAY_OUT = "Pass a string, a list of messages or a list of token ids."
 
 
 def encode_prompt(
-    tokenizer: Tokenizer, prompt: Prompt, *, raw: bool, template_variables: Mapping[str, object]
+    tokenizer: Tokenizer, prompt: Prompt | None, *, raw: bool, template_variables: Mapping[str, object]
 ) -> list[int]:
     """At least one token id. The caller checks their range and their number against the model."""
     ids = _encode(tokenizer, prompt, raw, template_variables)

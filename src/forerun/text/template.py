@@ -12,8 +12,7 @@ from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from forerun.errors import ForerunError
-from forerun.text.files import one_line
+from forerun.errors import ForerunError, one_line
 
 # Templates disagree on where a message keeps its reasoning.
 _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")

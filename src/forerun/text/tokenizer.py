@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Protocol
 
 import tokenizers
 
@@ -16,8 +17,35 @@ from forerun.text.template import ChatTemplate
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 
 
-class Tokenizer:
+class Tokenizer(Protocol):
     """Turns text into token ids and back. It never changes once built, so threads may share it."""
+
+    end_token_ids: frozenset[int]
+    special_token_ids: frozenset[int]
+    chat_template: ChatTemplate | None
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
+
+    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool) -> str:
+        """Ids beyond the vocabulary, which padded embedding tables allow, decode to nothing."""
+
+    def spelling(self, token: int) -> str | None:
+        """The token as the vocabulary writes it, or None beyond the vocabulary."""
+
+    def vocabulary(self) -> dict[str, int]:
+        """The id of every spelling, added tokens included."""
+
+
+def require_characters(text: str) -> None:
+    if surrogate := _SURROGATE.search(text):
+        raise ForerunError(
+            f"The text holds a lone surrogate, U+{ord(surrogate[0]):04X}, which is not a character. "
+            "Remove it, or check that the input is UTF-8."
+        )
+
+
+class FileTokenizer:
+    """From tokenizer.json and the files beside it, with no need of transformers."""
 
     def __init__(self, folder: Path) -> None:
         config = read_config(folder)
@@ -41,22 +69,15 @@ class Tokenizer:
         self.chat_template: ChatTemplate | None = config.chat_template
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        if surrogate := _SURROGATE.search(text):
-            raise ForerunError(
-                f"The text holds a lone surrogate, U+{ord(surrogate[0]):04X}, which is not a character. "
-                "Remove it, or check that the input is UTF-8."
-            )
+        require_characters(text)
         ids: list[int] = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
         return ids
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool) -> str:
-        """Ids beyond the vocabulary, which padded embedding tables allow, decode to nothing."""
         return self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
 
     def spelling(self, token: int) -> str | None:
-        """The token as the vocabulary writes it, or None beyond the vocabulary."""
         return self._backend.id_to_token(token)
 
     def vocabulary(self) -> dict[str, int]:
-        """The id of every spelling, added tokens included."""
         return self._backend.get_vocab(with_added_tokens=True)

@@ -1,5 +1,6 @@
 """The `Engine` protocol over a native program."""
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
@@ -7,7 +8,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.decoding.engine import Cache, Logits, Rows, Top
+from forerun.decoding.engine import Cache, EncoderInput, Logits, Rows, Top, Traits
 from forerun.engines.cpu import _native
 from forerun.engines.cpu.host import free_memory
 from forerun.engines.cpu.lowering import Bits, lower, packed_bytes, resident_bytes
@@ -31,6 +32,8 @@ class _Logits:
 
 
 class CpuEngine:
+    traits = Traits()
+
     def __init__(
         self,
         graph: Graph,
@@ -42,6 +45,7 @@ class CpuEngine:
         self.context_length = graph.context_length
         self.machine = machine
         self.pass_bytes = sum(packed_bytes(weight, bits) for weight in graph.matrices)
+        self.pass_weights = sum(math.prod(weight.shape) for weight in graph.matrices)
         self.prompt_multiply_adds = graph.prompt_multiply_adds
         needed, free = resident_bytes(graph, bits), free_memory()
         too_large = (
@@ -59,7 +63,7 @@ class CpuEngine:
         """Only load each weight from memory, with no arithmetic. The time of this is the floor."""
         self._program.read_weights()
 
-    def open(self) -> Cache:
+    def open(self, source: EncoderInput | None = None) -> Cache:
         return self._program.open()
 
     def run(self, batch: Sequence[Rows]) -> Sequence[Logits]:

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from forerun.api.model import Parts
-from forerun.decoding.engine import Cache, Engine, Rows, chain_parents
-from forerun.decoding.loop import PROMPT_ROWS
+from forerun.api.parts import Parts
+from forerun.decoding.engine import PROMPT_ROWS, Cache, Engine, Rows, chain_parents
+from forerun.engines.cpu.engine import CpuEngine
 
 _ROWS = (1, 2, 4, 8, 12, 16)
 _PROMPT_TOKENS = 512
@@ -49,8 +49,13 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def measure_passes(parts: Parts) -> Passes:
+def measure_passes(parts: Parts) -> Passes | None:
+    """Only the native engine has a floor to be held to."""
     target, small = parts.engine, parts.speculation.small
+    if not isinstance(target, CpuEngine):
+        return None
+    if small is not None and not (small.traits.bit_exact and small.pass_bytes):
+        small = None
     length = min(_PROMPT_TOKENS, target.context_length)
     cache = _read(target, min(_CONTEXT, target.context_length // 2))
     prompt_speed = length / _seconds(lambda: _read(target, length))

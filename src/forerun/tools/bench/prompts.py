@@ -16,6 +16,7 @@ class Case:
     task: str
     prompt: str | list[Any]
     prediction: str | None = None
+    audio: Path | None = None
 
     @property
     def messages(self) -> list[Any]:
@@ -23,7 +24,7 @@ class Case:
 
 
 def read_cases(path: Path) -> list[Case]:
-    """Each line has "prompt" or "messages", and may have "task" and "prediction"."""
+    """Each line has "prompt", "messages" or "audio", and may have "task" and "prediction"."""
     try:
         lines = path.read_text(encoding="utf-8-sig").split("\n")
     except (OSError, UnicodeDecodeError) as error:
@@ -41,11 +42,13 @@ def _case(path: Path, number: int, line: str) -> Case:
         raise ForerunError(
             f"Line {number} of {path} is not JSON ({error}); write one object a line."
         ) from error
-    match row:
-        case {"prompt": str(prompt)} | {"messages": list(prompt)} if prompt:
+    audio = row.get("audio") if isinstance(row, dict) else None
+    match {"prompt": "", **row} if isinstance(audio, str) else row:
+        case {"prompt": str(prompt)} | {"messages": list(prompt)} if prompt or isinstance(audio, str):
             if not isinstance(row.get("prediction"), str | None):
                 raise ForerunError(f'Line {number} of {path} has a "prediction" that is no string; fix it.')
-            return Case(number, str(row.get("task") or "prompts"), prompt, row.get("prediction"))
+            sound = path.parent / audio if isinstance(audio, str) else None
+            return Case(number, str(row.get("task") or "prompts"), prompt, row.get("prediction"), sound)
     raise ForerunError(
         f'Line {number} of {path} has no prompt; give it "prompt" (text) or "messages" (a list).'
     )

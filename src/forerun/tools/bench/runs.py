@@ -3,7 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from forerun.api.model import Model, Parts
+from forerun.api.model import Model
+from forerun.api.parts import Parts
 from forerun.api.settings import Settings
 from forerun.errors import ForerunError
 from forerun.tools.bench.prompts import Case
@@ -31,16 +32,19 @@ Timings = dict[str, list[list[Timing]]]
 """[column][case][repeat]"""
 
 
+def check_cases(parts: Parts, settings: Settings, cases: Sequence[Case]) -> None:
+    """So that no run is lost to a bad line after it."""
+    for case in cases:
+        try:
+            parts.prepare(case.prompt, settings | {"audio": case.audio})
+        except ForerunError as error:
+            raise ForerunError(f"Line {case.line} of the prompts: {error}") from error
+
+
 def own_columns(parts: Parts, settings: Settings, cases: Sequence[Case]) -> dict[str, Column]:
     """Every reply starts from empty caches. Only the measured costs of passes carry over."""
     model = Model(parts)
-    for case in cases:
-        try:
-            model._room(
-                len(model.tokenize(case.prompt, chat_template_kwargs=settings.get("chat_template_kwargs")))
-            )
-        except ForerunError as error:
-            raise ForerunError(f"Line {case.line} of the prompts: {error}") from error
+    check_cases(parts, settings, cases)
 
     def busy() -> tuple[float, float]:
         target, small = parts.speculation.target, parts.speculation.small
@@ -50,6 +54,7 @@ def own_columns(parts: Parts, settings: Settings, cases: Sequence[Case]) -> dict
         parts.forget()
         before = busy()
         own: Settings = {"speculate": speculate, "prediction": case.prediction or settings.get("prediction")}
+        own["audio"] = case.audio
         reply = model.generate(case.prompt, **settings | own)
         target, drafter = (now - then for now, then in zip(busy(), before, strict=True))
         stats = reply.stats

@@ -1,0 +1,134 @@
+"""What each value of `draft=` means."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TypeAlias, cast
+
+import numpy as np
+
+from forerun.api.finding import Finder, Found, LoadedModel, Name, Started, is_loaded
+from forerun.api.inputs import decoder_start
+from forerun.api.speculation import Guessing
+from forerun.drafting.bridge import Bridge, SameTokens, ThroughText
+from forerun.drafting.function import DraftFunction
+from forerun.engines.ngram import NgramEngine
+from forerun.errors import ForerunError
+from forerun.models.siblings import sibling
+
+Draft: TypeAlias = Name | LoadedModel | DraftFunction
+Starter: TypeAlias = Callable[[Started], Guessing]
+
+_LOOKUP = Guessing("lookup")
+_MAX_CHARACTERS = 50_000_000
+_LINES_AT_ONCE = 1000  # a tokenizer takes some hundred bytes for each token of one call
+
+
+def check_draft(draft: object) -> None:
+    if not isinstance(draft, str | os.PathLike) and not callable(draft):
+        raise ForerunError(
+            f"draft is {draft!r:.60}, but must be 'auto', 'lookup', 'quantized', 'unigram:FILE', "
+            "'bigram:FILE', a model or a function."
+        )
+
+
+def find_draft(
+    draft: Draft, finder: Finder, model: Name | LoadedModel, revision: str | None, target: Found
+) -> Starter:
+    if callable(draft) and not is_loaded(draft):
+        return lambda _: Guessing("a function and lookup", function=draft)
+    if draft == "lookup":
+        return lambda _: _LOOKUP
+    if draft == "auto":
+        return _sibling(finder, target)
+    if draft == "quantized":
+        try:
+            copy = target if target.native else finder.find(model, "cpu", revision)
+        except ForerunError as error:
+            raise ForerunError(
+                "draft='quantized' needs a name or folder that the native engine can run; use another draft."
+            ) from error
+        return lambda started: _model(started, copy.start(4))
+    if isinstance(draft, str) and draft.startswith(("unigram:", "bigram:")):
+        kind, _, path = draft.partition(":")
+        lines = _read_text(Path(os.path.expanduser(path)))  # noqa: PTH111
+        return lambda started: _table(started, kind, path, lines)
+    found = finder.find(cast(Name | LoadedModel, draft))
+    return lambda started: _model(started, found.start(8))
+
+
+def _sibling(finder: Finder, target: Found) -> Starter:
+    name, found = sibling(target.config), None
+    with _dispensable(name):
+        found = None if name is None else finder.find(name)
+
+    def start(started: Started) -> Guessing:
+        with _dispensable(name):
+            if found is not None:
+                return _model(started, found.start(8))
+        return _LOOKUP
+
+    return start
+
+
+@contextmanager
+def _dispensable(drafter: str | None) -> Iterator[None]:
+    """A drafter that the user did not ask for may fail with only a warning."""
+    try:
+        yield
+    except ForerunError as error:
+        warnings.warn(f"Drafting by lookup alone, without {drafter}: {error}", stacklevel=1)
+
+
+def _model(target: Started, small: Started) -> Guessing:
+    ours, theirs = target.engine.traits, small.engine.traits
+    if theirs.guesses == "none":
+        raise ForerunError(f"The drafter {small.name} cannot take a wrong guess back; use another.")
+    if theirs.encoder == "audio" != ours.encoder:
+        raise ForerunError(f"The drafter {small.name} reads sound, and {target.name} text; use another.")
+    bridge: Bridge
+    if ours.encoder == theirs.encoder and _same_tokens(target, small):
+        bridge, how = SameTokens(target.engine.vocab_size, small.engine.vocab_size), ""
+    elif target.tokenizer.vocabulary() and small.tokenizer.vocabulary():
+        start = decoder_start(small) if theirs.encoder == "text" else []
+        sizes = target.engine.vocab_size, small.engine.vocab_size
+        bridge = ThroughText(target.tokenizer, sizes[0], small.tokenizer, sizes[1], start)
+        how = " (through text)"
+    else:
+        raise ForerunError(
+            f"{small.name} can draft for {target.name} only through text; give both a tokenizer."
+        )
+    return Guessing(f"{small.name}{how} and lookup", small.engine, bridge)
+
+
+def _same_tokens(target: Started, small: Started) -> bool:
+    ours, theirs = target.tokenizer.vocabulary(), small.tokenizer.vocabulary()
+    # Either may have added tokens of its own past the other's last. One with no tokenizer is taken on trust.
+    shared = min(max(ours.values(), default=-1), max(theirs.values(), default=-1))
+    return all(index > shared for _, index in ours.items() ^ theirs.items())
+
+
+def _read_text(path: Path) -> list[str]:
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            text = file.read(_MAX_CHARACTERS + 1)
+    except (OSError, ValueError) as error:
+        raise ForerunError(f"Cannot read {path} ({error}); give a text file in UTF-8.") from error
+    if len(text) > _MAX_CHARACTERS:
+        raise ForerunError(f"{path} has more than {_MAX_CHARACTERS:,} characters; give a part of it.")
+    return text.rstrip("\n").splitlines(keepends=True)
+
+
+def _table(target: Started, kind: str, path: str, lines: list[str]) -> Guessing:
+    texts = ["".join(lines[start : start + _LINES_AT_ONCE]) for start in range(0, len(lines), _LINES_AT_ONCE)]
+    parts = [
+        np.array(target.tokenizer.encode(text, add_special_tokens=False), np.int64) for text in texts or [""]
+    ]
+    tokens, size = np.concatenate(parts), target.engine.vocab_size
+    tokens = tokens[tokens < size]
+    if len(tokens) < 2:
+        raise ForerunError(f"{path} has too little text for a {kind} table; give a longer one.")
+    table = NgramEngine(tokens, size, bigrams=kind == "bigram")
+    return Guessing(f"the {kind}s of {Path(path).name} and lookup", table, SameTokens(size, size))

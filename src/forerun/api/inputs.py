@@ -1,0 +1,75 @@
+"""What each kind of model reads for a prompt: a decoder alone, an encoder of text, or Whisper."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
+
+from forerun.api.audio import read_audio
+from forerun.api.finding import Started
+from forerun.api.settings import Options, whole_number
+from forerun.decoding.engine import EncoderInput
+from forerun.decoding.request import Blank
+from forerun.errors import ForerunError
+from forerun.text.prompt import Prompt, encode_prompt
+from forerun.text.transcript import transcript_opening
+
+
+@dataclass(frozen=True)
+class Input:
+    prompt: list[int]  # the decoder's
+    source: EncoderInput | None = None
+    blank: Blank | None = None
+
+
+Inputs: TypeAlias = Callable[[Prompt | None, Options], Input]
+
+
+def inputs_for(model: Started) -> Inputs:
+    match model.engine.traits.encoder:
+        case "audio":
+            return partial(_speech, model, decoder_start(model))
+        case "text":
+            return partial(_encoded, model, decoder_start(model))
+    return lambda prompt, options: Input(_text(model, prompt, options))
+
+
+def decoder_start(model: Started) -> list[int]:
+    config = model.generation_config
+    token = config.get("decoder_start_token_id", config.get("bos_token_id"))
+    return [whole_number("The checkpoint's decoder_start_token_id", token, 0, model.engine.vocab_size - 1)]
+
+
+def in_range(ids: Iterable[object], vocab_size: int) -> list[int]:
+    return [whole_number("A token id", token, 0, vocab_size - 1) for token in ids]
+
+
+def _text(model: Started, prompt: Prompt | None, options: Options) -> list[int]:
+    if options.audio is not None:
+        raise ForerunError(f"{model.name} reads text, not sound; drop audio, or use a Whisper model.")
+    ids = encode_prompt(
+        model.tokenizer, prompt, raw=options.raw, template_variables=options.chat_template_kwargs
+    )
+    return in_range(ids, model.engine.vocab_size)
+
+
+def _encoded(model: Started, start: list[int], prompt: Prompt | None, options: Options) -> Input:
+    ids, most = _text(model, prompt, options), model.engine.traits.encoder_length
+    if len(ids) > most:
+        raise ForerunError(f"The prompt has {len(ids)} tokens, and the encoder reads {most}; shorten it.")
+    return Input(start, EncoderInput(tuple(ids)))
+
+
+def _speech(model: Started, start: list[int], prompt: Prompt | None, options: Options) -> Input:
+    if options.audio is None:
+        raise ForerunError(f"{model.name} reads sound; pass a file or samples as audio= (--audio).")
+    source = EncoderInput(samples=read_audio(options.audio).tobytes())
+    if prompt is not None and not isinstance(prompt, str):
+        ids = encode_prompt(model.tokenizer, prompt, raw=False, template_variables={})
+        return Input(in_range(ids, model.engine.vocab_size), source)
+    ids, place, languages = transcript_opening(
+        model.tokenizer, model.generation_config, start[0], prompt or ""
+    )
+    return Input(
+        in_range(ids, model.engine.vocab_size), source, Blank(place, languages) if languages else None
+    )

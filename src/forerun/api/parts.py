@@ -1,0 +1,103 @@
+"""What `load` picked, and how a call becomes a request to it."""
+
+from collections.abc import Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from typing import Any
+
+from forerun.api.inputs import Input, Inputs, in_range
+from forerun.api.settings import Options, settle
+from forerun.api.speculation import Speculation, rule
+from forerun.api.stream import ReplyBuilder
+from forerun.decoding.beam import Beams, BeamSearch
+from forerun.decoding.constraints import Constraints
+from forerun.decoding.engine import Engine
+from forerun.decoding.request import Request
+from forerun.decoding.runner import Runner
+from forerun.decoding.sampling import Sampler
+from forerun.decoding.scoring import Script
+from forerun.errors import ForerunError
+from forerun.text.prompt import Prompt
+from forerun.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The package's own tools may look inside; users may not."""
+
+    engine: Engine
+    tokenizer: Tokenizer
+    inputs: Inputs
+    end_tokens: Set[int]
+    defaults: Mapping[str, Any]
+    speculation: Speculation
+    runner: Runner
+    summary: str
+
+    def forget(self) -> None:
+        """Drop the cached prefixes. Only for when no request runs."""
+        self.runner.loop.prefixes.clear()
+        if self.speculation.prefixes is not None:
+            self.speculation.prefixes.clear()
+
+    def settle(self, settings: Mapping[str, object]) -> Options:
+        return settle(settings, self.defaults, self.engine.vocab_size)
+
+    def prepare(self, prompt: Prompt | None, settings: Mapping[str, object]) -> tuple[Request, ReplyBuilder]:
+        options = self.settle(settings)
+        request, builder = self._request(self.inputs(prompt, options), options, self.end_tokens)
+        prediction = self._ids(options.prediction)
+        if options.num_beams > 1:
+            request.search = BeamSearch(
+                Beams(options.num_beams, options.length_penalty, options.early_stopping),
+                request.sampler,
+                request.max_tokens,
+                self.end_tokens,
+                self.speculation.beam_drafter(options, request, prediction),
+                keep_logits=options.logprobs or options.top_logprobs > 0,
+            )
+        else:
+            request.drafter = self.speculation.drafter(options, request, prediction)
+            request.rule = rule(options)
+        return request, builder
+
+    def prepare_score(
+        self, prompt: Prompt | None, continuation: str | Sequence[int], settings: Mapping[str, object]
+    ) -> tuple[Request, ReplyBuilder]:
+        options = self.settle(settings)
+        given = self.inputs(prompt, options)
+        if not isinstance(continuation, Iterable):
+            raise ForerunError("The continuation must be a string or a list of token ids.")
+        script = Script([*given.prompt, *self._ids(continuation)])
+        if len(script.tokens) == len(given.prompt):
+            raise ForerunError("The continuation is empty; pass some text or a token id.")
+        if len(script.tokens) > self.engine.context_length:
+            raise ForerunError(
+                f"The prompt and the continuation have {len(script.tokens)} tokens, and the context only "
+                f"{self.engine.context_length}; shorten them."
+            )
+        options = replace(options, logprobs=True, max_tokens=len(script.tokens) - len(given.prompt))
+        request, builder = self._request(given, options, end_tokens=frozenset())
+        request.drafter, request.rule = script, script.follow
+        return request, builder
+
+    def _ids(self, text: str | Iterable[int]) -> list[int]:
+        ids = self.tokenizer.encode(text, add_special_tokens=False) if isinstance(text, str) else text
+        return in_range(ids, self.engine.vocab_size)
+
+    def _request(self, given: Input, options: Options, end_tokens: Set[int]) -> tuple[Request, ReplyBuilder]:
+        ids, source, size = given.prompt, given.source, self.engine.vocab_size
+        if (room := self.engine.context_length - len(ids)) <= 0:
+            raise ForerunError(
+                f"The prompt's {len(ids)} tokens leave no room in a context of {self.engine.context_length}; "
+                "shorten it."
+            )
+        max_tokens = min(room, options.max_tokens or room)
+        builder = ReplyBuilder(self.tokenizer, ids, replace(options, max_tokens=max_tokens), end_tokens)
+        constraints = None
+        if options.rules is not None:
+            ends = [token for token in end_tokens if token < size]
+            constraints = Constraints(
+                options.rules, len(ids), max_tokens, ends, source.tokens if source else ids
+            )
+        sampler = Sampler(options.sampling, options.seed, ids, size, source, constraints)
+        return Request(ids, max_tokens, sampler, builder, source=source, blank=given.blank), builder

@@ -1,0 +1,166 @@
+"""Beam search, speculative as in appendix A.4 of the paper, and scored as transformers scores it.
+
+All beams live in one tree of rows below the tokens that they share. A pass runs the beams and some
+guesses at later ones. The search then takes steps for as long as every beam that it needs has run, so
+guesses decide only how many steps a pass gives.
+"""
+
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+from typing import Literal, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.decoding.engine import KEPT, Cache, Logits, Rows
+from forerun.decoding.sampling import Sampler, log_softmax, require_sound
+from forerun.decoding.tree import ROOT, Tree
+
+# Dropping dead rows means running the live ones again, so it waits until few of many rows are live.
+_MANY_ROWS, _LIVE_SHARE = 256, 1 / 8
+_NO_LOGITS = np.empty(0, np.float32)
+
+
+@dataclass(frozen=True)
+class Beams:
+    width: int
+    length_penalty: float = 1.0
+    early_stopping: bool | Literal["never"] = False
+
+
+class BeamDrafter(Protocol):
+    def begin(self, tokens: Sequence[int], tree: Tree) -> None:
+        """`tree` will hold all beams from now on. `tokens` extends those of the previous call."""
+
+    def propose(self, beams: Mapping[int, float], depth: int) -> list[int]:
+        """From each beam's node and score, the nodes that may be beams within `depth` steps."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True, eq=False)
+class Hypothesis:
+    """A reply so far. Each token has its raw logits, if they are kept, and whether its step was guessed."""
+
+    score: float = 0.0
+    node: int = ROOT
+    tokens: tuple[int, ...] = ()
+    steps: tuple[tuple[NDArray[np.float32], bool], ...] = ()
+
+
+class BeamSearch:
+    """The loop calls `plan` and `settle` in turns, once the cache lacks only the prompt's last token."""
+
+    def __init__(
+        self,
+        beams: Beams,
+        sampler: Sampler,
+        max_tokens: int,
+        end_tokens: Set[int],
+        drafter: BeamDrafter | None = None,
+        keep_logits: bool = False,
+    ) -> None:
+        self.drafted = self.accepted = 0
+        self._beams = beams
+        self._sampler = sampler
+        self._max_tokens = max_tokens
+        self._end_tokens = end_tokens
+        self._drafter = drafter
+        self._keep_logits = keep_logits
+        self._running = [Hypothesis()]
+        self._finished: list[Hypothesis] = []
+        self._prompt: Sequence[int] = ()
+        self._tree = Tree(0)
+        self._rows: dict[int, int] = {}  # of each node that has run
+        self._logits: dict[int, tuple[Logits, int]] = {}  # of those that a later step may read
+        self._wanted: list[int] = []
+        self._guesses: set[int] = set()
+
+    def plan(self, cache: Cache, prompt: Sequence[int]) -> Rows:
+        self._prompt = prompt
+        if not self._rows:
+            self._replant(0)
+        elif len(self._rows) > _MANY_ROWS:
+            self._drop_dead_rows(cache)
+        tree, length = self._tree, len(self._running[0].tokens)
+        beams = {beam.node: beam.score for beam in self._running}
+        guesses = (
+            self._drafter.propose(beams, self._max_tokens - length - 1) if self._drafter and length else []
+        )
+        guesses = [node for node in guesses if node not in self._rows]
+        self.drafted += len(guesses)
+        self._guesses.update(guesses)
+        self._wanted = [node for node in beams if node not in self._rows] + guesses
+        nodes = tree.ancestors(beams, self._rows) + self._wanted
+        self._rows |= {node: len(self._rows) + i for i, node in enumerate(nodes)}
+        parents = [KEPT if node == ROOT else self._rows[tree.parents[node]] for node in nodes]
+        return Rows(cache, [tree.tokens[node] for node in nodes], parents, len(self._wanted))
+
+    def settle(self, logits: Logits) -> Hypothesis | None:
+        """The best reply, once the search has ended."""
+        self._logits |= {node: (logits, i) for i, node in enumerate(self._wanted)}
+        while all(beam.node in self._logits for beam in self._running):
+            self.accepted += sum(beam.node in self._guesses for beam in self._running)
+            self._step()
+            if self._ended():
+                return self._finished[0]
+        paths, depth = self._tree.paths, len(self._tree.paths[self._running[0].node])
+        self._logits = {node: row for node, row in self._logits.items() if len(paths[node]) >= depth}
+        return None
+
+    def close(self) -> None:
+        if self._drafter is not None:
+            self._drafter.close()
+
+    def _step(self) -> None:
+        width, length = self._beams.width, len(self._running[0].tokens) + 1
+        candidates = []
+        for beam in self._running:
+            logits, i = self._logits[beam.node]
+            row = require_sound(logits.row(i))
+            scores = self._sampler.adjusted(log_softmax(row), [*self._prompt, *beam.tokens])
+            # Enough that `width` of them go on, even if every end token is among them.
+            count = min(width + len(self._end_tokens), len(scores))
+            kept = row.copy() if self._keep_logits else _NO_LOGITS
+            for token in np.sort(np.argpartition(scores, -count)[-count:]).tolist():
+                if scores[token] > -np.inf:
+                    candidates.append((beam.score + float(scores[token]), beam, token, kept))
+        candidates.sort(key=lambda candidate: -candidate[0])
+
+        self._running = []
+        for rank, (score, beam, token, kept) in enumerate(candidates):
+            ends = token in self._end_tokens or length == self._max_tokens
+            if len(self._running) == width or (ends and rank >= width):
+                continue
+            node = self._tree.add(beam.node, token)
+            steps = (*beam.steps, (kept, node in self._guesses))
+            longer = Hypothesis(score, node, (*beam.tokens, token), steps)
+            if ends:
+                self._finished.append(replace(longer, score=score / length**self._beams.length_penalty))
+            else:
+                self._running.append(longer)
+        self._finished = sorted(self._finished, key=lambda reply: -reply.score)[:width]
+
+    def _ended(self) -> bool:
+        beams = self._beams
+        if not self._running or len(self._finished) < beams.width:
+            return not self._running
+        hopeful = beams.early_stopping == "never" and beams.length_penalty > 0
+        length = self._max_tokens if hopeful else len(self._running[0].tokens)
+        best_to_come: float = self._running[0].score / length**beams.length_penalty
+        return beams.early_stopping is True or best_to_come <= self._finished[-1].score
+
+    def _drop_dead_rows(self, cache: Cache) -> None:
+        paths = [self._tree.paths[beam.node] for beam in self._running]
+        shared = next((i for i, tokens in enumerate(zip(*paths, strict=True)) if len(set(tokens)) > 1), 0)
+        if shared and (len(paths[0]) - shared) * len(paths) <= _LIVE_SHARE * len(self._rows):
+            cache.keep([self._rows[node] for node in self._tree.walk(paths[0][: shared - 1])])
+            self._replant(len(self._running[0].tokens) - len(paths[0]) + shared)
+
+    def _replant(self, shared: int) -> None:
+        """Start a tree whose root is the last of the prompt and of so many tokens that all beams share."""
+        tokens = [*self._prompt, *self._running[0].tokens[:shared]]
+        self._tree, self._rows, self._logits, self._guesses = Tree(tokens[-1]), {}, {}, set()
+        self._running = [replace(beam, node=self._tree.grow(beam.tokens[shared:])) for beam in self._running]
+        if self._drafter is not None:
+            self._drafter.begin(tokens, self._tree)

@@ -1,0 +1,63 @@
+"""The `Engine` protocol over a model of transformers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from forerun.decoding.engine import Cache, EncoderInput, Logits, Rows, Top, Traits
+from forerun.engines.transformers.cache import TorchCache
+from forerun.engines.transformers.network import Network
+from forerun.engines.transformers.probe import probe
+from forerun.errors import ForerunError
+
+# torch reads a prompt fastest in one piece. This only bounds the attention's memory.
+_PROMPT_ROWS = 2048
+
+
+@dataclass(frozen=True)
+class _Logits:
+    rows: torch.Tensor
+
+    def row(self, i: int) -> NDArray[np.float32]:
+        return self.rows[i].float().cpu().numpy()
+
+    def top(self, i: int, k: int) -> Top:
+        row = self.rows[i].float()
+        best = row.topk(min(k, len(row)))
+        return Top(best.indices.int().cpu().numpy(), best.values.cpu().numpy(), float(row.logsumexp(0)))
+
+
+class TransformersEngine:
+    def __init__(self, network: Network, context_length: int) -> None:
+        self._network = network
+        self.context_length = context_length
+        self.pass_weights = sum(weight.numel() for weight in network.pass_weights)
+        self.pass_bytes = sum(weight.nbytes for weight in network.pass_weights)
+        self.vocab_size = network.vocab_size
+        self.traits = Traits(
+            probe(network),
+            bit_exact=False,
+            shares_passes=False,
+            prompt_rows=_PROMPT_ROWS,
+            encoder=network.encoder,
+            encoder_length=network.encoder_length or context_length,
+        )
+
+    def open(self, source: EncoderInput | None = None) -> Cache:
+        return TorchCache(self._network, source, rolls_back=self.traits.guesses != "none")
+
+    def run(self, batch: Sequence[Rows]) -> Sequence[Logits]:
+        found = []
+        for rows in batch:
+            assert isinstance(rows.cache, TorchCache)
+            try:
+                found.append(_Logits(rows.cache.run(rows.tokens, rows.parents, rows.wanted)))
+            except (torch.OutOfMemoryError, MemoryError) as error:
+                raise ForerunError("There is no memory left; use shorter or fewer prompts.") from error
+        if self._network.device.type != "cpu":
+            # The planner times this call.
+            torch.accelerator.synchronize(self._network.device)
+        return found

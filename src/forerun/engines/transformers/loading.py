@@ -1,0 +1,138 @@
+"""From a folder or a loaded model to an engine, a tokenizer and a generation config."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+from transformers.utils import logging
+
+from forerun.engines.transformers.engine import TransformersEngine
+from forerun.engines.transformers.modules import own_copy, use_onednn
+from forerun.engines.transformers.network import Network
+from forerun.engines.transformers.tokenizer import NoTokenizer, TransformersTokenizer
+from forerun.errors import ForerunError, one_line
+from forerun.text.tokenizer import Tokenizer
+
+_AUTO_CLASSES: dict[str, Mapping[str, Any]] = {
+    "AutoModelForSeq2SeqLM": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
+    "AutoModelForCausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    "AutoModelForImageTextToText": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+}
+
+
+def auto_class(config: Mapping[str, Any], trust_remote_code: bool) -> Any:
+    """The class that loads this config.json. It refuses before any weight is downloaded."""
+    kind, own_code = str(config.get("model_type")), config.get("auto_map") or {}
+    if kind == "whisper":
+        return transformers.AutoModelForSpeechSeq2Seq
+    for name, kinds in _AUTO_CLASSES.items():
+        wrong_half = name == "AutoModelForSeq2SeqLM" and config.get("is_encoder_decoder") is False
+        if (kind in kinds and not wrong_half) or (trust_remote_code and name in own_code):
+            return getattr(transformers, name)
+    if own_code and not trust_remote_code:
+        raise ForerunError(
+            f"The architecture {kind!r} needs code from the checkpoint; read that code, and if you trust it, "
+            "pass trust_remote_code=True (--trust-remote-code)."
+        )
+    raise ForerunError(
+        f"The architecture {kind!r} is no language model that transformers {transformers.__version__} knows; "
+        "upgrade transformers, or use another model."
+    )
+
+
+def read_model(folder: Path, config: Mapping[str, Any], trust_remote_code: bool) -> Any:
+    """On the CPU, in the dtype that the checkpoint states."""
+    loader = auto_class(config, trust_remote_code)
+    with _quietly(f"transformers cannot load {folder}"):
+        model, report = loader.from_pretrained(
+            folder, dtype="auto", trust_remote_code=trust_remote_code, output_loading_info=True
+        )
+    # transformers would fill these with random numbers.
+    if missing := sorted(report["missing_keys"]):
+        raise ForerunError(
+            f"The weights in {folder} lack {missing[0]}; use a whole checkpoint of a language model."
+        )
+    return model
+
+
+def read_tokenizer(name: str | Path, trust_remote_code: bool) -> Tokenizer:
+    if Path(name).is_dir() and not any(
+        any(Path(name).glob(files)) for files in ("token*", "vocab*", "*.model")
+    ):
+        return NoTokenizer(f"{name} holds none")
+    with _quietly(f"transformers cannot load the tokenizer of {name}"):
+        return TransformersTokenizer(
+            transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        )
+
+
+def tokenizer_of(model: Any, trust_remote_code: bool) -> Tokenizer:
+    """From where a loaded model came. Without one it still runs on token ids, so a failure waits for text."""
+    if not model.name_or_path:
+        return NoTokenizer("its name_or_path is empty")
+    try:
+        return read_tokenizer(model.name_or_path, trust_remote_code)
+    except ForerunError as error:
+        return NoTokenizer(one_line(error))
+
+
+def require_generator(model: object) -> None:
+    if not isinstance(model, transformers.PreTrainedModel) or not model.can_generate():
+        raise ForerunError(
+            f"A {type(model).__name__} is no model of transformers that generates text; "
+            "load it with a class such as AutoModelForCausalLM."
+        )
+
+
+def longest_context(model: Any) -> int | None:
+    """None where positions have no end, as in T5 and in recurrent models."""
+    config = model.config.get_text_config(decoder=True)
+    rope = getattr(config, "rope_parameters", None) or {}
+    # Past this length longrope changes every earlier key, by the length of the pass.
+    if rope.get("rope_type") == "longrope":
+        return int(rope["original_max_position_embeddings"])
+    names = ("max_target_positions", "max_position_embeddings", "max_seq_len")
+    return next((length for name in names if (length := getattr(config, name, None) or 0) > 0), None)
+
+
+def start_engine(
+    model: Any, context_length: int, threads: int | None, spare_bytes: int
+) -> TransformersEngine:
+    if threads is not None:
+        torch.set_num_threads(threads)
+    features = None
+    if model.config.model_type == "whisper" and model.config.is_encoder_decoder:
+        features = transformers.WhisperFeatureExtractor(feature_size=model.config.num_mel_bins)
+    elif model.main_input_name != "input_ids":
+        raise ForerunError(f"A {type(model).__name__} reads no text; use a language model, or Whisper.")
+    model = own_copy(model)
+    use_onednn(model, spare_bytes)
+    with _quietly("transformers cannot run the model"):
+        return TransformersEngine(Network(model, features), context_length)
+
+
+def describe(model: Any) -> str:
+    place = f"{torch.get_num_threads()} threads" if model.device.type == "cpu" else model.device
+    return f"transformers in {str(model.dtype).removeprefix('torch.')}, {place}"
+
+
+@contextmanager
+def _quietly(failure: str) -> Iterator[None]:
+    """Without transformers' bars and reports, and with its errors as ours."""
+    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        yield
+    except ForerunError:
+        raise
+    except Exception as error:
+        raise ForerunError(f"{failure}: {one_line(error):.400}.") from error
+    finally:
+        logging.set_verbosity(verbosity)
+        if bars:
+            logging.enable_progress_bar()

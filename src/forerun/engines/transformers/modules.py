@@ -1,0 +1,57 @@
+"""Our own view of a model's modules, with matrix products that stay cheap for a few rows.
+
+On x86, torch's default product takes two to three times as long for 2 or 3 rows as for one, which would
+eat all that speculation gains. oneDNN, which ships inside torch, takes about the same.
+"""
+
+import copy
+import platform
+from functools import partial
+from typing import Any
+
+import torch
+from transformers.pytorch_utils import Conv1D
+
+# Below this many weights, the cost of the call into oneDNN outweighs the product.
+_LEAST_WEIGHTS = 2**17
+_USUAL_ROWS = 8
+
+
+def own_copy(module: Any) -> Any:
+    """New modules in evaluation mode around the same weights, so that the user's model stays as it was."""
+    other = copy.copy(module)
+    for name, value in vars(module).items():
+        if name.endswith("_hooks") or name.startswith("_forward_"):
+            vars(other)[name] = copy.copy(value)
+    other._modules = {
+        name: None if child is None else own_copy(child) for name, child in module._modules.items()
+    }
+    other.training = False
+    return other
+
+
+def use_onednn(model: Any, spare_bytes: int) -> None:
+    """Where `spare_bytes` has room for all of them, the weights get a copy in oneDNN's own, faster layout."""
+    if platform.machine() not in ("x86_64", "AMD64") or not torch.backends.mkldnn.is_available():
+        return
+    dtypes = [torch.float32, *[torch.bfloat16] * torch.ops.mkldnn._is_mkldnn_bf16_supported()]
+    layers = [
+        layer
+        for layer in model.modules()
+        if type(layer) in (torch.nn.Linear, Conv1D)
+        and "forward" not in vars(layer)
+        and type(layer.weight) is torch.nn.Parameter
+        and layer.weight.is_cpu
+        and layer.weight.dtype in dtypes
+        and layer.weight.numel() >= _LEAST_WEIGHTS
+    ]
+    repack = sum(layer.weight.nbytes for layer in layers) <= spare_bytes
+    for layer in layers:
+        weight = layer.weight.detach().T if type(layer) is Conv1D else layer.weight.detach()
+        if repack:
+            weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _USUAL_ROWS)
+        layer.forward = partial(_product, weight, layer.bias)
+
+
+def _product(weight: torch.Tensor, bias: torch.Tensor | None, rows: torch.Tensor) -> Any:
+    return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")

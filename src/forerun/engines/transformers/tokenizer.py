@@ -1,0 +1,66 @@
+"""A tokenizer of transformers, behind our own `Tokenizer` protocol."""
+
+from collections.abc import Iterable
+from typing import Any
+
+from forerun.errors import ForerunError
+from forerun.text.template import ChatTemplate
+from forerun.text.tokenizer import require_characters
+
+
+class TransformersTokenizer:
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._spellings = {token: spelling for spelling, token in tokenizer.get_vocab().items()}
+        added = {token for token, entry in tokenizer.added_tokens_decoder.items() if entry.special}
+        self.special_token_ids = frozenset(added | set(tokenizer.all_special_ids))
+        self.end_token_ids: frozenset[int] = frozenset({tokenizer.eos_token_id} - {None})
+        templates = tokenizer.chat_template
+        self.chat_template: ChatTemplate | None = None
+        if templates:
+            named = templates if isinstance(templates, dict) else {"default": templates}
+            self.chat_template = ChatTemplate(named, tokenizer.special_tokens_map)
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        require_characters(text)
+        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+
+    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool) -> str:
+        hidden = self.special_token_ids if skip_special_tokens else ()
+        spellings = [
+            self._spellings[token] for token in ids if token in self._spellings and token not in hidden
+        ]
+        return str(self._tokenizer.convert_tokens_to_string(spellings)) if spellings else ""
+
+    def spelling(self, token: int) -> str | None:
+        return self._spellings.get(token)
+
+    def vocabulary(self) -> dict[str, int]:
+        return {spelling: token for token, spelling in self._spellings.items()}
+
+
+class NoTokenizer:
+    """For a model that came without one. It takes token ids, and its replies have no text."""
+
+    end_token_ids: frozenset[int] = frozenset()
+    special_token_ids: frozenset[int] = frozenset()
+    chat_template: ChatTemplate | None = None
+
+    def __init__(self, cause: str) -> None:
+        self._cause = cause
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        if text:
+            raise ForerunError(
+                f"The model has no tokenizer ({self._cause}); pass token ids, or save one beside it."
+            )
+        return []
+
+    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool) -> str:
+        return ""
+
+    def spelling(self, token: int) -> str | None:
+        return None
+
+    def vocabulary(self) -> dict[str, int]:
+        return {}
