@@ -39,7 +39,7 @@ DRAFTING = [
 PAIRS = {
     SPECULATIVE: PLAIN,
     "llama.cpp bf16, speculative": "llama.cpp bf16",
-    "transformers bf16, assisted": "transformers bf16",
+    "transformers, assisted": "transformers",
 }
 
 
@@ -103,7 +103,9 @@ def main() -> None:
         if arguments.only != "llama.cpp":
             import transformers_peer
 
-            peers |= transformers_peer.columns(DEFAULT_MODEL, SMALL, usable_cores(), SETTINGS["max_tokens"])
+            peers |= transformers_peer.columns(DEFAULT_MODEL, SMALL, SETTINGS["max_tokens"])
+            for column in (transformers_peer.PLAIN, transformers_peer.ASSISTED):
+                peers[column](Case(0, "", "Say hello."))
         parts = ModelFlags().load()
         columns = own_columns(parts, SETTINGS, cases) | peers
         advance = stack.enter_context(terminal.bars())("Timing", len(cases) * len(columns))

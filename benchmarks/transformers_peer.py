@@ -1,47 +1,75 @@
-"""transformers' own `generate` as columns of the benchmark: plain, and assisted by a small model."""
+"""transformers' own `generate` as columns of the benchmark: plain, and assisted."""
 
 import time
 from functools import partial
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import transformers
 
-from forerun.models.hub import locate
+from forerun.api.audio import read_audio
+from forerun.decoding.engine import SAMPLE_RATE
+from forerun.engines.transformers.loading import read_model
+from forerun.models.checkpoint import read_config
+from forerun.models.hub import locate, transformers_files
 from forerun.tools.bench.prompts import Case
 from forerun.tools.bench.runs import Column, Timing
 
-
-class _Clock:
-    """A streamer. Its first call brings the prompt, and its second the first tokens."""
-
-    def __init__(self) -> None:
-        self.times: list[float] = []
-
-    def put(self, tokens: torch.Tensor) -> None:
-        self.times.append(time.perf_counter())
-
-    def end(self) -> None:
-        pass
+PLAIN, ASSISTED = "transformers", "transformers, assisted"
 
 
-def columns(target: str, assistant: str, threads: int, max_tokens: int) -> dict[str, Column]:
-    torch.set_num_threads(threads)
-    tokenizer = AutoTokenizer.from_pretrained(locate(target))
-    model, small = (
-        AutoModelForCausalLM.from_pretrained(locate(name), dtype="auto") for name in (target, assistant)
-    )
+class _Clock(transformers.StoppingCriteria):
+    """Notes when tokens first arrive. Beam search and Whisper take no streamer."""
 
-    def generate(case: Case, max_tokens: int = max_tokens, **flags: Any) -> Timing:
-        inputs = tokenizer.apply_chat_template(case.messages, add_generation_prompt=True, return_tensors="pt")
-        clock, started = _Clock(), time.perf_counter()
-        output = model.generate(**inputs, do_sample=False, max_new_tokens=max_tokens, streamer=clock, **flags)
-        ids = output[0, inputs["input_ids"].shape[1] :]
+    first: float | None = None
+
+    def __call__(self, ids: torch.Tensor, scores: Any, **_: Any) -> torch.Tensor:
+        self.first = self.first or time.perf_counter()
+        return torch.zeros(len(ids), dtype=torch.bool)
+
+
+def _load(name: str) -> tuple[Any, Any]:
+    folder = locate(name, files=transformers_files(with_code=False))
+    return read_model(folder, read_config(folder), False), transformers.AutoTokenizer.from_pretrained(folder)
+
+
+def columns(target: str, assistant: str, max_tokens: int, num_beams: int = 1) -> dict[str, Column]:
+    """The assistant may be "lookup". transformers has no assisted beam search."""
+    transformers.logging.set_verbosity_error()
+    model, tokenizer = _load(target)
+    help_: dict[str, Any] = {"prompt_lookup_num_tokens": 10}
+    if assistant != "lookup":
+        small, its_tokenizer = _load(assistant)
+        help_ = {"assistant_model": small}
+        if small.config.vocab_size != model.config.vocab_size:
+            help_ |= {"tokenizer": tokenizer, "assistant_tokenizer": its_tokenizer}
+
+    def inputs(case: Case) -> Any:
+        if case.audio is not None:
+            features = transformers.WhisperFeatureExtractor(feature_size=model.config.num_mel_bins)
+            return features(read_audio(case.audio), sampling_rate=SAMPLE_RATE, return_tensors="pt")
+        if tokenizer.chat_template is None:
+            return tokenizer(case.prompt, return_tensors="pt")
+        return tokenizer.apply_chat_template(case.messages, add_generation_prompt=True, return_tensors="pt")
+
+    def generate(case: Case, **flags: Any) -> Timing:
+        clock, started, given = _Clock(), time.perf_counter(), inputs(case)
+        output = model.generate(
+            **given,
+            do_sample=False,
+            num_beams=num_beams,
+            max_new_tokens=max_tokens,
+            stopping_criteria=transformers.StoppingCriteriaList([clock]),
+            return_dict_in_generate=True,
+            **flags,
+        ).sequences[0]
+        ended = time.perf_counter()
+        if case.audio is not None:
+            lead = output.tolist().index(model.generation_config.no_timestamps_token_id) + 1
+        else:
+            lead = 1 if model.config.is_encoder_decoder else given["input_ids"].shape[1]
+        ids = output[lead:].tolist()
         text = tokenizer.decode(ids, skip_special_tokens=True)
-        return Timing(text, len(ids), clock.times[1] - started, clock.times[-1] - clock.times[1])
+        return Timing(text, len(ids), clock.first - started, ended - clock.first, ids)
 
-    generate(Case(0, "", "Say hello."), 4, assistant_model=small)
-    return {
-        "transformers bf16": generate,
-        "transformers bf16, assisted": partial(generate, assistant_model=small),
-    }
+    return {PLAIN: generate} | ({ASSISTED: partial(generate, **help_)} if num_beams == 1 else {})

@@ -87,5 +87,6 @@ def _wired(target: Started, guessing: Guessing) -> Parts:
         defaults=checkpoint_defaults(target.generation_config, target.engine.vocab_size),
         speculation=speculation,
         runner=Runner(Loop(speculation.target)),
-        summary=f"{target.name}, drafted by {guessing.name}; {target.run_by}",
+        name=target.name,
+        run_by=target.run_by,
     )

@@ -31,7 +31,12 @@ class Parts:
     defaults: Mapping[str, Any]
     speculation: Speculation
     runner: Runner
-    summary: str
+    name: str
+    run_by: str
+
+    @property
+    def summary(self) -> str:
+        return f"{self.name}, drafted by {self.speculation.name}; {self.run_by}"
 
     def forget(self) -> None:
         """Drop the cached prefixes. Only for when no request runs."""

@@ -37,6 +37,7 @@ class Speculation:
     """A model's sources of guesses. Requests share nothing of them but pass times and a cached prefix."""
 
     def __init__(self, target: Engine, guessing: Guessing) -> None:
+        self.name = guessing.name
         self.target = TimedEngine(target)
         self.small = None if guessing.engine is None else TimedEngine(guessing.engine)
         self.prefixes = None if self.small is None else PrefixCache(self.small)

@@ -13,25 +13,20 @@ from rich.table import Table
 from rich.text import Text
 from typer import Option
 
-from forerun.api.settings import Settings
 from forerun.cli import terminal
-from forerun.cli.flags import ModelFlags, SettingFlags
+from forerun.cli.flags import TIMING_DEFAULTS, ModelFlags, PromptFlags, SettingFlags
 from forerun.engines.cpu.host import cpu_name
 from forerun.tools.bench.passes import Passes, measure_passes
 from forerun.tools.bench.plot import check_plot, plot
-from forerun.tools.bench.prompts import BUILT_IN, read_cases
 from forerun.tools.bench.runs import PLAIN, SPECULATIVE, Column, interleave, own_columns
 from forerun.tools.bench.server import Server
 from forerun.tools.bench.summary import Figures, Round, summarize
-
-_DEFAULTS: Settings = {"max_tokens": 128, "temperature": 0.0, "seed": 1}
 
 
 def bench(
     loading: ModelFlags,
     sampling: SettingFlags,
-    prompts: Annotated[Path | None, Option(help='A JSONL file of {"prompt": ..., "task": ...}.')] = None,
-    limit: Annotated[int | None, Option(min=1, help="Take only the first so many prompts.")] = None,
+    reading: PromptFlags,
     repeats: Annotated[int, Option(min=1, help="Take each prompt's median of so many runs.")] = 1,
     server: Annotated[str | None, Option(help="Also time the OpenAI server at this base URL.")] = None,
     server_model: Annotated[str | None, Option(help="The model's name there, if it is another.")] = None,
@@ -43,8 +38,8 @@ def bench(
 
     By default it decodes 128 tokens greedily. The exit status is 1 if the coupled rule changed a reply.
     """
-    settings = _DEFAULTS | sampling.settings()
-    cases = read_cases(prompts or BUILT_IN)[:limit]
+    settings = TIMING_DEFAULTS | sampling.settings()
+    cases = reading.cases()
     if plot_path is not None:
         check_plot(plot_path)
     peers = (

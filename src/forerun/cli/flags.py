@@ -4,6 +4,7 @@ import inspect
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, fields, is_dataclass
+from pathlib import Path
 from typing import Annotated, Any, cast
 
 from typer import Option
@@ -13,8 +14,10 @@ from forerun.api.parts import Parts
 from forerun.api.settings import Settings, checked
 from forerun.cli import terminal
 from forerun.errors import ForerunError
+from forerun.tools.bench.prompts import BUILT_IN, Case, read_cases
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+TIMING_DEFAULTS: Settings = {"max_tokens": 128, "temperature": 0.0, "seed": 1}
 
 
 def _flag(panel: str) -> Callable[..., Any]:
@@ -52,7 +55,7 @@ class ModelFlags(TargetFlags):
 
 
 @dataclass(frozen=True)
-class SettingFlags:
+class SamplingFlags:
     max_tokens: Annotated[int | None, _sampling("The most tokens in a reply.")] = None
     temperature: Annotated[float | None, _sampling("0 is greedy. By default, the model's own.")] = None
     top_k: Annotated[int | None, _sampling("Sample among the k best tokens.")] = None
@@ -65,13 +68,6 @@ class SettingFlags:
     stop: Annotated[list[str] | None, _sampling("End the reply before this text. May be repeated.")] = None
     seed: Annotated[int | None, _sampling("The same seed gives the same reply.")] = None
     chat_template_kwargs: Annotated[str | None, _model("Variables for the chat template, in JSON.")] = None
-    rule: Annotated[str | None, _speculation("coupled (the default), or the paper's rejection.")] = None
-    draft_tokens: Annotated[int | None, _speculation("A fixed chain of this many guesses.")] = None
-    prediction: Annotated[str | None, _speculation("Text that the reply will probably resemble.")] = None
-    lenience: Annotated[float | None, _speculation("Below 1, rejection accepts more, and is not exact.")] = (
-        None
-    )
-    num_beams: Annotated[int | None, _sampling("Search with so many beams.")] = None
 
     def settings(self, **more: object) -> Settings:
         """Checked now, so that a mistake does not wait for the model to load."""
@@ -86,6 +82,26 @@ class SettingFlags:
         except ValueError as error:
             raise ForerunError(f"--chat-template-kwargs is not JSON ({error}); give an object.") from error
         return cast(Settings, checked(values, vocab_size=2**24))
+
+
+@dataclass(frozen=True)
+class SettingFlags(SamplingFlags):
+    rule: Annotated[str | None, _speculation("coupled (the default), or the paper's rejection.")] = None
+    draft_tokens: Annotated[int | None, _speculation("A fixed chain of this many guesses.")] = None
+    prediction: Annotated[str | None, _speculation("Text that the reply will probably resemble.")] = None
+    lenience: Annotated[float | None, _speculation("Below 1, rejection accepts more, and is not exact.")] = (
+        None
+    )
+    num_beams: Annotated[int | None, _sampling("Search with so many beams.")] = None
+
+
+@dataclass(frozen=True)
+class PromptFlags:
+    prompts: Annotated[Path | None, Option(help='A JSONL file of {"prompt": ..., "task": ...}.')] = None
+    limit: Annotated[int | None, Option(min=1, help="Take only the first so many prompts.")] = None
+
+    def cases(self) -> list[Case]:
+        return read_cases(self.prompts or BUILT_IN)[: self.limit]
 
 
 @dataclass(frozen=True)

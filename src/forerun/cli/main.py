@@ -9,6 +9,7 @@ from typing import Annotated
 import typer
 
 from forerun.cli import terminal
+from forerun.cli.analyze import analyze
 from forerun.cli.bench import bench
 from forerun.cli.chat import chat
 from forerun.cli.flags import with_groups
@@ -16,7 +17,7 @@ from forerun.cli.generate import generate
 from forerun.errors import ForerunError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for _command in (generate, chat, bench):
+for _command in (generate, chat, bench, analyze):
     app.command()(with_groups(_command))
 
 

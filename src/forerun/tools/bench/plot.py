@@ -3,9 +3,13 @@
 from collections.abc import Mapping
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from forerun.errors import ForerunError
 from forerun.tools.bench.summary import Figures
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
 
 _SUFFIXES = (".png", ".svg", ".pdf")
 
@@ -44,6 +48,10 @@ def plot(groups: Mapping[str, Mapping[str, Figures]], title: str, path: Path) ->
     axes.set_xlabel("decode speed, tokens/s (and its ratio to plain)")
     axes.set_title(title, fontsize=9, parse_math=False)
     figure.legend(loc="outside lower center", ncols=min(3, len(columns)), frameon=False, fontsize=8)
+    save(figure, path)
+
+
+def save(figure: "Figure", path: Path) -> None:
     try:
         figure.savefig(path, dpi=130)
     except OSError as error:

@@ -51,7 +51,7 @@ class Summary:
 def summarize(cases: Sequence[Case], timings: Timings) -> Summary:
     def over(indices: Sequence[int]) -> dict[str, Figures]:
         plain = [timings[PLAIN][i] for i in indices]
-        return {name: _figures([column[i] for i in indices], plain) for name, column in timings.items()}
+        return {name: pool([column[i] for i in indices], plain) for name, column in timings.items()}
 
     everything = range(len(cases))
     tasks = dict.fromkeys(case.task for case in cases)
@@ -93,7 +93,7 @@ def _same(timing: Timing, plain: Timing) -> bool:
     return timing.token_ids == plain.token_ids if timing.token_ids else timing.text == plain.text
 
 
-def _figures(column: Sequence[Sequence[Timing]], plain_column: Sequence[Sequence[Timing]]) -> Figures:
+def pool(column: Sequence[Sequence[Timing]], plain_column: Sequence[Sequence[Timing]]) -> Figures:
     own, plain = [_median(repeats) for repeats in column], [_median(repeats) for repeats in plain_column]
     ratios = [ratio for a, b in zip(own, plain, strict=True) if (ratio := _over(_decode([a]), _decode([b])))]
     return Figures(

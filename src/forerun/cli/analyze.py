@@ -1,0 +1,111 @@
+"""`forerun analyze`"""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+from typer import Option
+
+from forerun.cli import terminal
+from forerun.cli.flags import TIMING_DEFAULTS, PromptFlags, SamplingFlags, TargetFlags
+from forerun.engines.cpu.host import cpu_name
+from forerun.tools.analyze import analysis
+from forerun.tools.analyze.analysis import Analysis, Verdict
+from forerun.tools.analyze.plot import plot
+from forerun.tools.bench.plot import check_plot
+
+_BAR_WIDTH = 40
+_WORTHWHILE = 1.05  # less is within the noise of one run
+
+
+def analyze(
+    loading: TargetFlags,
+    sampling: SamplingFlags,
+    reading: PromptFlags,
+    draft: Annotated[
+        list[str] | None, Option(help="A drafter, as for generate. May be repeated. By default, auto.")
+    ] = None,
+    plot_path: Annotated[Path | None, Option("--plot", help="Draw the curves in this file.")] = None,
+    as_json: Annotated[bool, Option("--json", help="Print every figure as JSON.")] = False,
+) -> None:
+    """Measure how often each drafter is right and what it costs, and predict and measure its gain.
+
+    By default it decodes 128 tokens greedily.
+    """
+    settings, cases = TIMING_DEFAULTS | sampling.settings(), reading.cases()
+    if plot_path is not None:
+        check_plot(plot_path)
+    names = list(dict.fromkeys(draft or ["auto"]))
+    drafters = dict(zip(names, loading.load_each(names), strict=True))
+    try:
+        with terminal.bars() as add_bar:
+            advance = add_bar("Measuring", analysis.steps(len(drafters), len(cases)))
+            found = analysis.analyze(drafters, settings, cases, advance)
+    finally:
+        for parts in drafters.values():
+            parts.runner.close()
+
+    first = drafters[names[0]]
+    setup = f"{first.name}; {first.run_by} of {cpu_name()}"
+    if as_json:
+        print(json.dumps({"setup": setup, "settings": settings, **asdict(found)}, indent=1))
+    else:
+        print(terminal.inert(setup))
+        if "auto" in drafters:
+            print(terminal.inert(f"auto is {drafters['auto'].speculation.name}"))
+        _print(found)
+    if plot_path is not None:
+        plot(found, setup.replace("; ", "\n"), plot_path)
+
+
+def _times(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.2f}x"
+
+
+def _print(found: Analysis) -> None:
+    titles = (
+        "α",
+        "c",
+        "formula\nγ",
+        "formula\ngain",
+        "here\nγ",
+        "here\ngain",
+        "opera-\ntions",
+        "measured\ngain",
+    )
+    columns = [Column(title, justify="right") for title in (*titles, "planner's\ngain")]
+    table = Table(Column("draft", overflow="fold"), *columns, box=box.SIMPLE_HEAD, pad_edge=False)
+    for each in found.drafters:
+        cells = [f"{each.alpha:.3f}", f"{each.c:.3f}"]
+        for prediction in (each.formula, each.machine):
+            cells += [str(prediction.gamma), _times(prediction.speedup)]
+        cells += map(_times, (each.machine.operations, each.measured, each.planned))
+        table.add_row(Text(terminal.inert(each.draft)), *cells)
+    Console(width=120).print(table)
+
+    scale = _BAR_WIDTH / max(max(each.formula.speedup, each.machine.speedup) for each in found.drafters)
+    for each in found.drafters:
+        print(terminal.inert(f"{each.draft}: speed-up against γ (# here, . by the formula)"))
+        print("\n".join(_bars(each, scale)), end="\n\n")
+    speed = found.plain_tokens_per_second or 0
+    print(f"α is over {found.positions} positions. Plain decoding makes {speed:.1f} tokens/s.")
+    best = max(found.drafters, key=lambda each: each.planned or 0)
+    if (best.planned or 0) < _WORTHWHILE:
+        print("No drafter gains on these prompts.")
+    else:
+        print(
+            terminal.inert(f"Take --draft {best.draft}: it gave {_times(best.planned)} with no other flag.")
+        )
+
+
+def _bars(verdict: Verdict, scale: float) -> list[str]:
+    return [
+        f"{gamma:4} {('#' * round(here * scale)).ljust(round(ideal * scale), '.'):{_BAR_WIDTH}} {here:.2f}x"
+        + "  best" * (gamma == verdict.machine.gamma)
+        for gamma, (here, ideal) in enumerate(zip(verdict.machine.curve, verdict.formula.curve, strict=True))
+    ]

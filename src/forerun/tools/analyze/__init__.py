@@ -1,0 +1,1 @@
+"""Which drafter to take, and what it will gain."""
