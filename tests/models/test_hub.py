@@ -17,7 +17,7 @@ from huggingface_hub import constants
 
 from forerun.errors import ForerunError
 from forerun.models.checkpoint import read_checkpoint
-from forerun.models.hub import locate
+from forerun.models.hub import locate, transformers_files
 
 NAME = "owner/tiny"
 MAIN, TAGGED = "a" * 40, "b" * 40
@@ -340,3 +340,13 @@ def test_a_real_model_is_located_and_read():
     embedding = checkpoint.tensors["model.embed_tokens.weight"]
     assert (embedding.shape, embedding.dtype) == ((49152, 576), "BF16")
     assert checkpoint.end_token_ids == {2}
+
+
+@pytest.mark.parametrize("with_code", [False, True])
+def test_transformers_gets_other_tokenizers_pickled_weights_and_only_trusted_code(hub, with_code):
+    wanted = SMALL | dict.fromkeys(["spiece.model", "vocab.json", "merges.txt", "pytorch_model.bin"], b"x")
+    hub.commits[MAIN] = wanted | {"modeling.py": b"x", "tf_model.h5": b"x", "onnx/vocab.json": b"x"}
+    folder = locate(NAME, files=transformers_files(with_code))
+    assert contents(folder) == wanted | ({"modeling.py": b"x"} if with_code else {})
+    hub.requests.clear()
+    assert (locate(NAME, files=transformers_files(with_code)), hub.requests) == (folder, [])
