@@ -58,7 +58,7 @@ def test_a_rule_holds_at_every_guessed_position(kind, rule):
     ids=", ".join,
 )
 def test_the_rules_of_an_encoder_decoder(generation):
-    prompt = list(range(3, 190))
+    prompt = list(range(50, 237))
     free = reference(build("bart"), prompt, LENGTH)
     assert guessed(build("bart", generation=generation), free, prompt).token_ids != free
 

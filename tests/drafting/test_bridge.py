@@ -78,7 +78,7 @@ def test_no_pair_of_tokenizers_changes_a_token(tmp_path, finer, drafter, rule):
 
 
 def test_a_bridged_q_is_a_distribution_over_the_targets_tokens(tmp_path):
-    big, small = (with_merges(tmp_path / str(size), size) for size in (262, 285))
+    big, small = (with_merges(tmp_path / str(size), size, f"<{size}>") for size in (262, 285))
     parts = forerun.load(big, draft=small)._parts
     request, _ = parts.prepare(TEXT, {"temperature": 1, "rule": "rejection"})
     chain = request.drafter.propose([*request.prompt, 70], 3)

@@ -66,7 +66,7 @@ def build(kind, *, blur=0.0, generation=None, **fields):
                 own, noise = torch.randn(2, *weight.shape)
                 small = 0.4 if ".q." in name else 1.5  # T5 does not scale its scores
                 weight.copy_((own + blur * noise) * small * weight.shape[-1] ** -0.5)
-    model.generation_config.update(**generation or {})
+    vars(model.generation_config).update(generation or {})
     return model
 
 

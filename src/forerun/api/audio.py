@@ -38,7 +38,7 @@ def read_audio(audio: object) -> NDArray[np.float32]:
                 f"Cannot read {audio} as sound ({str(cause).rstrip('.')}); give a WAV, FLAC, Ogg or MP3 file."
             ) from error
     match audio:
-        case tuple((given, Integral() as whole)) if np.ndim(given):
+        case tuple((given, Integral() as whole)) if not np.isscalar(given):
             samples, rate = _mono(given), int(whole)
         case _:
             samples, rate = _mono(audio), SAMPLE_RATE

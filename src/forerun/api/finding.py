@@ -4,7 +4,7 @@ import logging
 import os
 import sys
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
@@ -70,6 +70,7 @@ class Finder:
     threads: int | None
     trust_remote_code: bool
     progress: Progress
+    handovers: set[Callable[[], None]] = field(default_factory=set)  # for the runner, of all that started
 
     def find(
         self,
@@ -158,8 +159,9 @@ class Finder:
     def _start(
         self, name: str, model: Any, tokenizer: Tokenizer, context_length: int | None, spare_bytes: int
     ) -> Started:
-        from forerun.engines.transformers import loading
+        from forerun.engines.transformers import loading, threads
 
+        self.handovers.add(threads.dismiss_workers)
         length = _context(context_length, loading.longest_context(model))
         engine = loading.start_engine(model, length, self.threads, spare_bytes)
         generation = {

@@ -73,11 +73,11 @@ def load_parts(
     target = found.start(None)
     if target.engine.traits.guesses == "none":
         progress.say(f"{target.name} cannot take a wrong guess back, so it is decoded plainly.")
-        return [_wired(target, Guessing("nothing")) for _ in drafts]
-    return [_wired(target, start(target)) for start in starters]
+        return [_wired(target, Guessing("nothing"), finder) for _ in drafts]
+    return [_wired(target, start(target), finder) for start in starters]
 
 
-def _wired(target: Started, guessing: Guessing) -> Parts:
+def _wired(target: Started, guessing: Guessing, finder: Finder) -> Parts:
     speculation = Speculation(target.engine, guessing)
     return Parts(
         engine=target.engine,
@@ -86,7 +86,7 @@ def _wired(target: Started, guessing: Guessing) -> Parts:
         end_tokens=target.end_tokens,
         defaults=checkpoint_defaults(target.generation_config, target.engine.vocab_size),
         speculation=speculation,
-        runner=Runner(Loop(speculation.target)),
+        runner=Runner(Loop(speculation.target), finder.handovers),
         name=target.name,
         run_by=target.run_by,
     )

@@ -18,6 +18,7 @@ from forerun.drafting.function import DraftFunction, Function, Rationed
 from forerun.drafting.lookup import Lookup
 from forerun.drafting.planner import DraftModel, Planner
 from forerun.drafting.small_model import SmallModel
+from forerun.drafting.source import Source
 from forerun.errors import ForerunError
 
 _REJECTION_GUESSES = 4
@@ -62,11 +63,10 @@ class Speculation:
             return None
         (lookup, model), sampler = self.sources(request, prediction), request.sampler
         if options.draft_tokens is None and options.rule == "coupled":
-            if self._function is None:
-                return Planner(self.target, [lookup], model)
-            return Planner(
-                self.target, [Rationed(self._function, sampler.vocab_size, self.target.costs), lookup], model
-            )
+            free: list[Source] = [lookup]
+            if self._function is not None:
+                free.insert(0, Rationed(self._function, sampler.vocab_size, self.target.costs))
+            return Planner(self.target, free, model, request.source)
 
         length = _REJECTION_GUESSES if options.draft_tokens is None else options.draft_tokens
         if self._function is not None and not prediction:

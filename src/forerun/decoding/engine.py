@@ -28,9 +28,7 @@ class Traits:
     shares_passes: bool = True  # several caches cost what their rows would cost in one
     prompt_rows: int = PROMPT_ROWS
     encoder: Literal["text", "audio"] | None = None
-    encoder_length: int = (
-        0  # the most tokens that the encoder reads; of sound, the frames that it always reads
-    )
+    encoder_length: int = 0  # the most tokens that it reads; of sound, the frames that it always reads
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,10 @@ class EncoderInput:
 
     tokens: tuple[int, ...] = ()
     samples: bytes = b""
+
+    @property
+    def seconds(self) -> float:
+        return len(self.samples) / np.float32().nbytes / SAMPLE_RATE
 
 
 class Cache(Protocol):

@@ -5,7 +5,7 @@ and the requests of several threads share their passes.
 """
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from forerun.decoding.loop import Loop
 from forerun.decoding.request import Request
@@ -15,8 +15,10 @@ from forerun.errors import ForerunError
 class Runner:
     """The thread lives only while there are requests, so an idle model is safe to fork or drop."""
 
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, loop: Loop, handovers: Iterable[Callable[[], None]] = ()) -> None:
+        """`handovers` run in a caller's thread, just before ours takes the cores."""
         self.loop = loop
+        self._handovers = tuple(handovers)
         self._lock = threading.RLock()
         self._thread: threading.Thread | None = None
         self._closed = False
@@ -32,6 +34,8 @@ class Runner:
             for request in requests:
                 self.loop.add(request)
             if self._thread is None or not self._thread.is_alive():
+                for handover in self._handovers:
+                    handover()
                 self._thread = threading.Thread(target=self._work, name="forerun", daemon=True)
                 self._thread.start()
 

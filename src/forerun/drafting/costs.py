@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ RETRY_SHARE = 0.01
 """Of the time that a losing source stands idle, the share that may go into trying it again."""
 
 _MAX_ROWS = 256
+_READING_ROWS = 48  # from here on, a row costs its arithmetic
 
 # A pass waits for memory up to some number of rows, its ridge, and for arithmetic past that.
 # These are the logs of such curves: [ridge, rows - 1].
@@ -80,21 +82,28 @@ class TimedEngine:
         self.costs = PassCosts()
         self.company = 1  # the caches in the last pass
         self.busy_seconds = 0.0
+        self.reading: float | None = None  # seconds for a row of a prompt, or of an encoder's input
         self._engine = engine
+        self._unencoded: WeakKeyDictionary[Cache, int] = WeakKeyDictionary()
 
     def open(self, source: EncoderInput | None = None) -> Cache:
-        return self._engine.open(source)
+        cache = self._engine.open(source)
+        if source is not None:
+            self._unencoded[cache] = len(source.tokens) or self.traits.encoder_length
+        return cache
 
     def run(self, batch: Sequence[Rows]) -> Sequence[Logits]:
         if len(batch) > 1 and not self.traits.shares_passes:
             return [self.run([rows])[0] for rows in batch]
         # A cache's first pass also runs the encoder.
-        typical = self.traits.encoder is None or batch[0].cache.length
+        encoded = self._unencoded.pop(batch[0].cache, 0) if self._unencoded else 0
         started = time.perf_counter()
         logits = self._engine.run(batch)
         seconds = time.perf_counter() - started
-        if typical:
+        if not encoded:
             self.costs.record(sum(len(rows.tokens) for rows in batch), seconds)
+        if (read := encoded + sum(len(rows.tokens) - rows.wanted for rows in batch)) >= _READING_ROWS:
+            self.reading = (seconds / read + (self.reading or seconds / read)) / 2
         self.company = len(batch)
         self.busy_seconds += seconds
         return logits

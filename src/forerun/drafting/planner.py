@@ -1,12 +1,13 @@
 """Grows each round's tree for as long as that pays, and cuts it to the size that pays best."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.decoding.engine import PROMPT_ROWS
+from forerun.decoding.engine import PROMPT_ROWS, EncoderInput
 from forerun.decoding.tree import ROOT, Tree
 from forerun.drafting.calibration import Calibration
 from forerun.drafting.candidates import Candidates
@@ -19,6 +20,7 @@ _MAX_LEVEL = 6  # nodes in one pass of the drafter
 # How often a small model's first, second and third choice is right, until this request shows more.
 _HIT_RATES = (0.66, 0.12, 0.05)
 _EXPECTED_REPLY = 128
+_TOKENS_OF_SPEECH = 3.5  # in a second
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,11 @@ class DraftModel:
     def seconds(self, target: TimedEngine) -> NDArray[np.float64]:
         return self.engine.costs.seconds() if self.engine.costs.known else self.by_size(target)
 
+    def reading_by_size(self, target: TimedEngine) -> float:
+        """What a row of a prompt should cost it."""
+        reading = target.reading or target.costs.seconds()[PROMPT_ROWS - 1] / PROMPT_ROWS
+        return float(reading * self.engine.pass_bytes / target.pass_bytes)
+
 
 class Planner:
     """Time is priced in tokens, at the rate that this request has been making them.
@@ -40,8 +47,16 @@ class Planner:
     Maximizing each round's expected tokens less its price maximizes tokens a second overall.
     """
 
-    def __init__(self, target: TimedEngine, free: Sequence[Source], model: DraftModel | None) -> None:
+    def __init__(
+        self,
+        target: TimedEngine,
+        free: Sequence[Source],
+        model: DraftModel | None,
+        source: EncoderInput | None = None,
+    ) -> None:
         self._target = target
+        speech = 0.0 if source is None else source.seconds
+        self._expected_reply = math.ceil(speech * _TOKENS_OF_SPEECH) or _EXPECTED_REPLY
         self._free = free
         self._model = model
         self._calibration = Calibration()
@@ -66,7 +81,7 @@ class Planner:
         drafting = 0.0
         if self._model is not None:
             self._model.source.begin(tokens, candidates.tree)
-            drafting = self._consult(self._model, candidates, prices, rate, min(depth, _EXPECTED_REPLY))
+            drafting = self._consult(self._model, candidates, prices, rate, min(depth, self._expected_reply))
 
         ranked = self._ranked(candidates)
         rows, value = _best_size([candidates.worths[node] for node in ranked], prices)
@@ -86,12 +101,14 @@ class Planner:
     ) -> float:
         """Run the small model a level at a time while that pays. Returns the seconds spent."""
         by_size, seconds = model.by_size(self._target), model.seconds(self._target)
-        backlog = model.source.unread / PROMPT_ROWS
+        backlog, likely = model.source.unread, model.reading_by_size(self._target)
+        reading = model.engine.reading or likely
         # Catching up is paid once, and serves all the rounds that are left.
-        catching_up = backlog * seconds[PROMPT_ROWS - 1] * prices[0] / left
+        catching_up = backlog * reading * prices[0] / left
         # A retry also mends a cost that was measured at a bad moment, so that cost must not bar it.
-        hopeful = np.minimum(seconds, by_size)
-        retry = hopeful[0] + backlog * hopeful[PROMPT_ROWS - 1] < RETRY_SHARE * self._idle_seconds
+        retry = (
+            min(seconds[0], by_size[0]) + backlog * min(reading, likely) < RETRY_SHARE * self._idle_seconds
+        )
         spent = 0.0
         while True:
             nodes, gain = self._next_level(model, candidates, prices)

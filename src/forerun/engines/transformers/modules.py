@@ -1,7 +1,8 @@
 """Our own view of a model's modules, with matrix products that stay cheap for a few rows.
 
 On x86, torch's default product takes two to three times as long for 2 or 3 rows as for one, which would
-eat all that speculation gains. oneDNN, which ships inside torch, takes about the same.
+eat all that speculation gains. oneDNN, which ships inside torch, takes about the same for a few rows as
+for one, but for one it is the slower.
 """
 
 import copy
@@ -50,8 +51,11 @@ def use_onednn(model: Any, spare_bytes: int) -> None:
         weight = layer.weight.detach().T if type(layer) is Conv1D else layer.weight.detach()
         if repack:
             weight = torch.ops.mkldnn._reorder_linear_weight(weight.contiguous(), _USUAL_ROWS)
-        layer.forward = partial(_product, weight, layer.bias)
+        # Around a copy of the layer, since a cycle would keep the weights alive after `close`.
+        layer.forward = partial(_product, copy.copy(layer).forward, weight, layer.bias)
 
 
-def _product(weight: torch.Tensor, bias: torch.Tensor | None, rows: torch.Tensor) -> Any:
+def _product(usual: Any, weight: torch.Tensor, bias: torch.Tensor | None, rows: torch.Tensor) -> Any:
+    if rows.numel() == rows.shape[-1]:
+        return usual(rows)
     return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
