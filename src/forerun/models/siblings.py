@@ -3,15 +3,19 @@
 from collections.abc import Mapping
 from typing import Any
 
-_SHAPE = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
+_LLAMA = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
+_WHISPER = ("model_type", "vocab_size", "d_model", "decoder_layers")
+_SMOL, _TINY = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny"
 
 # By shape and not by name, so that a local copy or a fine-tune finds its sibling too.
 _SIBLINGS = [
-    (("llama", 49152, 2048, 24), "HuggingFaceTB/SmolLM2-135M-Instruct"),  # SmolLM2-1.7B
-    (("llama", 49152, 960, 32), "HuggingFaceTB/SmolLM2-135M-Instruct"),  # SmolLM2-360M
+    (_LLAMA, ("llama", 49152, 2048, 24), _SMOL),  # SmolLM2-1.7B
+    (_LLAMA, ("llama", 49152, 960, 32), _SMOL),  # SmolLM2-360M
+    (_WHISPER, ("whisper", 51865, 768, 12), _TINY),  # small
+    (_WHISPER, ("whisper", 51865, 1024, 24), _TINY),  # medium
+    (_WHISPER, ("whisper", 51865, 1280, 32), _TINY),  # large and large-v2
 ]
 
 
 def sibling(config: Mapping[str, Any]) -> str | None:
-    shape = tuple(config.get(name) for name in _SHAPE)
-    return next((name for known, name in _SIBLINGS if known == shape), None)
+    return next((name for keys, shape, name in _SIBLINGS if tuple(map(config.get, keys)) == shape), None)
