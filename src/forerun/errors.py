@@ -12,6 +12,10 @@ class UnsupportedError(ForerunError):
     """The native engine does not know this model. Another engine may, so the message names no way out."""
 
 
+class ContextError(ForerunError):
+    """A prompt is longer than the model can read."""
+
+
 def one_line(error: Exception) -> str:
     """Another library's error as words that fit in a ForerunError."""
     return " ".join(str(error).split()).rstrip(".") or type(error).__name__

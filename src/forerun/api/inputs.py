@@ -10,7 +10,7 @@ from forerun.api.finding import Started
 from forerun.api.settings import Options, whole_number
 from forerun.decoding.engine import EncoderInput
 from forerun.decoding.request import Blank
-from forerun.errors import ForerunError
+from forerun.errors import ContextError, ForerunError
 from forerun.text.prompt import Prompt, encode_prompt
 from forerun.text.transcript import transcript_opening
 
@@ -56,7 +56,7 @@ def _text(model: Started, prompt: Prompt | None, options: Options) -> list[int]:
 def _encoded(model: Started, start: list[int], prompt: Prompt | None, options: Options) -> Input:
     ids, most = _text(model, prompt, options), model.engine.traits.encoder_length
     if len(ids) > most:
-        raise ForerunError(f"The prompt has {len(ids)} tokens, and the encoder reads {most}; shorten it.")
+        raise ContextError(f"The prompt has {len(ids)} tokens, and the encoder reads {most}; shorten it.")
     return Input(start, EncoderInput(tuple(ids)))
 
 

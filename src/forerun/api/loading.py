@@ -28,6 +28,7 @@ def load(
     context_length: int | None = None,
     revision: str | None = None,
     trust_remote_code: bool = False,
+    cache_gb: float | None = None,
 ) -> Model:
     """Load a Hugging Face name, a folder or a model of transformers. A cached model loads with no network.
 
@@ -36,7 +37,7 @@ def load(
     from the token ids so far to guessed ids. Under the default rule it changes only the speed.
     """
     [parts] = load_parts(
-        model, [draft], engine, threads, context_length, revision, trust_remote_code, Progress()
+        model, [draft], engine, threads, context_length, revision, trust_remote_code, cache_gb, Progress()
     )
     return Model(parts)
 
@@ -49,6 +50,7 @@ def load_parts(
     context_length: int | None,
     revision: str | None,
     trust_remote_code: bool,
+    cache_gb: float | None,
     progress: Progress,
 ) -> list[Parts]:
     """One target with each of several drafts. They share its engine, so only one may run at a time."""
@@ -81,6 +83,7 @@ def _wired(target: Started, guessing: Guessing, finder: Finder) -> Parts:
     speculation = Speculation(target.engine, guessing)
     return Parts(
         engine=target.engine,
+        context_length=target.engine.context_length,
         tokenizer=target.tokenizer,
         inputs=inputs_for(target),
         end_tokens=target.end_tokens,

@@ -19,7 +19,7 @@ class Model:
 
     def __init__(self, parts: Parts) -> None:
         self._parts: Parts | None = parts
-        self._context_length = parts.engine.context_length
+        self._context_length = parts.context_length
         self._stop = weakref.finalize(self, parts.runner.close)
 
     @property

@@ -15,7 +15,7 @@ from forerun.decoding.request import Request
 from forerun.decoding.runner import Runner
 from forerun.decoding.sampling import Sampler
 from forerun.decoding.scoring import Script
-from forerun.errors import ForerunError
+from forerun.errors import ContextError, ForerunError
 from forerun.text.prompt import Prompt
 from forerun.text.tokenizer import Tokenizer
 
@@ -25,6 +25,7 @@ class Parts:
     """The package's own tools may look inside; users may not."""
 
     engine: Engine
+    context_length: int  # the engine's, or less if the limit on the caches' memory holds less
     tokenizer: Tokenizer
     inputs: Inputs
     end_tokens: Set[int]
@@ -47,8 +48,11 @@ class Parts:
     def settle(self, settings: Mapping[str, object]) -> Options:
         return settle(settings, self.defaults, self.engine.vocab_size)
 
-    def prepare(self, prompt: Prompt | None, settings: Mapping[str, object]) -> tuple[Request, ReplyBuilder]:
-        options = self.settle(settings)
+    def prepare(
+        self, prompt: Prompt | None, settings: Mapping[str, object], choice: int = 0
+    ) -> tuple[Request, ReplyBuilder]:
+        """Each `choice` of one prompt and seed has noise of its own."""
+        options = replace(self.settle(settings), choice=choice)
         request, builder = self._request(self.inputs(prompt, options), options, self.end_tokens)
         prediction = self._ids(options.prediction)
         if options.num_beams > 1:
@@ -75,10 +79,10 @@ class Parts:
         script = Script([*given.prompt, *self._ids(continuation)])
         if len(script.tokens) == len(given.prompt):
             raise ForerunError("The continuation is empty; pass some text or a token id.")
-        if len(script.tokens) > self.engine.context_length:
-            raise ForerunError(
+        if len(script.tokens) > self.context_length:
+            raise ContextError(
                 f"The prompt and the continuation have {len(script.tokens)} tokens, and the context only "
-                f"{self.engine.context_length}; shorten them."
+                f"{self.context_length}; shorten them."
             )
         options = replace(options, logprobs=True, max_tokens=len(script.tokens) - len(given.prompt))
         request, builder = self._request(given, options, end_tokens=frozenset())
@@ -91,9 +95,9 @@ class Parts:
 
     def _request(self, given: Input, options: Options, end_tokens: Set[int]) -> tuple[Request, ReplyBuilder]:
         ids, source, size = given.prompt, given.source, self.engine.vocab_size
-        if (room := self.engine.context_length - len(ids)) <= 0:
-            raise ForerunError(
-                f"The prompt's {len(ids)} tokens leave no room in a context of {self.engine.context_length}; "
+        if (room := self.context_length - len(ids)) <= 0:
+            raise ContextError(
+                f"The prompt's {len(ids)} tokens leave no room in a context of {self.context_length}; "
                 "shorten it."
             )
         max_tokens = min(room, options.max_tokens or room)
@@ -104,5 +108,5 @@ class Parts:
             constraints = Constraints(
                 options.rules, len(ids), max_tokens, ends, source.tokens if source else ids
             )
-        sampler = Sampler(options.sampling, options.seed, ids, size, source, constraints)
+        sampler = Sampler(options.sampling, options.seed, ids, size, source, constraints, options.choice)
         return Request(ids, max_tokens, sampler, builder, source=source, blank=given.blank), builder

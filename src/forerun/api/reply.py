@@ -24,6 +24,8 @@ class Piece:
     token_ids: list[int]
     guessed: bool
     reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # as OpenAI's deltas
+    logprobs: list[TokenLogprob] | None = None
 
 
 @dataclass(frozen=True)
@@ -33,9 +35,9 @@ class Reply:
     text: str
     token_ids: list[int]
     logprobs: list[TokenLogprob] | None
-    finish_reason: Literal["stop", "length"]
+    finish_reason: Literal["stop", "length", "tool_calls"]
     seed: int
     stats: Stats
     reasoning: str = ""
-    tool_calls: list[Any] = field(default_factory=list)
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)  # as in an OpenAI message
     exact: bool = True  # False where lenience let the drafter change the distribution

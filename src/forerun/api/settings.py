@@ -68,6 +68,7 @@ class Options:
     lenience: float = 1.0
     num_beams: int = 1
     audio: object = None
+    choice: int = 0  # only the server sets this, for `n`
     # Only a checkpoint sets these.
     rules: GenerationRules | None = None
     length_penalty: float = 1.0

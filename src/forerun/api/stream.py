@@ -2,8 +2,8 @@
 
 import queue
 import weakref
-from collections.abc import Set
-from typing import Literal, Self
+from collections.abc import Callable, Set
+from typing import Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,14 +16,17 @@ from forerun.errors import ForerunError
 from forerun.text.reply_text import ReplyText
 from forerun.text.tokenizer import Tokenizer
 
+Event: TypeAlias = Piece | Reply | BaseException
+
 
 class ReplyBuilder:
-    """The loop's listener. It puts pieces on `events`, and last a reply or an error."""
+    """The loop's listener. It sends pieces, and last a reply or an error, from the loop's thread."""
 
     def __init__(
         self, tokenizer: Tokenizer, prompt: list[int], options: Options, end_tokens: Set[int]
     ) -> None:
-        self.events: queue.SimpleQueue[Piece | Reply | BaseException] = queue.SimpleQueue()
+        self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
+        self.send: Callable[[Event], object] = self.events.put
         self._tokenizer = tokenizer
         self._options = options
         self._end_tokens = end_tokens
@@ -41,16 +44,16 @@ class ReplyBuilder:
         self._stopped = ended or self._text.stopped
         if self._stopped or len(self._tokens) == self._options.max_tokens:
             text += self._text.finish()
-        self.events.put(Piece(text, [token], guessed))
+        self.send(Piece(text, [token], guessed, logprobs=self._logprobs and self._logprobs[-1:]))
         return self._stopped
 
     def end(self, outcome: Stats | BaseException) -> None:
         if isinstance(outcome, BaseException):
-            self.events.put(outcome)
+            self.send(outcome)
         elif self._stopped or len(self._tokens) == self._options.max_tokens:
-            self.events.put(self._reply(outcome))
+            self.send(self._reply(outcome))
         else:
-            self.events.put(ForerunError("The model was closed before the reply had ended; load it again."))
+            self.send(ForerunError("The model was closed before the reply had ended; load it again."))
 
     def _reply(self, stats: Stats) -> Reply:
         options = self._options

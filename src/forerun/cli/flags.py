@@ -37,6 +37,7 @@ class TargetFlags:
     trust_remote_code: Annotated[
         bool, _model("Run code that a checkpoint brings.", "--trust-remote-code")
     ] = False
+    cache_gb: Annotated[float | None, _model("The most memory for all requests' caches.")] = None
 
     def load_each(self, drafts: Sequence[str]) -> list[Parts]:
         own = {field.name: getattr(self, field.name) for field in fields(TargetFlags)}

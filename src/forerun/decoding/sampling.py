@@ -68,10 +68,11 @@ class Sampler:
         vocab_size: int,
         source: EncoderInput | None = None,
         constraints: Constraints | None = None,
+        choice: int = 0,
     ) -> None:
         self.settings = settings
         self.vocab_size = vocab_size
-        self._key = request_key(seed, prompt, source=source)
+        self._key = request_key(seed, prompt, choice, source)
         self.prompt_length = len(prompt)
         self._constraints = constraints
         self._bias: Floats | None = None
@@ -89,6 +90,11 @@ class Sampler:
         scores = filtered(scores, self.settings)
         ids = np.flatnonzero(scores > -np.inf)
         return int(ids[(scores[ids] + gumbel(self._key, len(history), ids)).argmax()])
+
+    def forced(self, history: Sequence[int]) -> int | None:
+        """A token that is all but sure to come next, whatever the logits. It serves only as a guess."""
+        tokens = () if self._constraints is None else self._constraints.forced(history)
+        return tokens[0] if len(tokens) == 1 else None
 
     def imitate(self, ids: NDArray[np.int32], logits: NDArray[np.float32], history: Sequence[int]) -> Floats:
         """A drafter's few best logits, moved as `choose` will move the target's. In units of logits."""

@@ -1,0 +1,1 @@
+"""`forerun serve`: HTTP around the one loop."""
