@@ -3,9 +3,8 @@
 import json
 
 import numpy as np
-from tokenizers import AddedToken, Tokenizer
-
 from support import tiny
+from tokenizers import AddedToken, Tokenizer
 
 THOUGHT = ["<think>", "\nThe user asks", " about the sky.\n", "</think>"]
 ANSWER = ["\n\nLet me", " look it up."]
@@ -56,3 +55,15 @@ def save(folder, script=(*THOUGHT, *ANSWER, *CALL), *, special=(), **tokenizer_c
     config = {"chat_template": tiny.TEMPLATE} | tokenizer_config
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
     return folder
+
+
+def added_up(pieces, start=None):
+    """The reasoning, text and calls that a client makes of a stream, or that `start` holds."""
+    calls = list(start.tool_calls) if start else []
+    for delta in (delta for piece in pieces for delta in piece.tool_calls):
+        if delta["index"] == len(calls):
+            function = {"name": delta["function"]["name"], "arguments": ""}
+            calls.append({"id": delta["id"], "type": delta["type"], "function": function})
+        calls[delta["index"]]["function"]["arguments"] += delta["function"]["arguments"]
+    parts = [start] if start else pieces
+    return "".join(each.reasoning for each in parts), "".join(each.text for each in parts), calls

@@ -36,8 +36,8 @@ def test_text_parts_are_joined_in_a_copy(chat):
     assert message["content"] is parts
 
 
-def test_a_tool_call_needs_no_content(chat):
-    assert seen(chat, [{"role": "assistant", "content": None, "tool_calls": [{}]}]) == "<s>[assistant]</s>>"
+def test_the_assistant_needs_no_content(chat):
+    assert seen(chat, [{"role": "assistant", "content": None, "tool_calls": None}]) == "<s>[assistant]</s>>"
 
 
 @pytest.mark.parametrize("ids", [[0, 7], (0, 7), [np.int64(0), 7], np.array([0, 7], np.uint16)])

@@ -11,7 +11,7 @@ from forerun.api.settings import Options, whole_number
 from forerun.decoding.engine import EncoderInput
 from forerun.decoding.request import Blank
 from forerun.errors import ContextError, ForerunError
-from forerun.text.prompt import Prompt, encode_prompt
+from forerun.text.prompt import Prompt, encode_prompt, is_chat
 from forerun.text.transcript import transcript_opening
 
 
@@ -20,6 +20,7 @@ class Input:
     prompt: list[int]  # the decoder's
     source: EncoderInput | None = None
     blank: Blank | None = None
+    is_chat: bool = False  # the prompt ends where the chat template lets the assistant speak
 
 
 Inputs: TypeAlias = Callable[[Prompt | None, Options], Input]
@@ -31,7 +32,7 @@ def inputs_for(model: Started) -> Inputs:
             return partial(_speech, model, decoder_start(model))
         case "text":
             return partial(_encoded, model, decoder_start(model))
-    return lambda prompt, options: Input(_text(model, prompt, options))
+    return partial(_text, model)
 
 
 def decoder_start(model: Started) -> list[int]:
@@ -44,17 +45,18 @@ def in_range(ids: Iterable[object], vocab_size: int) -> list[int]:
     return [whole_number("A token id", token, 0, vocab_size - 1) for token in ids]
 
 
-def _text(model: Started, prompt: Prompt | None, options: Options) -> list[int]:
+def _text(model: Started, prompt: Prompt | None, options: Options) -> Input:
     if options.audio is not None:
         raise ForerunError(f"{model.name} reads text, not sound; drop audio, or use a Whisper model.")
     ids = encode_prompt(
-        model.tokenizer, prompt, raw=options.raw, template_variables=options.chat_template_kwargs
+        model.tokenizer, prompt, raw=options.raw, template_variables=options.template_variables
     )
-    return in_range(ids, model.engine.vocab_size)
+    chat = is_chat(model.tokenizer, prompt, raw=options.raw)
+    return Input(in_range(ids, model.engine.vocab_size), is_chat=chat)
 
 
 def _encoded(model: Started, start: list[int], prompt: Prompt | None, options: Options) -> Input:
-    ids, most = _text(model, prompt, options), model.engine.traits.encoder_length
+    ids, most = _text(model, prompt, options).prompt, model.engine.traits.encoder_length
     if len(ids) > most:
         raise ContextError(f"The prompt has {len(ids)} tokens, and the encoder reads {most}; shorten it.")
     return Input(start, EncoderInput(tuple(ids)))

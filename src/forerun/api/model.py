@@ -54,13 +54,20 @@ class Model:
         return _replies(self._start([prepared]))[0].logprobs or []
 
     def tokenize(
-        self, prompt: Prompt, *, raw: bool = False, chat_template_kwargs: Mapping[str, Any] | None = None
+        self,
+        prompt: Prompt,
+        *,
+        raw: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        thinking: bool | None = None,
     ) -> list[int]:
         """The token ids that `generate` reads for this prompt: with the chat template, unless `raw`."""
         parts = self._open()
         if parts.engine.traits.encoder == "audio":
             raise ForerunError("This model reads sound, not tokens; call generate with audio=.")
-        given = parts.inputs(prompt, parts.settle({"raw": raw, "chat_template_kwargs": chat_template_kwargs}))
+        settings = {"chat_template_kwargs": chat_template_kwargs, "tools": tools, "thinking": thinking}
+        given = parts.inputs(prompt, parts.settle({"raw": raw, **settings}))
         return list(given.prompt if given.source is None else given.source.tokens)
 
     def close(self) -> None:

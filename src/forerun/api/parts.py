@@ -1,16 +1,18 @@
 """What `load` picked, and how a call becomes a request to it."""
 
 from collections.abc import Iterable, Mapping, Sequence, Set
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from forerun.api.inputs import Input, Inputs, in_range
 from forerun.api.settings import Options, settle
 from forerun.api.speculation import Speculation, rule
 from forerun.api.stream import ReplyBuilder
+from forerun.api.structure import Shape, Structure
 from forerun.decoding.beam import Beams, BeamSearch
 from forerun.decoding.constraints import Constraints
 from forerun.decoding.engine import Engine
+from forerun.decoding.noise import request_key
 from forerun.decoding.request import Request
 from forerun.decoding.runner import Runner
 from forerun.decoding.sampling import Sampler
@@ -34,6 +36,12 @@ class Parts:
     runner: Runner
     name: str
     run_by: str
+    _structure: Structure = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(
+            self, "_structure", Structure(self.tokenizer, self.engine.vocab_size, self.end_tokens)
+        )
 
     @property
     def summary(self) -> str:
@@ -53,7 +61,9 @@ class Parts:
     ) -> tuple[Request, ReplyBuilder]:
         """Each `choice` of one prompt and seed has noise of its own."""
         options = replace(self.settle(settings), choice=choice)
-        request, builder = self._request(self.inputs(prompt, options), options, self.end_tokens)
+        given = self.inputs(prompt, options)
+        shape = self._structure.shape(given, options, request_key(options.seed, given.prompt, choice))
+        request, builder = self._request(given, options, self.end_tokens, shape)
         prediction = self._ids(options.prediction)
         if options.num_beams > 1:
             request.search = BeamSearch(
@@ -85,7 +95,7 @@ class Parts:
                 f"{self.context_length}; shorten them."
             )
         options = replace(options, logprobs=True, max_tokens=len(script.tokens) - len(given.prompt))
-        request, builder = self._request(given, options, end_tokens=frozenset())
+        request, builder = self._request(given, options, end_tokens=frozenset(), shape=Shape())
         request.drafter, request.rule = script, script.follow
         return request, builder
 
@@ -93,7 +103,9 @@ class Parts:
         ids = self.tokenizer.encode(text, add_special_tokens=False) if isinstance(text, str) else text
         return in_range(ids, self.engine.vocab_size)
 
-    def _request(self, given: Input, options: Options, end_tokens: Set[int]) -> tuple[Request, ReplyBuilder]:
+    def _request(
+        self, given: Input, options: Options, end_tokens: Set[int], shape: Shape
+    ) -> tuple[Request, ReplyBuilder]:
         ids, source, size = given.prompt, given.source, self.engine.vocab_size
         if (room := self.context_length - len(ids)) <= 0:
             raise ContextError(
@@ -101,12 +113,16 @@ class Parts:
                 "shorten it."
             )
         max_tokens = min(room, options.max_tokens or room)
-        builder = ReplyBuilder(self.tokenizer, ids, replace(options, max_tokens=max_tokens), end_tokens)
+        builder = ReplyBuilder(
+            self.tokenizer, ids, replace(options, max_tokens=max_tokens), end_tokens, shape
+        )
         constraints = None
         if options.rules is not None:
             ends = [token for token in end_tokens if token < size]
             constraints = Constraints(
                 options.rules, len(ids), max_tokens, ends, source.tokens if source else ids
             )
-        sampler = Sampler(options.sampling, options.seed, ids, size, source, constraints, options.choice)
+        sampler = Sampler(
+            options.sampling, options.seed, ids, size, source, constraints, options.choice, shape.grammar
+        )
         return Request(ids, max_tokens, sampler, builder, source=source, blank=given.blank), builder

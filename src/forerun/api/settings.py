@@ -12,6 +12,7 @@ from typing import Any, Literal, TypeAlias, TypedDict
 
 from numpy.typing import ArrayLike
 
+from forerun.api.schemas import checked_schema, checked_tool_choice, checked_tools, require_chosen_tool
 from forerun.decoding.constraints import GenerationRules
 from forerun.decoding.sampling import Sampling
 from forerun.drafting.function import MAX_GUESSES
@@ -40,6 +41,11 @@ class Settings(TypedDict, total=False):
     top_logprobs: int | None
     raw: bool | None
     chat_template_kwargs: Mapping[str, Any] | None
+    schema: Mapping[str, Any] | type | None
+    tools: Sequence[Mapping[str, Any]] | None
+    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
+    parallel_tool_calls: bool | None
+    thinking: bool | None
     speculate: bool | None
     rule: Literal["coupled", "rejection"] | None
     draft_tokens: int | None
@@ -61,6 +67,11 @@ class Options:
     logprobs: bool = False
     top_logprobs: int = 0
     raw: bool = False
+    schema: Mapping[str, Any] | None = None
+    tools: Sequence[Mapping[str, Any]] = ()
+    tool_choice: object = "auto"
+    parallel_tool_calls: bool = True
+    thinking: bool | None = None
     speculate: bool = True
     rule: str = "coupled"
     draft_tokens: int | None = None
@@ -73,6 +84,17 @@ class Options:
     rules: GenerationRules | None = None
     length_penalty: float = 1.0
     early_stopping: bool | Literal["never"] = False
+
+    @property
+    def offered_tools(self) -> Sequence[Mapping[str, Any]]:
+        return () if self.tool_choice == "none" else self.tools
+
+    @property
+    def template_variables(self) -> dict[str, Any]:
+        # Templates disagree on the name of the switch.
+        switches = () if self.thinking is None else ("enable_thinking", "thinking")
+        tools = {"tools": self.offered_tools} if self.offered_tools else {}
+        return {**self.chat_template_kwargs, **dict.fromkeys(switches, self.thinking), **tools}
 
 
 def _refuse(name: str, value: object, expected: str) -> ForerunError:
@@ -148,6 +170,11 @@ def _checks(vocab_size: int) -> dict[str, Callable[[str, object], Any]]:
         "top_logprobs": partial(whole_number, low=0, high=100),
         "raw": flag,
         "chat_template_kwargs": partial(_of_type, kind=Mapping, expected="a mapping"),
+        "schema": checked_schema,
+        "tools": checked_tools,
+        "tool_choice": checked_tool_choice,
+        "parallel_tool_calls": flag,
+        "thinking": flag,
         "speculate": flag,
         "rule": _rule,
         "draft_tokens": partial(whole_number, low=0, high=MAX_GUESSES),
@@ -168,8 +195,10 @@ def checked(settings: Mapping[str, object], vocab_size: int) -> dict[str, Any]:
     given = {name: checks[name](name, value) for name, value in settings.items() if value is not None}
     if given.get("lenience", 1) < 1 and given.get("rule") != "rejection":
         raise ForerunError("lenience belongs to the paper's rule; pass rule='rejection' with it.")
+    require_chosen_tool(given.get("tools", []), given.get("tool_choice"))
     if given.get("num_beams", 1) > 1:
-        clashes = [name for name in ("temperature", "stop") if given.get(name)]
+        clashes = [name for name in ("temperature", "stop", "tools") if given.get(name)]
+        clashes += ["schema"] * ("schema" in given)
         for name in clashes + ["rule='rejection'"] * (given.get("rule") == "rejection"):
             raise ForerunError(f"Beam search cannot be combined with {name}; drop that, or num_beams.")
     return given

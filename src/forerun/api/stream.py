@@ -10,9 +10,11 @@ from numpy.typing import NDArray
 
 from forerun.api.reply import Piece, Reply, TokenLogprob
 from forerun.api.settings import Options
+from forerun.api.structure import Shape
 from forerun.decoding.request import Request, Stats
 from forerun.decoding.sampling import log_softmax
 from forerun.errors import ForerunError
+from forerun.text.reply_parser import Split
 from forerun.text.reply_text import ReplyText
 from forerun.text.tokenizer import Tokenizer
 
@@ -23,14 +25,17 @@ class ReplyBuilder:
     """The loop's listener. It sends pieces, and last a reply or an error, from the loop's thread."""
 
     def __init__(
-        self, tokenizer: Tokenizer, prompt: list[int], options: Options, end_tokens: Set[int]
+        self, tokenizer: Tokenizer, prompt: list[int], options: Options, end_tokens: Set[int], shape: Shape
     ) -> None:
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.send: Callable[[Event], object] = self.events.put
         self._tokenizer = tokenizer
         self._options = options
         self._end_tokens = end_tokens
-        self._text = ReplyText(tokenizer, prompt, options.stop)
+        self._text = ReplyText(tokenizer, prompt, options.stop, shape.markers)
+        self._parser = shape.parser
+        # Without an end token, nothing but the grammar can tell that its text is complete.
+        self._grammar = None if end_tokens else shape.grammar
         self._tokens: list[int] = []
         self._logprobs: list[TokenLogprob] | None = [] if options.logprobs or options.top_logprobs else None
         self._stopped = False
@@ -42,9 +47,13 @@ class ReplyBuilder:
         ended = token in self._end_tokens
         text = "" if ended else self._text.push(token)
         self._stopped = ended or self._text.stopped
-        if self._stopped or len(self._tokens) == self._options.max_tokens:
+        self._stopped |= self._grammar is not None and self._grammar.finished(self._tokens)
+        if last := self._stopped or len(self._tokens) == self._options.max_tokens:
             text += self._text.finish()
-        self.send(Piece(text, [token], guessed, logprobs=self._logprobs and self._logprobs[-1:]))
+        new = Split(text) if self._parser is None else self._parser.push(text, final=last)
+        self._stopped |= self._parser is not None and self._parser.finished
+        logprobs = self._logprobs and self._logprobs[-1:]
+        self.send(Piece(new.text, [token], guessed, new.reasoning, new.tool_calls, logprobs))
         return self._stopped
 
     def end(self, outcome: Stats | BaseException) -> None:
@@ -61,9 +70,22 @@ class ReplyBuilder:
         forced = (
             options.rules and options.rules.forced_eos_token_id and len(self._tokens) == options.max_tokens
         )
-        reason: Literal["stop", "length"] = "stop" if self._stopped and not forced else "length"
+        reason: Literal["stop", "length", "tool_calls"] = "length"
+        if self._stopped and not forced:
+            reason = "tool_calls" if self._parser and self._parser.called else "stop"
+        whole = self._parser.whole if self._parser else Split(self._text.text)
         exact = options.lenience == 1 or not options.speculate
-        return Reply(self._text.text, self._tokens, self._logprobs, reason, options.seed, stats, exact=exact)
+        return Reply(
+            whole.text,
+            self._tokens,
+            self._logprobs,
+            reason,
+            options.seed,
+            stats,
+            whole.reasoning,
+            whole.tool_calls,
+            exact,
+        )
 
     def _record(self, token: int, logits: NDArray[np.float32]) -> TokenLogprob:
         logprobs = log_softmax(logits)

@@ -4,7 +4,7 @@ import contextlib
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -26,15 +26,22 @@ def chat(
     parts = replace(loading, model=name or loading.model).load(speculate=output.speculate)
     if parts.tokenizer.chat_template is None:
         raise ForerunError("The model has no chat template; use `forerun generate`, or a chat model.")
-    messages = output.opening()
+    messages: list[dict[str, Any]] = output.opening()
     with Model(parts) as model:
         for line in _lines():
             if line == "/clear":
                 messages = output.opening()
                 continue
-            turn = [*messages, {"role": "user", "content": line}]
+            if waiting := _unanswered(messages):
+                turn = [*messages, {"role": "tool", "tool_call_id": waiting[0]["id"], "content": line}]
+                if waiting[1:]:
+                    messages = turn
+                    _ask_for_result(messages)
+                    continue
+            else:
+                turn = [*messages, {"role": "user", "content": line}]
             try:
-                text, whole = print_reply(model.stream(turn, **settings), output)
+                message, whole = print_reply(model.stream(turn, **settings), output)
             except ForerunError as error:
                 if not sys.stdin.isatty():
                     raise
@@ -42,8 +49,22 @@ def chat(
             except KeyboardInterrupt:
                 terminal.note("stopped")
             else:
-                if text or whole:
-                    messages = [*turn, {"role": "assistant", "content": text}]
+                if message["content"] or whole:
+                    messages = [*turn, message]
+                _ask_for_result(messages)
+
+
+def _unanswered(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """The last reply's tool calls that have no result yet."""
+    for results, message in enumerate(reversed(messages)):
+        if message["role"] != "tool":
+            return list(message.get("tool_calls", [])[results:])
+    return []
+
+
+def _ask_for_result(messages: list[dict[str, Any]]) -> None:
+    if waiting := _unanswered(messages):
+        terminal.note(f"The next line is the result of {waiting[0]['function']['name']}.")
 
 
 def _lines() -> Iterator[str]:

@@ -25,6 +25,7 @@ def _flag(panel: str) -> Callable[..., Any]:
 
 
 _model, _sampling, _speculation = _flag("Model"), _flag("Sampling"), _flag("Speculation")
+_structure = _flag("Structure")
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,43 @@ class SettingFlags(SamplingFlags):
         None
     )
     num_beams: Annotated[int | None, _sampling("Search with so many beams.")] = None
+    schema: Annotated[str | None, _structure("A JSON Schema for the answer: JSON, or a file of it.")] = None
+    tools: Annotated[str | None, _structure("A list of OpenAI's tools: JSON, or a file of it.")] = None
+    tool_choice: Annotated[str | None, _structure("auto (the default), none, required or a tool's name.")] = (
+        None
+    )
+    parallel_tool_calls: Annotated[bool | None, _structure("Without it, a reply has one call at most.")] = (
+        None
+    )
+    thinking: Annotated[bool | None, _structure("The chat template's switch for thinking.")] = None
+
+    def settings(self, **more: object) -> Settings:
+        values = {
+            "schema": _json_or_file("--schema", self.schema),
+            "tools": _json_or_file("--tools", self.tools),
+        }
+        if self.tool_choice not in (None, "auto", "none", "required"):
+            values["tool_choice"] = {"type": "function", "function": {"name": self.tool_choice}}
+        return super().settings(**values | more)
+
+
+def _json_or_file(flag: str, given: str | None) -> object:
+    if given is None:
+        return None
+    inline = given.lstrip().startswith(("{", "["))
+    try:
+        value = json.loads(given if inline else Path(given).expanduser().read_bytes())
+    except OSError as error:
+        raise ForerunError(
+            f"{flag} cannot read {given!r:.200}: {error.strerror}. Give JSON, or a file of it."
+        ) from error
+    except (ValueError, RecursionError) as error:
+        raise ForerunError(
+            f"{flag}{'' if inline else f' {given}'} is not JSON ({error}); correct it."
+        ) from error
+    if value is None:
+        raise ForerunError(f"{flag} {given} holds only null; correct it, or drop the flag.")
+    return value
 
 
 @dataclass(frozen=True)

@@ -1,10 +1,25 @@
-"""A checkpoint's generation rules: the tokens that must come next, or must not.
+"""A checkpoint's generation rules and a call's grammar: the tokens that must come next, or must not.
 
 Each is a pure function of the history, so it holds at a guessed position as at any other.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Grammar(Protocol):
+    """`reply` is any tokens after the prompt, guessed ones too."""
+
+    def allowed(self, reply: Sequence[int]) -> NDArray[np.bool_] | None:
+        """A mask over the vocabulary, or None if `reply` is forbidden or over."""
+
+    def forced(self, reply: Sequence[int]) -> int | None: ...
+
+    def copy(self) -> Self: ...
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """From one row of logits to a token: penalties, filters and noise."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.decoding.constraints import Constraints
+from forerun.decoding.constraints import Constraints, Grammar
 from forerun.decoding.engine import EncoderInput
 from forerun.decoding.noise import gumbel, request_key
 from forerun.errors import ForerunError
@@ -69,12 +70,16 @@ class Sampler:
         source: EncoderInput | None = None,
         constraints: Constraints | None = None,
         choice: int = 0,
+        grammar: Grammar | None = None,
     ) -> None:
         self.settings = settings
         self.vocab_size = vocab_size
         self._key = request_key(seed, prompt, choice, source)
         self.prompt_length = len(prompt)
         self._constraints = constraints
+        self._grammar = grammar
+        # Guesses get their own copy, so that none can use up a limit of the one that decides.
+        self._scout = grammar and grammar.copy()
         self._bias: Floats | None = None
         if settings.logit_bias:
             self._bias = np.zeros(vocab_size)
@@ -93,6 +98,10 @@ class Sampler:
 
     def forced(self, history: Sequence[int]) -> int | None:
         """A token that is all but sure to come next, whatever the logits. It serves only as a guess."""
+        if self._scout is not None:
+            with suppress(ForerunError):
+                return self._scout.forced(history[self.prompt_length :])
+            return None
         tokens = () if self._constraints is None else self._constraints.forced(history)
         return tokens[0] if len(tokens) == 1 else None
 
@@ -102,6 +111,9 @@ class Sampler:
         if self._constraints is not None:
             banned = set(self._constraints.banned(history))
             scores[[token in banned for token in ids.tolist()]] = -np.inf
+        with suppress(ForerunError):
+            if self._scout and (allowed := self._scout.allowed(history[self.prompt_length :])) is not None:
+                scores[~allowed[ids]] = -np.inf
         if self.settings.temperature == 0 or not np.isfinite(scores.max()):
             return scores
         noisy = filtered(scores, self.settings) + gumbel(self._key, len(history), ids)
@@ -121,11 +133,13 @@ class Sampler:
         return int(ids[np.searchsorted(mass, self.rng.random() * mass[-1])])
 
     def adjusted(self, logits: NDArray[np.floating], history: Sequence[int]) -> Floats:
-        """After the bias, the penalties and the checkpoint's rules, and before temperature and filters."""
+        """After the bias, the penalties, the grammar and the checkpoint's rules, but not the filters."""
         scores = self._penalized(logits, history, slice(None))
+        if self._grammar and (allowed := self._grammar.allowed(history[self.prompt_length :])) is not None:
+            scores = np.where(allowed, scores, -np.inf)
         if self._constraints is None:
             return scores
-        if forced := list(self._constraints.forced(history)):
+        if not self._grammar and (forced := list(self._constraints.forced(history))):
             scores.fill(-np.inf)
             scores[forced] = 0
             return scores

@@ -6,7 +6,7 @@ a character, with no way to flush it, so text is lost at a reply's end and stop 
 
 import codecs
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from functools import partial
 from itertools import islice
 
@@ -23,10 +23,11 @@ _PROMPT_TAIL = 3
 
 
 class Detokenizer:
-    """Gives the text that each token adds to the prompt's, special tokens left out."""
+    """Gives the text that each token adds to the prompt's, `hidden` tokens left out."""
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], hidden: Set[int]) -> None:
         self._tokenizer = tokenizer
+        self._hidden = hidden
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._previous: list[int] = []  # the last token that has text, if any
         tail = list(islice(filter(self._has_text, reversed(prompt_ids)), _PROMPT_TAIL))
@@ -42,7 +43,7 @@ class Detokenizer:
         return text
 
     def _has_text(self, token: int) -> bool:
-        return token not in self._tokenizer.special_token_ids and self._tokenizer.spelling(token) is not None
+        return token not in self._hidden and self._tokenizer.spelling(token) is not None
 
 
 def token_bytes(tokenizer: Tokenizer, token: int, before: Sequence[int]) -> bytes:

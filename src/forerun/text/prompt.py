@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from forerun.errors import ForerunError
+from forerun.text.conversation import render
 from forerun.text.tokenizer import Tokenizer
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
@@ -21,6 +22,11 @@ def encode_prompt(
     if not ids:
         raise ForerunError("The prompt encodes to no tokens. Pass text that the model's tokenizer keeps.")
     return ids
+
+
+def is_chat(tokenizer: Tokenizer, prompt: Any, *, raw: bool) -> bool:
+    """Whether a prompt that `encode_prompt` has taken went through the chat template."""
+    return not raw and tokenizer.chat_template is not None and isinstance(prompt[0], str | Mapping)
 
 
 def _encode(tokenizer: Tokenizer, prompt: object, raw: bool, variables: Mapping[str, object]) -> list[int]:
@@ -54,7 +60,7 @@ def _encode(tokenizer: Tokenizer, prompt: object, raw: bool, variables: Mapping[
         raise ForerunError("The model has no chat template for messages. Pass a string, or use a chat model.")
     messages = [_checked(message, f"messages[{index}]") for index, message in enumerate(prompt)]
     # The template writes the special tokens itself.
-    return tokenizer.encode(tokenizer.chat_template.render(messages, variables), add_special_tokens=False)
+    return tokenizer.encode(render(tokenizer.chat_template, messages, variables), add_special_tokens=False)
 
 
 def _checked(message: Mapping[str, Any], name: str) -> Mapping[str, Any]:
@@ -64,8 +70,8 @@ def _checked(message: Mapping[str, Any], name: str) -> Mapping[str, Any]:
     match message.get("content"):
         case str():
             return message
-        case None if message.get("tool_calls"):
-            return message
+        case None if role == "assistant":
+            return {**message, "content": ""}
         case [*parts]:
             return {**message, "content": "".join(_text(part, name) for part in parts)}
     raise ForerunError(f"{name} has no text. Set 'content' to a string or a list of text parts.")

@@ -1,6 +1,6 @@
 """A reply's text, built as its tokens arrive."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 
 from forerun.text.detokenizer import Detokenizer
 from forerun.text.stop_strings import StopStrings
@@ -14,9 +14,17 @@ class ReplyText:
     the text ends before the one that starts earliest.
     """
 
-    def __init__(self, tokenizer: Tokenizer, prompt_ids: Sequence[int], stop: Sequence[str]) -> None:
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        prompt_ids: Sequence[int],
+        stop: Sequence[str],
+        markers: Set[int] = frozenset(),
+    ) -> None:
+        """`markers` are special tokens that a parser needs to see."""
         self._tokenizer = tokenizer
-        self._detokenizer = Detokenizer(tokenizer, prompt_ids)
+        self._hidden = tokenizer.special_token_ids - markers
+        self._detokenizer = Detokenizer(tokenizer, prompt_ids, self._hidden)
         self._stop_strings = StopStrings(stop)
         self._pieces: list[str] = []
 
@@ -32,7 +40,7 @@ class ReplyText:
 
     def push(self, token: int) -> str:
         """The text that is now safe to show."""
-        if token in self._tokenizer.special_token_ids:
+        if token in self._hidden:
             piece = self._stop_strings.push(self._tokenizer.spelling(token) or "", visible=False)
         else:
             piece = self._stop_strings.push(self._detokenizer.push(token), visible=True)

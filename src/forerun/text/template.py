@@ -44,6 +44,10 @@ class ChatTemplate:
                 "Change the messages or the template's variables, or pass a string with raw=True."
             ) from error
 
+    def words(self, *, with_tools: bool) -> frozenset[str]:
+        """The names and strings in the template, which tell what it knows of."""
+        return _words(self._source(with_tools=with_tools))
+
     def _source(self, *, with_tools: bool) -> str:
         name = "tool_use" if with_tools and "tool_use" in self._sources else "default"
         if name not in self._sources:
@@ -97,11 +101,25 @@ _FUNCTIONS: dict[str, Callable[..., str]] = {
 }
 
 
-# Compiled at first use, so that a model with a broken template still takes raw prompts.
-@lru_cache(maxsize=16)
-def _compile(source: str) -> jinja2.Template:
+def _environment() -> jinja2.Environment:
     environment = ImmutableSandboxedEnvironment(
         extensions=[loopcontrols, _GenerationTag], lstrip_blocks=True, trim_blocks=True
     )
     environment.filters["tojson"] = _tojson
-    return environment.from_string(source, globals=_FUNCTIONS)
+    return environment
+
+
+@lru_cache(maxsize=16)
+def _words(source: str) -> frozenset[str]:
+    try:
+        tree = _environment().parse(source)
+    except (jinja2.TemplateSyntaxError, RecursionError):  # `render` reports it.
+        return frozenset()
+    values = (value for node in tree.find_all(nodes.Expr) for _, value in node.iter_fields(exclude=("ctx",)))
+    return frozenset(value for value in values if isinstance(value, str))
+
+
+# Compiled at first use, so that a model with a broken template still takes raw prompts.
+@lru_cache(maxsize=16)
+def _compile(source: str) -> jinja2.Template:
+    return _environment().from_string(source, globals=_FUNCTIONS)

@@ -23,6 +23,7 @@ class Tokenizer(Protocol):
     end_token_ids: frozenset[int]
     special_token_ids: frozenset[int]
     chat_template: ChatTemplate | None
+    response_template: object  # as tokenizer_config.json holds it, or None
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
 
@@ -67,6 +68,7 @@ class FileTokenizer:
             index for index, token in self._backend.get_added_tokens_decoder().items() if token.special
         )
         self.chat_template: ChatTemplate | None = config.chat_template
+        self.response_template: object = config.fields.get("response_template")
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         require_characters(text)

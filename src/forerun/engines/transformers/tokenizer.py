@@ -15,6 +15,7 @@ class TransformersTokenizer:
         added = {token for token, entry in tokenizer.added_tokens_decoder.items() if entry.special}
         self.special_token_ids = frozenset(added | set(tokenizer.all_special_ids))
         self.end_token_ids: frozenset[int] = frozenset({tokenizer.eos_token_id} - {None})
+        self.response_template: object = tokenizer.response_template
         templates = tokenizer.chat_template
         self.chat_template: ChatTemplate | None = None
         if templates:
@@ -45,6 +46,7 @@ class NoTokenizer:
     end_token_ids: frozenset[int] = frozenset()
     special_token_ids: frozenset[int] = frozenset()
     chat_template: ChatTemplate | None = None
+    response_template: object = None
 
     def __init__(self, cause: str) -> None:
         self._cause = cause

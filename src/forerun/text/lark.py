@@ -1,0 +1,126 @@
+"""What a reply may be, written in llguidance's dialect of Lark: any thinking, then JSON or tool calls."""
+
+import json
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Any
+
+from forerun.errors import ForerunError
+from forerun.text.response_format import Marker, ResponseFormat
+
+Schema = Mapping[str, Any]
+
+# One line, as json.dumps writes it. Every model knows that form, no run of whitespace can start in it,
+# and the punctuation between two values is forced.
+_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# As at OpenAI, only a strict tool is refused for a keyword that cannot be enforced.
+_BEST_EFFORT = {"lenient": True, "coerce_one_of": True}
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """An answer that fits `schema`, or calls of `functions`."""
+
+    schema: Schema | None
+    functions: Sequence[Mapping[str, Any]]
+    several: bool
+    may_think: bool
+    inside: str | None  # the kind of region that the prompt has opened
+
+
+def lark(wanted: Wanted, form: ResponseFormat, ends: Set[str]) -> str:
+    """`ends` spells the end tokens, which close a region without being text."""
+    rules, choices, lead = ["GAP: /[ \\n]{1,4}/"], [], ""
+    thinking = form.regions.get("reasoning")
+    if thinking and wanted.inside == "reasoning":
+        lead = "thought"
+    elif thinking and thinking.open and thinking.open.spelled() and wanted.may_think:
+        lead = f"(GAP? {_quoted(thinking.open.spelled())} thought)?"
+    if thinking and lead:
+        rules.append(f"thought[lazy]: /(?s:.*)/ {_quoted(_spelled(thinking.close))}")
+    if wanted.schema is not None:
+        marker = form.regions["text"].open if "text" in form.regions and wanted.inside != "text" else None
+        choices.append(f"{_quoted(marker and _spelled(marker))} answer")
+        rules.append(f"answer: {_json(wanted.schema, {})}")
+    if wanted.functions:
+        choices.append("calls")
+        rules += _calls(wanted, form, ends)
+    return "\n".join([f"start: {lead} GAP? ({' | '.join(choices)})", *rules])
+
+
+def _calls(wanted: Wanted, form: ResponseFormat, ends: Set[str]) -> list[str]:
+    region, keys = form.regions["calls"], form.syntax.keys
+    if keys is None:
+        raise ForerunError(
+            "This model does not write its tool calls as plain JSON, so they cannot be enforced; "
+            "use tool_choice='auto', and no schema beside the tools."
+        )
+    start, close = _spelled(region.open) if keys else "", _spelled(region.close) if region.close else ""
+    if start == "<tool_call>":
+        start, close = f"{start}\n", f"\n{close}"
+    last = not close or close in ends
+    close = "" if last else close
+    rules = []
+    for index, function in enumerate(wanted.functions):
+        name, schema = function["name"], function.get("parameters") or {"properties": {}}
+        head = f'{{"{keys[0]}": {json.dumps(name)}, "{keys[1]}": ' if keys else _spelled(region.open, name)
+        if schema.get("properties") == {}:
+            schema = {"additionalProperties": False, **schema}
+        arguments = _json({**schema, "type": "object"}, {} if function.get("strict") else _BEST_EFFORT)
+        rules += [f"tool{index}: {_quoted(head)} arguments{index} {_quoted('}' if keys else '')}"]
+        rules += [f"arguments{index}: {arguments}"]
+    rules.append(f"tool: {' | '.join(f'tool{index}' for index in range(len(wanted.functions)))}")
+    if form.syntax.each:
+        more = '(", " tool)*' * wanted.several
+        return [f"calls: {_quoted(start + '[')} tool {more} {_quoted(']' + close)}", *rules]
+    more = "(GAP? call)* GAP?" * (wanted.several and not last)
+    return [f"calls: call {more}", f"call: {_quoted(start)} tool {_quoted(close)}", *rules]
+
+
+def _spelled(marker: Marker | None, name: str = "") -> str:
+    if marker is None or (text := marker.spelled(name)) is None:
+        shown = "nothing" if marker is None else f"the pattern {marker.pattern.pattern!r:.80}"
+        raise ForerunError(
+            f"The model's response template marks a part with {shown}, which a grammar cannot write; "
+            "drop schema and tool_choice."
+        )
+    return text
+
+
+def _quoted(text: str | None) -> str:
+    return json.dumps(text, ensure_ascii=False) if text else ""
+
+
+def _json(schema: Schema, options: Mapping[str, bool]) -> str:
+    own = schema.get("x-guidance")
+    options = {**_STYLE, **options, **(own if isinstance(own, dict) else {})}
+    return (
+        f"%json {json.dumps({**(schema if _combines(schema) else _closed(schema)), 'x-guidance': options})}"
+    )
+
+
+def _closed(schema: Any) -> Any:
+    """An object that lists its properties gets no others unless it asks, or small models invent them."""
+    if not isinstance(schema, dict):
+        return schema
+    closed = dict(schema)
+    for key, value in schema.items():
+        if key in ("properties", "$defs", "definitions") and isinstance(value, dict):
+            closed[key] = {name: _closed(each) for name, each in value.items()}
+        elif key in ("items", "prefixItems", "anyOf", "additionalProperties"):
+            closed[key] = list(map(_closed, value)) if isinstance(value, list) else _closed(value)
+    listed, required = schema.get("properties"), schema.get("required", [])
+    if isinstance(listed, dict) and listed and isinstance(required, list) and "minProperties" not in schema:
+        closed.setdefault("additionalProperties", any(str(name) not in listed for name in required))
+    return closed
+
+
+def _combines(schema: Any) -> bool:
+    """Whether two schemas speak of one object anywhere, so that closing one would shut out the other."""
+    if isinstance(schema, list):
+        return any(map(_combines, schema))
+    return isinstance(schema, dict) and (
+        bool(schema.keys() & {"allOf", "oneOf"})
+        or bool(schema.keys() & {"properties", "required"} and schema.keys() & {"anyOf", "$ref"})
+        or any(map(_combines, schema.values()))
+    )

@@ -1,0 +1,133 @@
+"""How a model marks its thinking, its answer and its tool calls.
+
+A checkpoint says so in a `response_template`, which transformers defines. Any other gets the Hermes format.
+"""
+
+import json
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any, Self
+
+import regex  # type: ignore[import-untyped]  # unlike `re`, it tells when a match may be under way
+
+from forerun.errors import one_line
+from forerun.text.call_syntax import CallSyntax
+
+_KINDS = {
+    "content": "text",
+    "tool_calls": "calls",
+    **dict.fromkeys(("thinking", "reasoning", "reasoning_content"), "reasoning"),
+}
+_FIELD_KEYS = {
+    *("open", "open_pattern", "close", "close_pattern", "content", "content_args"),
+    *("repeats", "join", "optional", "transform", "transform_each"),
+}
+
+
+@dataclass(frozen=True)
+class Marker:
+    pattern: Any
+    literals: tuple[str, ...] = ()
+
+    @classmethod
+    def read(cls, spec: Mapping[str, Any], key: str) -> Self | None:
+        if f"{key}_pattern" in spec:
+            return cls(regex.compile(spec[f"{key}_pattern"], regex.DOTALL))
+        if key not in spec:
+            return None
+        literals = (spec[key],) if isinstance(spec[key], str) else tuple(spec[key])
+        if not literals or not all(literals):
+            raise ValueError(f"{key!r} is empty")
+        longest_first = sorted(literals, key=len, reverse=True)
+        return cls(regex.compile("|".join(map(regex.escape, longest_first))), literals)
+
+    def may_grow(self, match: Any) -> bool:
+        """Whether more text could make this match a longer one."""
+        rest = match.string[match.start() :]
+        if not self.literals:
+            return bool(rest == match[0])
+        return any(each != rest and each.startswith(rest) for each in self.literals)
+
+    def spelled(self, name: str = "") -> str | None:
+        """One way to write it, with `name` as a tool's name. None if its pattern is too free to tell."""
+        if self.literals:
+            return self.literals[0]
+        required = regex.sub(r"(\\s|\\n|(?<!\\)\.)[*?]\??", "", self.pattern.pattern).replace(r"\n", "\n")
+        around = regex.split(r"\(\?P<name>[^()]*\)", required)
+        text = name.join(regex.sub(r"\\(\W)", r"\1", part) for part in around)
+        return text if self.pattern.fullmatch(text) else None
+
+
+@dataclass(frozen=True)
+class Region:
+    """One with no `open` takes all text outside the others."""
+
+    open: Marker | None
+    close: Marker | None
+
+
+@dataclass(frozen=True)
+class ResponseFormat:
+    regions: Mapping[str, Region]  # by kind: "reasoning", "text" or "calls"
+    syntax: CallSyntax = field(default_factory=CallSyntax)
+    anchor: Marker | None = None  # where the assistant's turn starts; the Hermes format has none
+    source: str = ""  # holds the spelling of every marker
+
+    def opening(self, prompt: str) -> str:
+        """The part of the reply that the prompt has already written."""
+        if self.anchor is not None:
+            ends = [match.end() for match in self.anchor.pattern.finditer(prompt)]
+            return prompt[ends[-1] :] if ends else ""
+        openings = {"<think>": "<think>", "</think>": "<think></think>"}
+        return next((text for end, text in openings.items() if prompt.rstrip().endswith(end)), "")
+
+
+def response_format(template: Any) -> ResponseFormat:
+    """A template that cannot be followed must not keep a model from plain replies, so it only warns."""
+    if template is not None:
+        try:
+            return _anchored(template)
+        except (ValueError, TypeError, AttributeError, KeyError, regex.error) as error:
+            warnings.warn(
+                f"The checkpoint's response_template cannot be used ({one_line(error)}), "
+                "so replies are read in the Hermes format.",
+                stacklevel=2,
+            )
+    return _read(
+        {
+            "thinking": {"open": "<think>", "close": "</think>"},
+            "tool_calls": {"open": "<tool_call>", "close": "</tool_call>", "content": "json"},
+            "content": {},
+        }
+    )
+
+
+def _anchored(template: Mapping[str, Any]) -> ResponseFormat:
+    if template.get("version", 1) != 1:
+        raise ValueError(f"its version is {template['version']!r}, not 1")
+    if (anchor := Marker.read(template, "start_anchor")) is None:
+        raise ValueError("it has no start_anchor")
+    return replace(_read(template["fields"]), anchor=anchor)
+
+
+def _read(fields: Mapping[str, Any]) -> ResponseFormat:
+    regions, syntax = {}, CallSyntax()
+    for name, spec in fields.items():
+        if name not in _KINDS:
+            warnings.warn(
+                f"The response_template's field {name!r} is not split from the reply.", stacklevel=2
+            )
+            continue
+        if unknown := sorted(spec.keys() - _FIELD_KEYS):
+            raise ValueError(f"{name!r} has the unknown key {unknown[0]!r}")
+        region = regions[_KINDS[name]] = Region(Marker.read(spec, "open"), Marker.read(spec, "close"))
+        if name == "tool_calls":
+            if region.open is None:
+                raise ValueError("nothing opens 'tool_calls'")
+            syntax = CallSyntax.read(spec)
+        elif spec.get("content", "text") != "text" or spec.get("transform") is not None:
+            raise ValueError(f"{name!r} is not plain text")
+    if "text" not in regions and all(region.open for region in regions.values()):
+        regions["text"] = Region(None, None)
+    return ResponseFormat(regions, syntax, source=json.dumps(fields, ensure_ascii=False).replace("\\", ""))
