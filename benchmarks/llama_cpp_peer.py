@@ -68,12 +68,17 @@ class LlamaCpp:
         return path
 
     @contextlib.contextmanager
-    def server(self, model: Path, threads: int, flags: Sequence[object] = ()) -> Iterator[str]:
-        """The base URL of a server on loopback that remembers nothing between requests."""
+    def server(
+        self, model: Path, threads: int, flags: Sequence[object] = (), clients: int = 0
+    ) -> Iterator[str]:
+        """The base URL of a server on loopback. Unless it is for `clients`, it remembers no prompt."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
-        command = [self._programs / "llama-server", "-m", model, "-t", threads, "-c", 2048, "-np", 1]
-        command += ["--no-cache-prompt", "--cache-ram", 0, "--host", "127.0.0.1", "--port", port, *flags]
+        command = [self._programs / "llama-server", "-m", model, "-t", threads]
+        command += (
+            ["-c", 1024 * clients, "-np", clients] if clients else ["-c", 2048, "-np", 1, "--no-cache-prompt"]
+        )
+        command += ["--cache-ram", 0, "--host", "127.0.0.1", "--port", port, *flags]
         log = self._folder / f"server-{port}.log"
         with (
             log.open("w") as out,

@@ -72,8 +72,9 @@ def race(pair: Pair, cases: list[Case], arguments: argparse.Namespace) -> None:
     baseline = timings[transformers_peer.PLAIN]
     for name in (SPECULATIVE, PLAIN, ASSISTED, transformers_peer.PLAIN):
         if name in timings:
-            figures = pool(timings[name], baseline)
-            worst = min(pool([a], [b]).end_to_end_ratio for a, b in zip(timings[name], baseline, strict=True))
+            done = [(a, b) for a, b in zip(timings[name], baseline, strict=True) if a[0].tokens]
+            figures = pool([a for a, _ in done], [b for _, b in done])
+            worst = min(pool([a], [b]).end_to_end_ratio for a, b in done)
             print(
                 f"  {name:23} {figures.end_to_end_tokens_per_second:6.1f} tokens/s "
                 f"{figures.end_to_end_ratio:5.2f}x (worst {worst:.2f}), decode {figures.ratio or 0:.2f}x, "

@@ -1,7 +1,6 @@
 """transformers' own `generate` as columns of the benchmark: plain, and assisted."""
 
 import time
-from functools import partial
 from typing import Any
 
 import torch
@@ -72,4 +71,12 @@ def columns(target: str, assistant: str, max_tokens: int, num_beams: int = 1) ->
         text = tokenizer.decode(ids, skip_special_tokens=True)
         return Timing(text, len(ids), clock.first - started, ended - clock.first, ids)
 
-    return {PLAIN: generate} | ({ASSISTED: partial(generate, **help_)} if num_beams == 1 else {})
+    def assisted(case: Case) -> Timing:
+        """With no tokens where it fails, as it does on some prompts across tokenizers."""
+        try:
+            return generate(case, **help_)
+        except RuntimeError as error:
+            print(f"  assisted generation failed on line {case.line}: {error}")
+            return Timing("", 0, 0.0, 0.0)
+
+    return {PLAIN: generate} | ({ASSISTED: assisted} if num_beams == 1 else {})

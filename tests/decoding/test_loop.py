@@ -1,7 +1,8 @@
 import pytest
 from support.table import RandomTrees, TableModel, decode, finish, request
 
-from forerun.decoding.loop import MAX_RUNNING, Loop
+from forerun.decoding.loop import Loop
+from forerun.decoding.schedule import MAX_RUNNING
 from forerun.decoding.tree import Tree
 
 MODEL = TableModel(12)
@@ -20,7 +21,7 @@ class Scripted:
     def __init__(self, truth, right, length):
         self.truth, self.right, self.length = PROMPT + truth, right, length
 
-    def propose(self, tokens, depth):
+    def propose(self, tokens, depth, crowd):
         future = self.truth[len(tokens) :][: min(depth, self.length)]
         return Tree(
             tokens[-1], [token if i < self.right else (token + 1) % 12 for i, token in enumerate(future)]
@@ -86,7 +87,7 @@ def test_requests_share_passes_and_wait_their_turn():
 
 def test_a_failing_or_cancelled_request_harms_no_other():
     class Failing(Scripted):
-        def propose(self, tokens, depth):
+        def propose(self, tokens, depth, crowd):
             raise KeyError("broken")
 
     loop = Loop(MODEL)

@@ -46,6 +46,7 @@ class TableModel:
     """With `blur`, it is a drafter for the model of the same seed."""
 
     pass_bytes = pass_weights = 10**9
+    token_bytes = 1
     traits = Traits()
 
     def __init__(self, vocab_size=4, *, seed=0, blur=0.0, scale=1.0, context_length=4096):
@@ -96,7 +97,7 @@ class RandomTrees:
     def __init__(self, seed, truth, vocab_size):
         self.rng, self.truth, self.vocab_size = np.random.default_rng(seed), truth, vocab_size
 
-    def propose(self, tokens, depth):
+    def propose(self, tokens, depth, crowd):
         tree, tip = Tree(tokens[-1]), 0
         for _ in range(self.rng.integers(0, 20)):
             right = self.rng.random() < 0.3

@@ -9,14 +9,17 @@ from forerun.api.generation_config import checkpoint_defaults
 from forerun.api.inputs import inputs_for
 from forerun.api.model import Model
 from forerun.api.parts import Parts
-from forerun.api.settings import whole_number
+from forerun.api.settings import real_number, whole_number
 from forerun.api.speculation import Guessing, Speculation
 from forerun.decoding.loop import Loop
+from forerun.decoding.memory import Memory
 from forerun.decoding.runner import Runner
+from forerun.engines.cpu.host import free_memory
 from forerun.engines.cpu.machine import start_machine
 from forerun.errors import ForerunError
 
 _MAX_THREADS = 1024
+_CACHE_SHARE = 0.75  # of the memory that is free once the weights are in
 
 
 def load(
@@ -67,6 +70,7 @@ def load_parts(
     if not isinstance(trust_remote_code, bool):
         raise ForerunError(f"trust_remote_code is {trust_remote_code!r:.60}, but must be True or False.")
     threads = None if threads is None else whole_number("threads", threads, 1, _MAX_THREADS)
+    cache_gb = None if cache_gb is None else real_number("cache_gb", cache_gb, 0, 10**6, above=True)
     finder = Finder(start_machine(threads), threads, trust_remote_code, progress)
 
     # Every file is found and checked before any weight is read.
@@ -75,21 +79,29 @@ def load_parts(
     target = found.start(None)
     if target.engine.traits.guesses == "none":
         progress.say(f"{target.name} cannot take a wrong guess back, so it is decoded plainly.")
-        return [_wired(target, Guessing("nothing"), finder) for _ in drafts]
-    return [_wired(target, start(target), finder) for start in starters]
+        return [_wired(target, Guessing("nothing"), finder, cache_gb) for _ in drafts]
+    return [_wired(target, start(target), finder, cache_gb) for start in starters]
 
 
-def _wired(target: Started, guessing: Guessing, finder: Finder) -> Parts:
+def _wired(target: Started, guessing: Guessing, finder: Finder, cache_gb: float | None) -> Parts:
     speculation = Speculation(target.engine, guessing)
+    limit = _CACHE_SHARE * free_memory() if cache_gb is None else cache_gb * 1e9
+    slot_bytes = sum(engine.token_bytes for engine in (target.engine, guessing.engine) if engine is not None)
+    memory = Memory(int(limit), max(1, slot_bytes))
+    if (longest := memory.longest(target.engine.traits)) < 2:
+        raise ForerunError(
+            f"{limit / 1e9:.3g} GB hold no request's cache; raise cache_gb, or free some memory."
+        )
+    drafters = [] if speculation.prefixes is None else [speculation.prefixes]
     return Parts(
         engine=target.engine,
-        context_length=target.engine.context_length,
+        context_length=min(target.engine.context_length, longest),
         tokenizer=target.tokenizer,
         inputs=inputs_for(target),
         end_tokens=target.end_tokens,
         defaults=checkpoint_defaults(target.generation_config, target.engine.vocab_size),
         speculation=speculation,
-        runner=Runner(Loop(speculation.target), finder.handovers),
+        runner=Runner(Loop(speculation.target, None, memory, drafters), finder.handovers),
         name=target.name,
         run_by=target.run_by,
     )

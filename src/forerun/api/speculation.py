@@ -14,6 +14,7 @@ from forerun.drafting.beams import GuessedBeams
 from forerun.drafting.bridge import Bridge
 from forerun.drafting.chain import Chain, SampledChain
 from forerun.drafting.costs import TimedEngine
+from forerun.drafting.forced import Forced
 from forerun.drafting.function import DraftFunction, Function, Rationed
 from forerun.drafting.lookup import Lookup
 from forerun.drafting.planner import DraftModel, Planner
@@ -35,7 +36,7 @@ class Guessing:
 
 
 class Speculation:
-    """A model's sources of guesses. Requests share nothing of them but pass times and a cached prefix."""
+    """A model's sources of guesses. Requests share nothing of them but pass times and cached prefixes."""
 
     def __init__(self, target: Engine, guessing: Guessing) -> None:
         self.name = guessing.name
@@ -63,7 +64,7 @@ class Speculation:
             return None
         (lookup, model), sampler = self.sources(request, prediction), request.sampler
         if options.draft_tokens is None and options.rule == "coupled":
-            free: list[Source] = [lookup]
+            free: list[Source] = [lookup, Forced(sampler)]
             if self._function is not None:
                 free.insert(0, Rationed(self._function, sampler.vocab_size, self.target.costs))
             return Planner(self.target, free, model, request.source)

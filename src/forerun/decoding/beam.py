@@ -18,6 +18,7 @@ from forerun.decoding.tree import ROOT, Tree
 
 # Dropping dead rows means running the live ones again, so it waits until few of many rows are live.
 _MANY_ROWS, _LIVE_SHARE = 256, 1 / 8
+_GUESSED_WIDTHS = 8  # the planner guesses no more rows than so many times the beams
 _NO_LOGITS = np.empty(0, np.float32)
 
 
@@ -75,6 +76,13 @@ class BeamSearch:
         self._logits: dict[int, tuple[Logits, int]] = {}  # of those that a later step may read
         self._wanted: list[int] = []
         self._guesses: set[int] = set()
+        self._widest = 0 if drafter is None else _GUESSED_WIDTHS * beams.width
+
+    @property
+    def most_rows(self) -> int:
+        """Beyond the kept tokens, after the next pass."""
+        live = len(self._running[0].tokens) * len(self._running) if self._running and not self._rows else 0
+        return len(self._rows) + live + max(self._beams.width, self._widest)
 
     def plan(self, cache: Cache, prompt: Sequence[int]) -> Rows:
         self._prompt = prompt
@@ -109,8 +117,10 @@ class BeamSearch:
         return None
 
     def close(self) -> None:
-        if self._drafter is not None:
-            self._drafter.close()
+        """The search can go on with a new cache, though without guesses."""
+        drafter, self._drafter, self._rows, self._logits = self._drafter, None, {}, {}
+        if drafter is not None:
+            drafter.close()
 
     def _step(self) -> None:
         width, length = self._beams.width, len(self._running[0].tokens) + 1

@@ -113,6 +113,10 @@ class Engine(Protocol):
         """Their number, which is the multiply-adds of a row."""
 
     @property
+    def token_bytes(self) -> int:
+        """What a cache grows by with each token."""
+
+    @property
     def traits(self) -> Traits: ...
 
     def open(self, source: EncoderInput | None = None) -> Cache:

@@ -1,15 +1,17 @@
 """The one decoding loop: each step advances every running request through one pass of the target."""
 
-from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from forerun.decoding.engine import Engine, Rows
+from forerun.decoding.memory import Memory
 from forerun.decoding.prefix import PrefixCache
 from forerun.decoding.request import Request
 from forerun.decoding.running import Running
+from forerun.decoding.schedule import Schedule
+from forerun.decoding.tree import ALONE, Crowd
 
-MAX_RUNNING = 16
+_BESIDE_REPLIES = 256  # the most rows of prompts that running replies wait for
 
 
 @contextmanager
@@ -23,58 +25,97 @@ def _failing(*runs: Running) -> Iterator[None]:
 
 
 class Loop:
-    """Any thread may `add`; one thread at a time may `step`."""
+    """Any thread may `add` and read the counts; one thread at a time may `step`."""
 
-    def __init__(self, engine: Engine, prompt_rows: int | None = None) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        prompt_rows: int | None = None,
+        memory: Memory | None = None,
+        drafters: Sequence[PrefixCache] = (),
+    ) -> None:
+        """The `drafters`' caches come under the limit too."""
         self.prefixes = PrefixCache(engine)
         self._engine = engine
         self._prompt_rows = prompt_rows or engine.traits.prompt_rows
-        self._waiting: deque[Request] = deque()
-        self._running: list[Running] = []
+        self._schedule = Schedule(memory or Memory(), [self.prefixes, *drafters])
+        self._shortest_first = False
+
+    @property
+    def waiting(self) -> int:
+        return len(self._schedule.incoming) + len(self._schedule.waiting)
+
+    @property
+    def running(self) -> int:
+        return len(self._schedule.running)
+
+    @property
+    def cache_bytes(self) -> int:
+        return self._schedule.cache_bytes
 
     @property
     def busy(self) -> bool:
-        return bool(self._waiting or self._running)
+        return bool(self.waiting or self.running)
 
     def add(self, request: Request) -> None:
-        self._waiting.append(request)
+        self._schedule.incoming.append(Running(request, self.prefixes))
 
     def step(self, *, cancel: bool = False) -> None:
         """One round for each running request. With `cancel`, end them instead."""
-        self._admit()
-        batch: dict[Running, Rows] = {}
-        prompt_rows = self._prompt_rows
-        for run in self._running:
-            run.done = cancel or run.request.cancelled
-            if not run.done and (prompt_rows or not run.unread):
-                with _failing(run):
-                    batch[run] = run.plan(prompt_rows)
-                    prompt_rows -= min(run.unread, prompt_rows)
-        if batch:
+        self._retire(cancel)
+        while run := self._schedule.overflow():
+            with _failing(run):
+                run.release()
+        self._schedule.admit()
+        if batch := self._plan(self._share_reading()):
             with _failing(*batch):
                 for run, logits in zip(batch, self._engine.run(list(batch.values())), strict=True):
                     with _failing(run):
                         run.settle(logits)
-        for run in [run for run in self._running if run.done]:
-            self._retire(run)
+        self._retire(cancel)
 
-    def _admit(self) -> None:
-        while self._waiting and len(self._running) < MAX_RUNNING:
-            request = self._waiting.popleft()
-            try:
-                self._running.append(Running(request, self.prefixes))
-            except Exception as error:
-                request.listener.end(error)
+    def _share_reading(self) -> dict[Running, int]:
+        """The requests of this pass, each with the rows of its prompt that it reads.
 
-    def _retire(self, run: Running) -> None:
-        self._running.remove(run)
-        request = run.request
-        with _failing(run):
-            self.prefixes.give(run.cache, run.tokens, request.source)
-            for helper in (request.drafter, request.search):
-                if helper is not None:
-                    helper.close()
-        # A stream or a traceback that outlives the model must not keep its weights alive.
-        outcome = run.error or run.stats
-        run.error = request.drafter = request.search = None
-        request.listener.end(outcome)
+        Passes take turns between the oldest prompt and the shortest, so that neither starves the other.
+        """
+        started = [run for run in self._schedule.running if run.started]
+        for run in self._schedule.running:
+            with _failing(run):
+                if not run.started and run.start(started):
+                    started.append(run)
+        self._schedule.trim()
+        shares = {run: 0 for run in started if not run.unread}
+        readers = [run for run in self._schedule.running if run.started and run.unread]
+        left = min(self._prompt_rows, _BESIDE_REPLIES) if shares else self._prompt_rows
+        self._shortest_first = len(readers) > 1 and not self._shortest_first
+        for run in sorted(readers, key=lambda run: run.unread) if self._shortest_first else readers:
+            if left:
+                shares[run] = min(run.unread, left)
+                left -= shares[run]
+        return shares
+
+    def _plan(self, shares: dict[Running, int]) -> dict[Running, Rows]:
+        """Each sizes its tree beside the rows that the others bring now, or brought last time."""
+        batch = {}
+        replying, reading = [run for run in shares if shares[run] == run.unread], sum(shares.values())
+        for run, share in shares.items():
+            others = [other.rows for other in replying if other is not run]
+            crowd = Crowd(len(others) + 1, sum(others), reading)
+            with _failing(run):
+                batch[run] = run.plan(share, crowd if self._engine.traits.shares_passes else ALONE)
+        return batch
+
+    def _retire(self, everyone: bool) -> None:
+        if not (runs := self._schedule.withdrawn(everyone)):
+            return
+        for run in runs:
+            with _failing(run):
+                run.release()
+        self._schedule.trim()
+        for run in runs:
+            # A stream or a traceback that outlives the model must not keep its weights alive.
+            request, outcome = run.request, run.error or run.stats
+            run.error = request.drafter = request.search = request.after = None
+            request.ended = True
+            request.listener.end(outcome)

@@ -59,4 +59,6 @@ class Request:
     source: EncoderInput | None = None
     blank: Blank | None = None
     search: BeamSearch | None = None  # takes the place of the drafter and the rule
+    after: "Request | None" = None  # it waits until that one has ended
     cancelled: bool = False
+    ended: bool = False

@@ -1,57 +1,111 @@
 """One request's share of each pass: its prompt, then a tree of guesses or its beams."""
 
 import time
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Self
 
 from forerun.decoding.beam import BeamSearch
-from forerun.decoding.engine import Logits, Rows, chain_parents
-from forerun.decoding.prefix import PrefixCache
+from forerun.decoding.engine import Cache, Logits, Rows, chain_parents
+from forerun.decoding.memory import ROUND, slots
+from forerun.decoding.prefix import Entry, PrefixCache
 from forerun.decoding.request import Request, Stats
-from forerun.decoding.tree import ROOT, Tree
+from forerun.decoding.tree import ROOT, Crowd, Tree
+
+_WORTH_WAITING = 16  # shared tokens, for which a request waits a pass rather than reading them too
 
 
 class Running:
     """A request with its cache. Between steps the cache lacks only tokens that no row has run."""
 
     def __init__(self, request: Request, prefixes: PrefixCache) -> None:
-        self._started = time.perf_counter()
         self.request = request
         self.tokens = list(request.prompt)
-        self._blank = request.blank
-        self.cache = prefixes.take(self.tokens[: self._root + 1], request.source)
         prompt = request.source and request.source.tokens
-        self.stats = Stats(prompt_tokens=len(prompt or self.tokens), cached_tokens=self.cache.length)
+        self.stats = Stats(prompt_tokens=len(prompt or self.tokens))
         self.done = False
         self.error: BaseException | None = None
+        self.rows = 1  # of its last tree
+        self._prefixes = prefixes
+        self._cache: Cache | None = None
+        self._began: float | None = None
+        self._blank = request.blank
         self._tree: Tree | None = None
         self._search: BeamSearch | None = None
         self._lead = 0
         self._passes = 0
 
     @property
+    def started(self) -> bool:
+        return self._cache is not None
+
+    @property
     def unread(self) -> int:
         """The tokens before the root that the cache lacks."""
-        return 0 if self._search else self._root - self.cache.length
+        return 0 if self._search else self._root - self._kept
+
+    @property
+    def slots(self) -> int:
+        """The most that its cache can hold after the next pass."""
+        beams = 0 if self.request.search is None else self.request.search.most_rows
+        length = max(len(self.tokens), self._kept) + max(ROUND, beams)
+        return slots(length, self.request.source, self._prefixes.engine.traits)
+
+    @property
+    def _kept(self) -> int:
+        return 0 if self._cache is None else self._cache.length
 
     @property
     def _root(self) -> int:
         """The place of the token whose logits are needed next."""
         return (len(self.tokens) if self._blank is None else self._blank.place) - 1
 
-    def plan(self, prompt_rows: int) -> Rows:
-        """This step's rows: a lead of unread prompt and, if that reaches the root, a tree."""
+    def start(self, others: Sequence[Self]) -> bool:
+        """Take the best cache at hand, unless another request is about to read more of the same tokens."""
+        source, wanted = self.request.source, self.tokens[: self._root + 1]
+        for other in others:
+            ahead = other.tokens[: other._kept + _WORTH_WAITING]
+            if (
+                other.unread >= _WORTH_WAITING
+                and other.request.source == source
+                and ahead == wanted[: len(ahead)]
+            ):
+                return False
+        began = time.perf_counter()
+        live = [
+            Entry.of(run._cache, run.tokens, run.request.source) for run in others if run._cache is not None
+        ]
+        self._cache = self._prefixes.take(wanted, source, live)
+        if self._began is None:
+            self._began, self.stats = began, replace(self.stats, cached_tokens=self._cache.length)
+        return True
+
+    def release(self) -> None:
+        """Hand over the caches, the drafter's too. If it is not done, it can start again."""
+        cache, self._cache, self._search = self._cache, None, None
+        if cache is not None:
+            self._prefixes.give(cache, self.tokens, self.request.source)
+        for helper in (self.request.drafter, self.request.search):
+            if helper is not None:
+                helper.close()
+
+    def plan(self, lead: int, crowd: Crowd) -> Rows:
+        """This step's rows: a `lead` of unread prompt and, if that reaches the root, a tree."""
+        assert self._cache is not None
         if self.request.search is not None and self._blank is None and not self.unread:
             self._search = self.request.search
-            return self._search.plan(self.cache, self.tokens)
-        self._lead = min(self.unread, prompt_rows)
-        tokens = self.tokens[self.cache.length : self.cache.length + self._lead]
-        parents = chain_parents(self._lead)
-        reaches = self._lead == self.unread and (self.request.search is None or self._blank is not None)
-        self._tree = self._guess() if reaches else None
+            rows = self._search.plan(self._cache, self.tokens)
+            self.rows = len(rows.tokens)
+            return rows
+        self._lead = lead
+        tokens, parents = self.tokens[self._kept : self._kept + lead], chain_parents(lead)
+        reaches = lead == self.unread and (self.request.search is None or self._blank is not None)
+        self._tree = self._guess(crowd) if reaches else None
         if self._tree is None:
-            return Rows(self.cache, tokens, parents, 0)
-        parents += [self._lead + parent for parent in self._tree.parents]
-        return Rows(self.cache, tokens + self._tree.tokens, parents, len(self._tree))
+            return Rows(self._cache, tokens, parents, 0)
+        self.rows = len(self._tree)
+        parents += [lead + parent for parent in self._tree.parents]
+        return Rows(self._cache, tokens + self._tree.tokens, parents, len(self._tree))
 
     def settle(self, logits: Logits) -> None:
         """Hand out the tokens that the pass has proved, and keep their rows."""
@@ -66,14 +120,15 @@ class Running:
             path, self._blank = [ROOT], None
         else:
             path = self._verify(self._tree, logits)
-        self.cache.keep([*range(self._lead), *(self._lead + node for node in path)])
+        assert self._cache is not None
+        self._cache.keep([*range(self._lead), *(self._lead + node for node in path)])
 
-    def _guess(self) -> Tree:
+    def _guess(self, crowd: Crowd) -> Tree:
         depth = self.request.max_tokens - self.stats.new_tokens - 1
         # The first token never waits for a drafter to read the prompt.
         if self.request.drafter is None or self.stats.new_tokens == 0 or depth == 0:
             return Tree(self.tokens[self._root])
-        return self.request.drafter.propose(self.tokens, depth)
+        return self.request.drafter.propose(self.tokens, depth, crowd)
 
     def _verify(self, tree: Tree, logits: Logits) -> list[int]:
         request = self.request
@@ -103,7 +158,8 @@ class Running:
             self.stats, self.done = replace(self.stats, new_tokens=len(best.tokens)), True
 
     def _count(self, new_tokens: int, drafted: int, accepted: int) -> None:
-        stats, elapsed = self.stats, time.perf_counter() - self._started
+        assert self._began is not None
+        stats, elapsed = self.stats, time.perf_counter() - self._began
         prompt_seconds = stats.prompt_seconds if self._passes else elapsed
         self.stats = replace(
             stats,

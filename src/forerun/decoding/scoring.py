@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from forerun.decoding.engine import PROMPT_ROWS, Logits
 from forerun.decoding.sampling import Sampler, require_sound
-from forerun.decoding.tree import Tree
+from forerun.decoding.tree import Crowd, Tree
 
 
 @dataclass(frozen=True)
@@ -14,8 +14,9 @@ class Script:
 
     tokens: Sequence[int]
 
-    def propose(self, tokens: Sequence[int], depth: int) -> Tree:
-        return Tree(tokens[-1], self.tokens[len(tokens) : len(tokens) + min(depth, PROMPT_ROWS - 1)])
+    def propose(self, tokens: Sequence[int], depth: int, crowd: Crowd) -> Tree:
+        share = max(1, PROMPT_ROWS // crowd.requests - 1)
+        return Tree(tokens[-1], self.tokens[len(tokens) : len(tokens) + min(depth, share)])
 
     def follow(self, prefix: Sequence[int], chain: Tree, logits: Logits, sampler: Sampler) -> Iterator[int]:
         for node, token in enumerate(self.tokens[len(prefix) : len(prefix) + len(chain)]):

@@ -2,7 +2,7 @@
 
 from collections.abc import Container, Iterable, Sequence
 from functools import reduce
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -65,10 +65,22 @@ class Tree:
         return tree
 
 
+class Crowd(NamedTuple):
+    """What shares a request's pass."""
+
+    requests: int = 1  # those that make tokens, itself included
+    rows: int = 0  # in the others' trees
+    reading: int = 0  # rows of prompts
+
+
+ALONE = Crowd()
+
+
 class Drafter(Protocol):
     """Guesses for one request. Under the coupled rule it can change only the speed."""
 
-    def propose(self, tokens: Sequence[int], depth: int) -> Tree:
+    def propose(self, tokens: Sequence[int], depth: int, crowd: Crowd) -> Tree:
         """A tree at most `depth` guesses deep. `tokens` extends those of the previous call."""
 
-    def close(self) -> None: ...
+    def close(self) -> None:
+        """Give up its caches. `propose` may follow, if the request was only made to wait."""

@@ -78,9 +78,9 @@ class TimedEngine:
         self.context_length = engine.context_length
         self.pass_bytes = engine.pass_bytes
         self.pass_weights = engine.pass_weights
+        self.token_bytes = engine.token_bytes
         self.traits = engine.traits
         self.costs = PassCosts()
-        self.company = 1  # the caches in the last pass
         self.busy_seconds = 0.0
         self.reading: float | None = None  # seconds for a row of a prompt, or of an encoder's input
         self._engine = engine
@@ -104,6 +104,5 @@ class TimedEngine:
             self.costs.record(sum(len(rows.tokens) for rows in batch), seconds)
         if (read := encoded + sum(len(rows.tokens) - rows.wanted for rows in batch)) >= _READING_ROWS:
             self.reading = (seconds / read + (self.reading or seconds / read)) / 2
-        self.company = len(batch)
         self.busy_seconds += seconds
         return logits

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.decoding.engine import PROMPT_ROWS, EncoderInput
-from forerun.decoding.tree import ROOT, Tree
+from forerun.decoding.tree import ALONE, ROOT, Crowd, Tree
 from forerun.drafting.calibration import Calibration
 from forerun.drafting.candidates import Candidates
 from forerun.drafting.costs import RETRY_SHARE, TimedEngine
@@ -55,8 +55,9 @@ class Planner:
         source: EncoderInput | None = None,
     ) -> None:
         self._target = target
-        speech = 0.0 if source is None else source.seconds
-        self._expected_reply = math.ceil(speech * _TOKENS_OF_SPEECH) or _EXPECTED_REPLY
+        # A translation, a summary or a transcript is hardly longer than what it is made from.
+        bound = math.inf if source is None else len(source.tokens) + source.seconds * _TOKENS_OF_SPEECH
+        self._expected_reply = math.ceil(min(bound, _EXPECTED_REPLY))
         self._free = free
         self._model = model
         self._calibration = Calibration()
@@ -66,15 +67,16 @@ class Planner:
         self._tokens, self._passes = 2.0, 1.0
         self._idle_seconds = 0.0
 
-    def propose(self, tokens: Sequence[int], depth: int) -> Tree:
+    def propose(self, tokens: Sequence[int], depth: int, crowd: Crowd = ALONE) -> Tree:
         if self._last is not None:
             length, last = self._last
             last.learn(tokens[length:])
-        # Requests that share a pass are taken to bring as many rows each.
-        company = self._target.company
-        seconds = self._target.costs.seconds()[company - 1 :: company][: _MAX_GUESSES + 1] / company
-        rate = max(1.0, self._tokens / self._passes) / seconds[0]
-        prices = rate * seconds
+        # Every request in the pass waits for this one's rows and drafting, so all their tokens are the price.
+        costs = self._target.costs.seconds()
+        plain = costs[crowd.requests - 1] / crowd.requests
+        rate = max(1.0, self._tokens / self._passes) / plain
+        seconds = _beside(costs, crowd.rows + crowd.reading)
+        prices = rate * (plain + seconds - seconds[0])
 
         candidates = Candidates(tokens, min(depth, len(seconds) - 1), self._free, self._calibration)
         self._last = len(tokens), candidates
@@ -86,8 +88,9 @@ class Planner:
         ranked = self._ranked(candidates)
         rows, value = _best_size([candidates.worths[node] for node in ranked], prices)
         self._tokens = 0.9 * self._tokens + value + prices[rows - 1]
-        self._passes = 0.9 * self._passes + (seconds[rows - 1] + drafting) / seconds[0]
-        self._idle_seconds = 0.0 if drafting else self._idle_seconds + seconds[rows - 1]
+        share = _beside(costs, crowd.rows)[rows - 1] / crowd.requests
+        self._passes = 0.9 * self._passes + (share + drafting) / plain
+        self._idle_seconds = 0.0 if drafting else self._idle_seconds + share
         return candidates.tree.pruned(ranked[:rows])
 
     def close(self) -> None:
@@ -148,6 +151,11 @@ class Planner:
         cut = sorted(imagined, reverse=True)[rows - 1]
         nodes = [node for node in nodes if node == ROOT or worths[node] * hit_rates[0] >= 0.8 * cut]
         return nodes, value - _best_size(known, prices)[1]
+
+
+def _beside(costs: NDArray[np.float64], others: int) -> NDArray[np.float64]:
+    """The pass's seconds for each size of a tree, beside so many other rows."""
+    return costs[min(others, len(costs) - _MAX_GUESSES - 1) :][: _MAX_GUESSES + 1]
 
 
 def _best_size(worths: Sequence[float], prices: NDArray[np.float64]) -> tuple[int, float]:

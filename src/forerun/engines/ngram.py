@@ -33,7 +33,7 @@ class NgramEngine:
 
     traits = Traits(prompt_rows=_ANY_LENGTH)
     context_length = _ANY_LENGTH
-    pass_bytes = pass_weights = 0
+    pass_bytes = pass_weights = token_bytes = 0
 
     def __init__(self, tokens: NDArray[np.int64], vocab_size: int, *, bigrams: bool) -> None:
         self.vocab_size = vocab_size

@@ -46,6 +46,8 @@ class CpuEngine:
         self.machine = machine
         self.pass_bytes = sum(packed_bytes(weight, bits) for weight in graph.matrices)
         self.pass_weights = sum(math.prod(weight.shape) for weight in graph.matrices)
+        # Keys and values in 16 bits, each head padded to a multiple of 32.
+        self.token_bytes = 4 * graph.layers * graph.kv_heads * math.ceil(graph.head_size / 32) * 32
         self.prompt_multiply_adds = graph.prompt_multiply_adds
         needed, free = resident_bytes(graph, bits), free_memory()
         too_large = (

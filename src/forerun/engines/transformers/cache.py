@@ -34,6 +34,12 @@ class TorchCache:
         if rolls_back:
             self._state.activate_past_recording()
 
+    @property
+    def attention_bytes(self) -> int:
+        """Its own keys and values. A recurrent state does not grow, and is left out."""
+        held = [getattr(layer, name, None) for layer in self._layers() for name in ("keys", "values")]
+        return sum(states.nbytes for states in held if states is not None)
+
     @torch.inference_mode()
     def run(self, tokens: Sequence[int], parents: Sequence[int], wanted: int) -> torch.Tensor:
         """The logits of the last `wanted` rows."""

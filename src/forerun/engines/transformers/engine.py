@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from forerun.decoding.engine import Cache, EncoderInput, Logits, Rows, Top, Traits
+from forerun.decoding.engine import Cache, EncoderInput, Logits, Rows, Top, Traits, chain_parents
 from forerun.engines.transformers.cache import TorchCache
 from forerun.engines.transformers.network import Network
 from forerun.engines.transformers.probe import probe
@@ -45,6 +45,9 @@ class TransformersEngine:
             encoder=network.encoder,
             encoder_length=network.encoder_length or context_length,
         )
+        sample = TorchCache(network, network.encoder and EncoderInput((0,)), rolls_back=False)
+        sample.run([0], chain_parents(1), 1)
+        self.token_bytes = sample.attention_bytes
 
     def open(self, source: EncoderInput | None = None) -> Cache:
         return TorchCache(self._network, source, rolls_back=self.traits.guesses != "none")

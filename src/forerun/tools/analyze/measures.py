@@ -15,7 +15,7 @@ from forerun.decoding import rules
 from forerun.decoding.engine import Logits, Rows, chain_parents
 from forerun.decoding.request import Request
 from forerun.decoding.sampling import Sampler
-from forerun.decoding.tree import ROOT, Tree
+from forerun.decoding.tree import ALONE, ROOT, Crowd, Tree
 from forerun.drafting.small_model import SmallModel
 from forerun.drafting.source import Source
 from forerun.tools.bench.prompts import Case
@@ -43,7 +43,7 @@ class _Observer:
         self._proposed = 0.0
         self.target_seconds: list[float] = []
 
-    def propose(self, tokens: Sequence[int], depth: int) -> Tree:
+    def propose(self, tokens: Sequence[int], depth: int, crowd: Crowd = ALONE) -> Tree:
         for source, record in zip(self._sources, self._records, strict=True):
             started = time.perf_counter()
             source.begin(tokens, Tree(tokens[-1]))

@@ -1,0 +1,76 @@
+"""`forerun serve`"""
+
+import signal
+import socket
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+
+from forerun.cli import terminal
+from forerun.cli.flags import ModelFlags, SamplingFlags
+from forerun.errors import ForerunError, one_line
+
+_DRAIN_SECONDS = 600
+
+
+def serve(
+    loading: ModelFlags,
+    sampling: SamplingFlags,
+    name: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.")] = None,
+    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    api_key: Annotated[
+        str | None, typer.Option(envvar="FORERUN_API_KEY", help="What clients must send.")
+    ] = None,
+    cors_origin: Annotated[
+        list[str] | None, typer.Option(help="Let the pages of this origin call. May be repeated.")
+    ] = None,
+    max_queue: Annotated[int, typer.Option(min=1, help="The most sequences that run or wait.")] = 2048,
+    speculate: Annotated[bool, typer.Option(help="Without it, decode plainly.")] = True,
+) -> None:
+    """Serve OpenAI clients, with a playground at /. The sampling flags are defaults for the requests."""
+    try:
+        import uvicorn
+
+        from forerun.server.app import Access, create_app
+    except ImportError as error:
+        raise ForerunError(
+            f"The server is not installed ({one_line(error)}); "
+            'run `pip install ".[server]"` in the Forerun folder.'
+        ) from error
+    if api_key is not None and not api_key.strip():
+        raise ForerunError("--api-key is empty; give a key, or leave the flag out.")
+    defaults, name = sampling.settings(speculate=speculate), name or loading.model
+
+    # Before the model loads, so that a taken port is told at once.
+    with _listen(host, port) as listener:
+        parts = replace(loading, model=name).load(speculate=speculate)
+        if parts.engine.traits.encoder == "audio":
+            raise ForerunError("The server takes only text; use `forerun generate --audio` for Whisper.")
+        parts.settle(defaults)
+        access = Access(api_key and api_key.strip(), cors_origin or (), max_queue)
+        app = create_app(replace(parts, name=name), defaults, access)
+        url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
+        # uvicorn drains, and then raises the signal again.
+        server = uvicorn.Server(
+            uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS, ws="none")
+        )
+        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+        terminal.note(parts.summary)
+        terminal.note(f"Base URL {url}/v1, playground {url}/", "bold")
+        server.run([listener])
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        listener = socket.create_server(
+            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
+        )
+    except (OSError, TypeError) as error:
+        raise ForerunError(
+            f"Cannot listen on {host} at port {port} ({one_line(error)}); use another --host or --port."
+        ) from error
+    # Connections inherit this. Without it, a token's chunk may wait for the last one's acknowledgement.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

@@ -1,0 +1,141 @@
+"""/v1/completions"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from forerun.api.parts import Parts
+from forerun.api.reply import Piece, Reply, TokenLogprob
+from forerun.api.settings import whole_number
+from forerun.errors import ForerunError
+from forerun.protocol.bodies import Body, Json, optional
+from forerun.protocol.call import Job
+from forerun.protocol.logprobs import Logprobs
+from forerun.protocol.settings import choice_count, require_room
+
+MAX_CHOICES = 512
+_MAX_TOKENS = 16  # OpenAI's default
+
+
+@dataclass
+class _Prompt:
+    """Its choices have a job each, unless max_tokens is 0. An echo with log-probabilities takes one more."""
+
+    text: str
+    ids: list[int]
+    choices: range
+    score: int | None = None
+    jobs: list[int] = field(default_factory=list)
+
+
+class Completions:
+    prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, parts: Parts, body: Body, settings: Json, drafts: bool) -> None:
+        prompts, n = _prompts(body.get("prompt")), choice_count(body)
+        if len(prompts) * n > MAX_CHOICES:
+            raise ForerunError(f"The prompts times n are more than {MAX_CHOICES}; send several requests.")
+        if body.get("suffix") or body.get("best_of") not in (None, 1, n):
+            raise ForerunError("Forerun supports neither suffix nor best_of; leave them out.")
+        self._echo, self._drafts = bool(optional(body, "echo", bool)), drafts
+        self._logprobs, wanted = None, {}
+        if (top := body.get("logprobs")) is not None and top is not False:
+            self._logprobs = Logprobs(parts.tokenizer)
+            wanted = {"logprobs": True, "top_logprobs": whole_number("logprobs", top, 0, 100)}
+        settings = {"max_tokens": _MAX_TOKENS, **settings, **wanted, "raw": True}
+        only_echo = self._echo and settings["max_tokens"] == 0
+
+        self.jobs: list[Job] = []
+        self._prompts: list[_Prompt] = []
+        self._of_job: list[_Prompt] = []
+        self._offsets: dict[int, int] = {}
+        for index, given in enumerate(prompts):
+            require_room(len(given), parts.context_length)
+            read = parts.inputs(given, parts.settle({"raw": True}))
+            if read.source is not None and self._echo:
+                raise ForerunError("An encoder's input has no echo; leave echo out.")
+            ids = read.prompt if read.source is None else list(read.source.tokens)
+            text = given if isinstance(given, str) else parts.tokenizer.decode(ids, skip_special_tokens=False)
+            prompt = _Prompt(text, ids, range(index * n, index * n + n))
+            self._prompts.append(prompt)
+            if self._echo and wanted and len(ids) > 1:
+                prompt.score = self._add(
+                    prompt, parts.prepare_score(ids[:1], ids[1:], wanted | {"raw": True})
+                )
+            for choice in () if only_echo else range(n):
+                prompt.jobs.append(self._add(prompt, parts.prepare(ids, settings, choice)))
+
+    def choices(self, replies: Sequence[Reply]) -> list[Json]:
+        found = []
+        for prompt in self._prompts:
+            text, tokens = self._echoed(prompt, None if prompt.score is None else replies[prompt.score])
+            for i, index in enumerate(prompt.choices):
+                self._offsets[index] = 0 if self._echo else len(prompt.text)
+                if prompt.jobs:
+                    reply = replies[prompt.jobs[i]]
+                    whole = [*tokens, *(reply.logprobs or ())]
+                    found.append(self._choice(index, text + reply.text, whole, reply.finish_reason))
+                else:
+                    found.append(self._choice(index, text, tokens, "length"))
+        return found
+
+    def opening(self) -> Iterator[Json]:
+        for prompt in self._prompts:
+            self._offsets |= dict.fromkeys(prompt.choices, 0 if self._echo else len(prompt.text))
+            if self._echo and prompt.score is None:
+                yield from self._echoes(prompt, None)
+
+    def deltas(self, job: int, event: Piece | Reply) -> Iterator[Json]:
+        prompt = self._of_job[job]
+        if job == prompt.score:
+            yield from self._echoes(prompt, event) if isinstance(event, Reply) else ()
+            return
+        index = prompt.choices[job - prompt.jobs[0]]
+        if isinstance(event, Reply):
+            yield self._choice(index, "", (), event.finish_reason)
+        elif event.text or event.logprobs or self._drafts:
+            guessed = {"guessed": event.guessed} if self._drafts else {}
+            yield self._choice(index, event.text, event.logprobs or (), None) | guessed
+
+    def tokens(self, replies: Sequence[Reply]) -> tuple[int, int, int]:
+        firsts = [replies[each.jobs[0]] for each in self._prompts if each.jobs and each.score is None]
+        return (
+            sum(len(prompt.ids) for prompt in self._prompts),
+            sum(reply.stats.cached_tokens for reply in firsts),
+            sum(replies[job].stats.new_tokens for prompt in self._prompts for job in prompt.jobs),
+        )
+
+    def _add(self, prompt: _Prompt, job: Job) -> int:
+        # Scoring leaves the prompt cached, and its echo must lead the stream.
+        job[0].after = None if prompt.score is None else self.jobs[prompt.score][0]
+        self.jobs.append(job)
+        self._of_job.append(prompt)
+        return len(self.jobs) - 1
+
+    def _echoed(self, prompt: _Prompt, score: Reply | None) -> tuple[str, list[TokenLogprob | int]]:
+        records = [] if score is None else score.logprobs or []
+        return (prompt.text, [prompt.ids[0], *records]) if self._echo else ("", [])
+
+    def _echoes(self, prompt: _Prompt, score: Reply | None) -> Iterator[Json]:
+        for index in prompt.choices:
+            yield self._choice(index, *self._echoed(prompt, score), None if prompt.jobs else "length")
+
+    def _choice(
+        self, index: int, text: str, tokens: Sequence[TokenLogprob | int], reason: str | None
+    ) -> Json:
+        logprobs = None
+        if self._logprobs is not None:
+            logprobs, self._offsets[index] = self._logprobs.of_text(tokens, self._offsets[index])
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
+
+
+def _prompts(value: object) -> list[str | list[int]]:
+    match value:
+        case str() | [int(), *_]:
+            value = [value]
+    if isinstance(value, list) and value and all(map(_is_prompt, value)):
+        return value
+    raise ForerunError("prompt must be a string, an array of token ids, or an array of either.")
+
+
+def _is_prompt(value: object) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and all(type(each) is int for each in value))

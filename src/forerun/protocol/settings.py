@@ -1,0 +1,95 @@
+"""From the fields of OpenAI's requests to the library's settings, which check the values."""
+
+from forerun.api.settings import whole_number
+from forerun.errors import ContextError, ForerunError
+from forerun.protocol.bodies import Body, Json, optional, required, text_of
+
+MAX_N = 128
+MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
+# Real text has about four. This spares the tokenizer what could never fit.
+CHARACTERS_PER_TOKEN = 32
+
+_OPENAI = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "max_tokens")
+_OURS = ("top_k", "min_p", "repetition_penalty", "speculate")
+_CHAT = ("logprobs", "top_logprobs", "chat_template_kwargs")
+
+
+def choice_count(body: Body) -> int:
+    return 1 if body.get("n") is None else whole_number("n", body["n"], 1, MAX_N)
+
+
+def require_room(characters: int, context_length: int) -> None:
+    if characters > CHARACTERS_PER_TOKEN * context_length:
+        raise ContextError(
+            f"The prompt's {characters} characters exceed a context of {context_length} tokens; shorten it."
+        )
+
+
+def common_settings(body: Body, context_length: int) -> Json:
+    """Only those that the body sets."""
+    settings = {name: body.get(name) for name in (*_OPENAI, *_OURS)}
+    if body.get("max_completion_tokens") is not None:
+        settings["max_tokens"] = body["max_completion_tokens"]
+    if settings["top_p"] == 0:
+        settings["top_p"] = 1e-9  # only the best token
+    if settings["top_k"] == -1:
+        settings["top_k"] = 0  # as the clients of other local servers say "all"
+    settings["stop"] = _stop(body.get("stop"))
+    if bias := optional(body, "logit_bias", dict):
+        settings["logit_bias"] = {
+            int(token) if token.isdecimal() and len(token) < 20 else token: value
+            for token, value in bias.items()
+        }
+    if prediction := optional(body, "prediction", dict):
+        settings["prediction"] = text_of(prediction.get("content"))[: CHARACTERS_PER_TOKEN * context_length]
+    settings["schema"] = _schema(optional(body, "response_format", dict) or {"type": "text"})
+    return _given(settings)
+
+
+def chat_settings(body: Body) -> Json:
+    if body.get("functions"):
+        raise ForerunError("functions is the older form of tools; send tools.")
+    settings = {name: body.get(name) for name in _CHAT}
+    if (effort := optional(body, "reasoning_effort", str)) is not None:
+        settings["thinking"] = effort != "none"
+    tools, choice = optional(body, "tools", list), body.get("tool_choice")
+    match choice:
+        case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(allowed)}}:
+            names = {_tool_name(tool) for tool in allowed}
+            tools, choice = [tool for tool in tools or () if _tool_name(tool) in names], mode
+    if tools or choice not in (None, "auto", "none"):
+        parallel = body.get("parallel_tool_calls")
+        settings |= {"tools": tools or None, "tool_choice": choice, "parallel_tool_calls": parallel}
+    return _given(settings)
+
+
+def _given(settings: Json) -> Json:
+    return {name: value for name, value in settings.items() if value is not None}
+
+
+def _tool_name(tool: object) -> str | None:
+    match tool:
+        case {"function": {"name": str(name)}}:
+            return name
+    return None
+
+
+def _stop(value: object) -> object:
+    strings = [value] if isinstance(value, str) else value
+    if not isinstance(strings, list):
+        return value
+    if len(strings) > MAX_STOPS or any(len(text_of(each)) > MAX_STOP_LENGTH for each in strings):
+        raise ForerunError(f"stop takes up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters.")
+    return [each for each in strings if each != ""]
+
+
+def _schema(response_format: Body) -> Json | None:
+    match response_format.get("type"):
+        case "text":
+            return None
+        case "json_object":
+            return {"type": "object"}
+        case "json_schema":
+            schema = optional(required(response_format, "json_schema", dict), "schema", dict)
+            return {"type": "object"} if schema is None else schema
+    raise ForerunError("The type of response_format must be 'text', 'json_object' or 'json_schema'.")

@@ -1,0 +1,117 @@
+"""The routes."""
+
+import asyncio
+import secrets
+import time
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from fastapi import APIRouter, Depends, FastAPI, Request
+from fastapi.middleware.cors import CORSMiddleware
+from fastapi.responses import FileResponse, Response
+from fastapi.staticfiles import StaticFiles
+from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.types import Receive, Scope, Send
+
+from forerun.api.parts import Parts
+from forerun.protocol.bodies import Json
+from forerun.protocol.errors import HttpError, error_response
+from forerun.server.exchange import Exchanges, json_response
+from forerun.server.metrics import Metrics
+
+_PLAYGROUND = Path(__file__).parent / "playground"
+_POLICY = {"Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"}
+
+
+@dataclass(frozen=True)
+class Access:
+    api_key: str | None
+    cors_origins: Sequence[str]
+    max_queue: int
+
+
+@dataclass
+class _Answer(Response):
+    """It reads the request itself, since it must go on listening for a disconnect."""
+
+    exchanges: Exchanges
+    route: str
+    background = None
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self.exchanges.answer(self.route, scope, receive, send)
+
+
+def create_app(parts: Parts, defaults: Mapping[str, object], access: Access) -> FastAPI:
+    metrics = Metrics(parts.runner.loop)
+
+    @asynccontextmanager
+    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
+        yield
+        await asyncio.to_thread(parts.runner.close)
+
+    app = FastAPI(openapi_url=None, lifespan=lifespan)
+    app.include_router(_openai(parts, Exchanges(parts, defaults, access.max_queue, metrics), access.api_key))
+    app.mount("/playground", StaticFiles(directory=_PLAYGROUND))
+    if access.cors_origins:
+        app.add_middleware(
+            CORSMiddleware, allow_origins=access.cors_origins, allow_methods=["*"], allow_headers=["*"]
+        )
+
+    @app.get("/")
+    async def playground() -> Response:
+        return FileResponse(_PLAYGROUND / "index.html", headers=_POLICY)
+
+    @app.get("/health")
+    async def health() -> Json:
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def report() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    @app.exception_handler(HttpError)
+    @app.exception_handler(HTTPException)
+    async def refuse(request: Request, error: Exception) -> Response:
+        if isinstance(error, HTTPException):
+            asked = f"{request.method} {request.scope['path']!r:.80}"
+            way_out = "POST to /v1/chat/completions or /v1/completions"
+            error = HttpError(error.status_code, f"{error.detail}: {asked}; {way_out}.")
+        return json_response(*error_response(error))
+
+    return app
+
+
+def _openai(parts: Parts, exchanges: Exchanges, api_key: str | None) -> APIRouter:
+    async def authorize(request: Request) -> None:
+        scheme, _, key = request.headers.get("authorization", "").partition(" ")
+        given = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+        if api_key is not None and not secrets.compare_digest(given, api_key.encode()):
+            raise HttpError(
+                401, "The API key is missing or wrong; send it as a bearer token.", "invalid_api_key"
+            )
+
+    router = APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
+    card = {"id": parts.name, "object": "model", "created": int(time.time()), "owned_by": "forerun"}
+    model = card | {"max_model_len": parts.context_length}
+
+    @router.post("/chat/completions")
+    async def chat() -> Response:
+        return _Answer(exchanges, "/v1/chat/completions")
+
+    @router.post("/completions")
+    async def completions() -> Response:
+        return _Answer(exchanges, "/v1/completions")
+
+    @router.get("/models")
+    async def models() -> Json:
+        return {"object": "list", "data": [model]}
+
+    @router.get("/models/{name:path}")
+    async def any_model(name: str) -> Json:
+        return model
+
+    return router

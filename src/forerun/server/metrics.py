@@ -1,0 +1,55 @@
+"""What /metrics reports."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from forerun.decoding.loop import Loop
+from forerun.decoding.request import Stats
+
+_SECONDS = tuple(digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 5))
+_COUNTED = {
+    "prompt_tokens": "Tokens of prompts.",
+    "cached_tokens": "Tokens of prompts that were found in the cache.",
+    "new_tokens": "Tokens of replies.",
+    "drafted": "Guesses that the target has checked.",
+    "accepted": "Guesses that were right.",
+    "target_passes": "Passes of the target after a reply's first token, counted for each reply in them.",
+}
+
+
+class Metrics:
+    def __init__(self, loop: Loop) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.requests = Counter(
+            "forerun_requests", "By their status; 499 if the client left.", ["status"], registry=registry
+        )
+        self._counters = {
+            name: Counter(f"forerun_{name}", text, registry=registry) for name, text in _COUNTED.items()
+        }
+        self._drafted = self._accepted = 0
+        gauges = {
+            "waiting": ("Sequences in the queue.", lambda: loop.waiting),
+            "running": ("Sequences that share the passes.", lambda: loop.running),
+            "cache_bytes": ("Memory that the caches may be holding.", lambda: loop.cache_bytes),
+            "acceptance": ("Accepted over drafted, so far.", lambda: self._accepted / max(1, self._drafted)),
+        }
+        for name, (text, read) in gauges.items():
+            Gauge(f"forerun_{name}", text, registry=registry).set_function(read)
+        self.request_seconds, self._first_token_seconds, self._token_seconds = (
+            Histogram(f"forerun_{name}_seconds", text, buckets=_SECONDS, registry=registry)
+            for name, text in (
+                ("request", "From a request's arrival to its last token."),
+                ("first_token", "From a request's arrival to a reply's first token."),
+                ("token", "A reply's mean time for each later token."),
+            )
+        )
+
+    def count(self, stats: Stats, seconds: float) -> None:
+        """A reply that has ended, so long after its request came."""
+        for name, counter in self._counters.items():
+            counter.inc(getattr(stats, name))
+        self._drafted += stats.drafted
+        self._accepted += stats.accepted
+        self._first_token_seconds.observe(seconds - stats.decode_seconds)
+        if stats.new_tokens > 1:
+            self._token_seconds.observe(stats.decode_seconds / (stats.new_tokens - 1))

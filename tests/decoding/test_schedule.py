@@ -1,0 +1,132 @@
+"""Many requests in one loop: shared prefixes, turns at reading, and the limit on the caches."""
+
+import numpy as np
+import pytest
+from support import tiny
+from support.table import RandomTrees, TableModel, decode, finish, request
+
+import forerun
+from forerun.decoding.loop import Loop
+from forerun.decoding.memory import Memory
+from forerun.decoding.schedule import MAX_RUNNING
+from forerun.errors import ContextError
+
+MODEL = TableModel(12)
+
+
+def text(seed, length):
+    return np.random.default_rng(seed).integers(12, size=length).tolist()
+
+
+class Metered(TableModel):
+    """Notes the most slots that its open caches have ever held."""
+
+    def __init__(self):
+        super().__init__(12)
+        self.caches, self.peak = [], 0
+
+    def run(self, batch):
+        found = super().run(batch)
+        self.caches += [rows.cache for rows in batch if not any(rows.cache is each for each in self.caches)]
+        self.peak = max(self.peak, sum(len(each.kept) + len(each.pending) for each in self.caches))
+        return found
+
+
+def test_a_prefix_is_read_once_by_requests_that_come_together():
+    model, shared = TableModel(12), text(0, 300)
+    prompts = [[*shared, i, i] for i in range(8)]
+    runs = finish(Loop(model), *(request(model, prompt, 1) for prompt in prompts))
+    assert sum(model.passes) < 300 + 8 * 20
+    assert min(run.outcome.cached_tokens for run in runs[1:]) > 280
+    assert [run.logits for run in runs] == [decode(MODEL, prompt, 1).logits for prompt in prompts]
+
+
+def test_chats_that_take_turns_each_find_their_own_prefix():
+    loop, chats = Loop(MODEL), [text(seed, 40) for seed in range(5)]
+    for turn in range(4):
+        for chat in chats:
+            [run] = finish(loop, request(MODEL, list(chat), 10))
+            assert run.outcome.cached_tokens == len(chat) - 4 if turn else run.outcome.cached_tokens < 4
+            chat += [*run.tokens, 1, 2, 3]
+    assert loop.prefixes.slots == 5 * 128
+
+
+def test_a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt():
+    loop = Loop(MODEL)
+    reply, long, short = (request(MODEL, text(n, n), 50) for n in (5, 2000, 100))
+    for each in (reply, long, short):
+        loop.add(each)
+    for _ in range(6):
+        loop.step()
+    assert [len(each.listener.tokens) > 2 for each in (reply, long, short)] == [True, False, True]
+
+
+def test_short_prompts_never_starve_a_long_one():
+    loop, long = Loop(MODEL), request(MODEL, text(0, 720), 1)
+    loop.add(long)
+    for seed in range(1, 23):
+        loop.add(request(MODEL, text(seed, 73), 1))
+        loop.step()
+    assert long.ended
+
+
+@pytest.mark.parametrize("limit", [512, 1024, 2048])
+def test_requests_wait_for_memory_and_no_token_changes(limit):
+    model, prompts = Metered(), [text(seed, 10 + 9 * seed) for seed in range(8)]
+    plain = [decode(MODEL, prompt, 260, temperature=1) for prompt in prompts]
+    requests = [
+        request(
+            model,
+            prompt,
+            260,
+            temperature=1,
+            drafter=lambda _, all_=prompt + run.tokens: RandomTrees(0, all_, 12),
+        )
+        for prompt, run in zip(prompts, plain, strict=True)
+    ]
+    loop = Loop(model, memory=Memory(limit))
+    runs = finish(loop, *requests)
+    assert [run.logits for run in runs] == [run.logits for run in plain]
+    assert limit / 2 < model.peak <= limit
+    assert 0 < loop.cache_bytes <= limit
+
+
+def test_a_cancelled_request_leaves_the_queue_in_the_next_step():
+    loop, requests = Loop(MODEL), [request(MODEL, [i % 12], 50) for i in range(MAX_RUNNING + 3)]
+    for each in requests:
+        loop.add(each)
+    loop.step()
+    assert (loop.running, loop.waiting) == (MAX_RUNNING, 3)
+    requests[-1].cancelled = requests[0].cancelled = True
+    loop.step()
+    assert (loop.running, loop.waiting) == (MAX_RUNNING, 1)
+    assert [each.ended for each in requests] == [each.cancelled for each in requests]
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"temperature": 1}, {"temperature": 1, "rule": "rejection"}, {"num_beams": 2}],
+    ids=["planned", "rejection", "beams"],
+)
+def test_a_small_limit_changes_no_reply_of_a_real_engine(target, settings, monkeypatch):
+    prompts, settings = (
+        [[i] * 20 for i in range(5)],
+        settings | {"max_tokens": 200, "seed": 1, "logprobs": True},
+    )
+    free = forerun.load(target, draft="quantized").generate_many(prompts, **settings)
+    tight = forerun.load(target, draft="quantized", cache_gb=1024 * 1024 / 1e9 + 1e-6)
+    schedule, paused = tight._parts.runner.loop._schedule, []
+    overflow = schedule.overflow
+    monkeypatch.setattr(schedule, "overflow", lambda: paused.append(overflow()) or paused[-1])
+    assert [*map(tiny.exact, tight.generate_many(prompts, **settings))] == [*map(tiny.exact, free)]
+    assert any(paused)
+
+
+def test_a_limit_below_the_context_shortens_it(target):
+    model = forerun.load(target, cache_gb=256 * 512 / 1e9 + 1e-6)
+    assert model.context_length == model.generate([1]).stats.new_tokens + 1 == 256 - 72
+    with pytest.raises(ContextError, match="context of 184"):
+        model.generate([1] * 200)
+    for limit, cause in ((1e-6, "raise cache_gb"), (0, "cache_gb is 0"), ("8", "cache_gb is '8'")):
+        with pytest.raises(forerun.ForerunError, match=cause):
+            forerun.load(target, cache_gb=limit)

@@ -1,0 +1,68 @@
+"""A real `forerun serve` process on loopback."""
+
+import re
+import subprocess
+import tempfile
+import time
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+import httpx
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+from support.command import COMMAND
+
+
+@dataclass
+class Server:
+    url: str
+    client: openai.OpenAI
+    http: httpx.Client
+    process: subprocess.Popen
+    log: Path
+
+    def metrics(self):
+        """By name, and with its labels' values where it has any."""
+        families = text_string_to_metric_families(self.http.get("/metrics").text)
+        return {
+            " ".join([sample.name.removeprefix("forerun_"), *sample.labels.values()]): sample.value
+            for family in families
+            for sample in family.samples
+        }
+
+
+def eventually(find, seconds=120):
+    """The first true result. The deadline only turns a hang into a failure."""
+    deadline = time.monotonic() + seconds
+    while not (found := find()):
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
+    return found
+
+
+@contextmanager
+def serving(model, *flags, before=""):
+    """`before` is Python that the server's process runs first."""
+    command = [*COMMAND[:2], f"{before}\n{COMMAND[2]}", "serve", model, "--port", 0, *flags]
+    with (
+        tempfile.NamedTemporaryFile() as file,
+        subprocess.Popen([str(word) for word in command], stderr=file) as process,
+    ):
+        log = Path(file.name)
+
+        def announced():
+            assert process.poll() is None, log.read_text()
+            return re.search(r"Base URL (\S+)/v1", log.read_text())
+
+        try:
+            url = eventually(announced, 600)[1]
+            own = {"trust_env": False, "timeout": 120}
+            client = openai.OpenAI(
+                base_url=f"{url}/v1", api_key="-", max_retries=0, http_client=openai.DefaultHttpxClient(**own)
+            )
+            with client, httpx.Client(base_url=url, **own) as http:
+                http.get("/health").raise_for_status()
+                yield Server(url, client, http, process, log)
+        finally:
+            process.kill()

@@ -1,0 +1,73 @@
+"""A seeded mix of good requests, bad bodies and disconnects, from many clients at once."""
+
+import json
+import random
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+
+_SCHEMA = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"]}
+_TOOL = {"type": "function", "function": {"name": "f", "parameters": _SCHEMA}}
+_OPTIONS = [
+    {"n": 3},
+    {"stream": True},
+    {"stream": True, "stream_options": {"include_usage": True, "include_drafts": True}},
+    {"temperature": 1.5, "top_p": 0.9},
+    {"stop": ["e", "12"]},
+    {"speculate": False},
+    {"logit_bias": {"5": 3}},
+    {"prediction": {"type": "content", "content": "abc" * 20}},
+    {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": _SCHEMA}}},
+]
+_CHAT_OPTIONS = [{"logprobs": True, "top_logprobs": 3}, {"tools": [_TOOL], "tool_choice": "required"}]
+_JUNK = [None, True, -1, 0.5, 10**30, "", "\ud800", [], [None], [[]], {}, {"type": []}, [{"function": 1}]]
+
+
+def _request(rng):
+    text = "".join(rng.choices("ab c\né😀", k=rng.randrange(1, 100)))
+    body = {"max_tokens": rng.randrange(1, 60), "seed": rng.randrange(99)}
+    if rng.random() < 0.6:
+        route, options = "/v1/chat/completions", _OPTIONS + _CHAT_OPTIONS
+        body["messages"] = [{"role": "system", "content": "Shared. " * 4}, {"role": "user", "content": text}]
+    else:
+        route, options = "/v1/completions", [*_OPTIONS, {"echo": True, "logprobs": 2}]
+        body["prompt"] = rng.choice([text, [text, "b"], [[1, 2, 3]]])
+    for option in rng.sample(options, 2):
+        body |= option
+    return route, json.loads(json.dumps(body))
+
+
+def _damage(rng, value):
+    """Replaces one value, at any depth."""
+    key = rng.choice(list(value) if isinstance(value, dict) else range(len(value)))
+    if isinstance(value[key], dict | list) and value[key] and rng.random() < 0.7:
+        _damage(rng, value[key])
+    else:
+        value[key] = rng.choice(_JUNK)
+
+
+def _one(server, seed):
+    rng = random.Random(seed)
+    (route, body), kind = _request(rng), rng.choice(["good", "good", "damaged", "cut", "left"])
+    if kind == "damaged":
+        _damage(rng, body)
+    data = json.dumps(body | ({"max_tokens": 900} if kind == "left" else {})).encode()
+    if kind == "left":
+        with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), timeout=120) as connection:
+            head = f"POST {route} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(data)}\r\n\r\n".encode()
+            whole = rng.random() < 0.8
+            connection.sendall(head + data[: None if whole else 5])
+            connection.recv(1) if whole and body.get("stream") else None
+        return
+    answer = server.http.post(route, content=data[: rng.randrange(len(data)) if kind == "cut" else None])
+    allowed = {"good": {200}, "cut": {400}, "damaged": {200, 400}}[kind]
+    assert answer.status_code in allowed, (body, answer.text)
+    if answer.headers["content-type"].startswith("text/event-stream"):
+        assert answer.text.endswith("data: [DONE]\n\n")
+        assert 'data: {"error"' not in answer.text, (body, answer.text)
+
+
+def soak(server, seeds, clients=24):
+    with ThreadPoolExecutor(clients) as pool:
+        list(pool.map(lambda seed: _one(server, seed), seeds))
