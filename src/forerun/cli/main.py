@@ -10,15 +10,17 @@ import typer
 
 from forerun.cli import terminal
 from forerun.cli.analyze import analyze
+from forerun.cli.batch import BatchCommand, batch
 from forerun.cli.bench import bench
 from forerun.cli.chat import chat
 from forerun.cli.flags import with_groups
 from forerun.cli.generate import generate
+from forerun.cli.serve import serve
 from forerun.errors import ForerunError
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for _command in (generate, chat, bench, analyze):
-    app.command()(with_groups(_command))
+for _command in (generate, chat, serve, batch, bench, analyze):
+    app.command(cls=BatchCommand if _command is batch else None)(with_groups(_command))
 
 
 def _show_version(asked: bool) -> None:

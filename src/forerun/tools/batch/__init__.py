@@ -1,0 +1,1 @@
+"""`forerun batch`: a JSONL file of requests, answered in order, here or on Ray."""

@@ -1,0 +1,124 @@
+"""Lines in, records out and in order, through the one loop."""
+
+import queue
+from collections.abc import Callable, Generator, Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any, TypeAlias
+
+from forerun.api.parts import Parts
+from forerun.api.reply import Piece, Reply
+from forerun.api.stream import Event, ReplyBuilder
+from forerun.decoding.schedule import MAX_RUNNING
+from forerun.decoding.request import Request
+from forerun.protocol.calls import prepare_call
+from forerun.tools.batch.asking import Defaults, Posted, read_object, read_request
+from forerun.tools.batch.lines import Line
+from forerun.tools.batch.records import Record, error_record, reply_record, response_record
+
+# Twice what runs, so that a place in the loop is taken again without waiting for this thread.
+_SUBMITTED = 2 * MAX_RUNNING
+# Of finished records that wait behind a slow line.
+_HELD_BYTES = 64 * 2**20
+
+_Outcome: TypeAlias = Reply | BaseException
+
+
+@dataclass(eq=False)
+class _Open:
+    """A line whose requests are in the loop."""
+
+    requests: Sequence[Request]
+    succeed: Callable[[list[Reply]], Record]
+    fail: Callable[[BaseException], Record]
+    replies: dict[int, Reply] = field(default_factory=dict)
+
+    def take(self, job: int, outcome: _Outcome) -> Record | None:
+        if isinstance(outcome, BaseException):
+            self.cancel()
+            return self.fail(outcome)
+        self.replies[job] = outcome
+        if len(self.replies) < len(self.requests):
+            return None
+        try:
+            return self.succeed([reply for _, reply in sorted(self.replies.items())])
+        except Exception as error:
+            return self.fail(error)
+
+    def cancel(self) -> None:
+        for request in self.requests:
+            request.cancelled = True
+
+
+def answer(parts: Parts, lines: Iterable[Line], defaults: Defaults) -> Generator[list[Record]]:
+    """Yields whatever is next in order, as soon as it is ready. Closing it cancels the rest."""
+    ended: queue.SimpleQueue[tuple[int, int, _Outcome]] = queue.SimpleQueue()
+    unread = enumerate(lines)
+    running: dict[int, _Open] = {}
+    held: dict[int, Record] = {}
+    submitted = held_bytes = given = 0
+
+    def hear(index: int, job: int, event: Event) -> None:
+        if not isinstance(event, Piece):
+            ended.put((index, job, event))
+
+    try:
+        while True:
+            record: Record | None = None
+            if submitted < _SUBMITTED and held_bytes < _HELD_BYTES and (found := next(unread, None)):
+                index, line = found
+                started = _start(parts, line, defaults, partial(hear, index))
+                if isinstance(started, Record):
+                    record = started
+                else:
+                    running[index] = started
+                    submitted += len(started.requests)
+                    parts.runner.submit(started.requests)
+            elif submitted:
+                index, job, outcome = ended.get()
+                submitted -= 1
+                if index in running and (record := running[index].take(job, outcome)):
+                    del running[index]
+            else:
+                return
+            if record is not None:
+                held[index] = record
+                held_bytes += len(record.data)
+            ready = []
+            while given in held:
+                ready.append(held.pop(given))
+                held_bytes -= len(ready[-1].data)
+                given += 1
+            if ready:
+                yield ready
+    finally:
+        for each in running.values():
+            each.cancel()
+
+
+def _start(
+    parts: Parts, line: Line, defaults: Defaults, hear: Callable[[int, Event], None]
+) -> _Open | Record:
+    row: dict[str, Any] = {}
+    jobs: Sequence[tuple[Request, ReplyBuilder]]
+    try:
+        row = read_object(line)
+        asked = read_request(row, defaults)
+        if isinstance(asked, Posted):
+            call = prepare_call(parts, asked.url, asked.body, defaults.settings)
+            jobs = call.jobs
+        else:
+            call, jobs = None, [parts.prepare(asked.prompt, asked.settings)]
+    except Exception as error:  # Whatever one line sets off must not end a night's work.
+        return error_record(line, row, error)
+
+    def succeed(replies: list[Reply]) -> Record:
+        if call is None:
+            return reply_record(line, row, replies[0])
+        return response_record(line, row, 200, call.response(replies))
+
+    if not jobs:
+        return succeed([])
+    for job, (_, builder) in enumerate(jobs):
+        builder.send = partial(hear, job)
+    return _Open([request for request, _ in jobs], succeed, partial(error_record, line, row))

@@ -1,0 +1,123 @@
+"""The same job on Ray Data. Only this process writes, so a task that is run again doubles nothing."""
+
+import logging
+import os
+import pickle
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import ray
+import ray.data
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from forerun.engines.cpu.host import usable_cores
+from forerun.errors import ForerunError, one_line
+from forerun.tools.batch.asking import Defaults
+from forerun.tools.batch.identity import Target
+from forerun.tools.batch.lines import Place, read_lines
+from forerun.tools.batch.nodes import check_nodes, share_out, this_node
+from forerun.tools.batch.ray_extra import LOCAL
+from forerun.tools.batch.records import Record
+from forerun.tools.batch.worker import Worker, read_chunk
+
+# An actor's chunks hold twice the lines that its loop runs, so that a chunk's last line idles nothing.
+_CHUNK_LINES, _CHUNKS_AT_ONCE = 8, 4
+_MAX_CHUNKS = 10_000  # Ray holds a block for each from the start
+_RETRIES = 5  # of one chunk, lest a line that kills every worker be tried for ever
+
+
+def answer_on_ray(
+    address: str,
+    source: Path,
+    start: Place,
+    left: int,
+    defaults: Defaults,
+    loading: Mapping[str, Any],
+    target: Target,
+    say: Callable[[str], None],
+) -> Generator[list[Record]]:
+    """The records of the `left` lines from `start` on, in order."""
+    size = max(_CHUNK_LINES, -(-left // _MAX_CHUNKS))
+    chunks = [
+        {"offset": line.place.offset, "number": line.place.number, "count": min(size, left - index * size)}
+        for index, line in enumerate(islice(read_lines(source, start), 0, left, size))
+    ]
+    with _connected(address, loading["threads"]):
+        cpus = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]}
+        threads, places = share_out(cpus, loading["threads"])
+        check_nodes(ray.get([_on(node, ray.remote(this_node)).remote() for node in places]), target)
+        actors = min(sum(places.values()), len(chunks))
+        say(f"Ray: {actors} of the model, with {threads} threads each.")
+
+        paths = {name: _absolute(loading[name]) for name in ("model", "draft")}
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        dataset = (
+            ray.data.from_items(chunks, override_num_blocks=len(chunks))
+            # Only this node need see the file. The actors hold every CPU.
+            .map(
+                read_chunk,
+                fn_args=[source.absolute()],
+                compute=ray.data.TaskPoolStrategy(size=1),
+                num_cpus=0,
+                scheduling_strategy=here,
+            )
+            .map(
+                Worker,
+                fn_constructor_args=[{**loading, **paths, "threads": threads}, target, defaults],
+                compute=ray.data.ActorPoolStrategy(
+                    size=actors, max_tasks_in_flight_per_actor=_CHUNKS_AT_ONCE
+                ),
+                num_cpus=threads,
+                max_concurrency=_CHUNKS_AT_ONCE,
+                max_restarts=-1,
+                max_task_retries=_RETRIES,
+            )
+        )
+        for row in dataset.iter_rows():
+            outcome = pickle.loads(row["outcome"])
+            if isinstance(outcome, ForerunError):
+                raise outcome
+            yield outcome
+
+
+def _on(node: str, function: Any) -> Any:
+    return function.options(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
+
+
+@contextmanager
+def _connected(address: str, threads: int | None) -> Iterator[None]:
+    own: dict[str, Any] = {"num_cpus": max(usable_cores(), threads or 1), "include_dashboard": False}
+    # Even with the dashboard and the statistics off, that process would ask three clouds' metadata
+    # services where it runs, and Ray has no setting against it.
+    no_api_server = mock.patch("ray._private.node.Node.start_api_server")
+    try:
+        with no_api_server:
+            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own if address == LOCAL else {})
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        raise ForerunError(
+            f"Cannot use the Ray at {address} ({one_line(error)}); check the address."
+        ) from error
+    context = ray.data.DataContext.get_current()
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = False
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
+    try:
+        yield
+    except RayError as error:
+        raise ForerunError(f"Ray gave up ({one_line(error):.300}); the same command goes on.") from error
+    finally:
+        ray.shutdown()
+
+
+def _absolute(name: str) -> str:
+    """A worker starts in another folder."""
+    if name in ("auto", "lookup", "quantized"):
+        return name
+    kind = next((kind for kind in ("unigram:", "bigram:") if name.startswith(kind)), "")
+    path = Path(os.path.expanduser(name.removeprefix(kind)))  # noqa: PTH111
+    return f"{kind}{path.absolute()}" if path.exists() else name

@@ -1,0 +1,98 @@
+"""All but the input that decides a job's tokens. What is computed here is stored, and must not change."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from forerun.api.finding import Finder, Progress
+from forerun.engines.cpu.machine import start_machine
+from forerun.models.checkpoint import CONFIG_FILE
+from forerun.models.hub import locate, transformers_files
+from forerun.models.weights import read_index
+from forerun.tools.batch.asking import Defaults
+
+_SPECULATION = ("speculate", "draft_tokens", "prediction")
+_SMALL_FILES = (
+    "config.json",
+    "generation_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "special_tokens_map.json",
+    "chat_template.jinja",
+)
+# Hashing all the weights would take longer than loading them.
+_SAMPLES, _SAMPLE_BYTES = 256, 4096
+# What every engine's download holds.
+_WEIGHTS = replace(transformers_files(with_code=False), small=(CONFIG_FILE,), essential=(CONFIG_FILE,))
+
+
+@dataclass(frozen=True)
+class Target:
+    model: str  # a digest of its files, so that a folder may move
+    engine: str
+    instruction_set: str | None
+
+
+@dataclass(frozen=True)
+class Identity:
+    target: Target
+    settings: Mapping[str, Any]
+    drafting: Mapping[str, Any] | None  # None under the coupled rule, where it changes only the speed
+
+    def difference(self, stored: "Identity") -> str | None:
+        """How the stored job was made, in words that follow "was made"."""
+        ours, theirs = self.target, stored.target
+        if ours.model != theirs.model:
+            return "by another model; give the same --model"
+        if ours.engine != theirs.engine:
+            return f"on the {theirs.engine} engine; pass --engine {theirs.engine}"
+        if ours.instruction_set != theirs.instruction_set:
+            return f"with the {theirs.instruction_set} kernels; set FORERUN_ISA={theirs.instruction_set}"
+        for now, then in ((self.settings, stored.settings), (self.drafting, stored.drafting)):
+            if now is None or then is None:
+                continue
+            for name in {**then, **now}:
+                # As text, since JSON makes strings of token ids, and the order of a schema's keys matters.
+                if json.dumps(now.get(name)) != (was := json.dumps(then.get(name))):
+                    flag = "--" + name.replace("_", "-")
+                    how = f"with {flag} {was:.60}" if name in then else f"without {flag}"
+                    return f"{how}; give the same settings"
+        return None
+
+
+def identify(target: Target, loading: Mapping[str, Any], defaults: Defaults, *, rejection: bool) -> Identity:
+    """Only what was given is stored, so that a later release may add settings."""
+    given = {**defaults.settings, "system": defaults.system, "context_length": loading["context_length"]}
+    given["logit_bias"] = dict(sorted((given.get("logit_bias") or {}).items())) or None
+    settings = {name: value for name, value in given.items() if value is not None}
+    drafting = {name: settings.pop(name) for name in _SPECULATION if name in settings}
+    return Identity(target, settings, {"draft": loading["draft"], **drafting} if rejection else None)
+
+
+def find_target(loading: Mapping[str, Any], progress: Progress) -> Target:
+    """Checks the model's files, and fetches those that are missing, but loads nothing."""
+    name, revision, machine = loading["model"], loading["revision"], start_machine(1)
+    finder = Finder(machine, 1, loading["trust_remote_code"], progress)
+    native = finder.find(name, loading["engine"], revision, loading["context_length"]).native
+    model = digest_model(locate(name, revision=revision, files=_WEIGHTS))
+    return Target(model, "cpu", machine.instruction_set) if native else Target(model, "transformers", None)
+
+
+def digest_model(folder: Path) -> str:
+    present = {file.name for file in folder.iterdir()}
+    first = _WEIGHTS.first_weights(present) or ""
+    weights = sorted(set(read_index(folder, first).values())) if first.endswith(".json") else [first]
+    found = hashlib.sha256()
+    for name in _SMALL_FILES:
+        if name in present:
+            found.update((folder / name).read_bytes())
+    for name in weights:
+        size = (folder / name).stat().st_size
+        with (folder / name).open("rb") as file:
+            for sample in range(_SAMPLES):
+                file.seek(size * sample // _SAMPLES)
+                found.update(file.read(_SAMPLE_BYTES))
+    return found.hexdigest()[:16]

@@ -1,0 +1,57 @@
+"""The input, a line at a time."""
+
+import codecs
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from forerun.errors import ForerunError
+from forerun.protocol.bodies import MAX_BODY_BYTES
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a line starts. Its number counts empty lines too, as an editor does."""
+
+    offset: int = 0
+    number: int = 1
+
+
+_START = Place()
+
+
+@dataclass(frozen=True)
+class Line:
+    place: Place
+    digest: str
+    data: bytes | None  # None if it is too long
+
+
+def digest(data: bytes) -> str:
+    """Part of the job file's format."""
+    return hashlib.sha256(data.strip()).hexdigest()[:16]
+
+
+def read_lines(path: Path, start: Place = _START) -> Iterator[Line]:
+    """Those that are not empty, less the white space around them."""
+    most = MAX_BODY_BYTES + len(codecs.BOM_UTF8 + b"\r\n")
+    try:
+        # Latin-1 keeps every byte, so that one line that is not UTF-8 spoils no other.
+        with path.open(encoding="latin-1", newline="") as file:
+            file.seek(start.offset)
+            place, piece = start, ""
+            while text := file.readline(most):
+                cut_crlf = text == "\n" and piece.endswith("\r")  # the limit fell between the two
+                size, piece = len(text), text
+                while piece and piece[-1] not in "\r\n":
+                    piece = file.readline(most)
+                    size += len(piece)
+                # Files that were joined have a byte-order mark in their middle.
+                data = text.encode("latin-1").removeprefix(codecs.BOM_UTF8).strip()
+                too_long = size > most or len(data) > MAX_BODY_BYTES
+                if data or too_long:
+                    yield Line(place, digest(data), None if too_long else data)
+                place = Place(place.offset + size, place.number + (not cut_crlf))
+    except OSError as error:
+        raise ForerunError(f"Cannot read {path} ({error.strerror}); give a JSONL file.") from error

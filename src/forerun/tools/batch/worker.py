@@ -1,0 +1,59 @@
+"""What runs on a cluster's nodes. Chunks travel pickled, since Arrow has no type for a user's JSON."""
+
+import asyncio
+import os
+import pickle
+import socket
+from collections.abc import Mapping
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+from forerun.api.finding import Progress
+from forerun.api.loading import load_parts
+from forerun.api.parts import Parts
+from forerun.errors import ForerunError
+from forerun.tools.batch.answering import answer
+from forerun.tools.batch.asking import Defaults
+from forerun.tools.batch.identity import Target, find_target
+from forerun.tools.batch.lines import Line, Place, read_lines
+from forerun.tools.batch.records import Record
+
+
+def read_chunk(row: Mapping[str, int], source: Path) -> dict[str, bytes]:
+    lines = read_lines(source, Place(int(row["offset"]), int(row["number"])))
+    return {"lines": pickle.dumps(list(islice(lines, int(row["count"]))))}
+
+
+class Worker:
+    """An actor with one model. It is given several chunks at once, which share its loop.
+
+    A user's error comes back as a result: raised, it would reach the terminal as pages of Ray's own.
+    """
+
+    def __init__(self, loading: Mapping[str, Any], target: Target, defaults: Defaults) -> None:
+        self._defaults = defaults
+        self._loaded: Parts | ForerunError
+        try:
+            self._loaded = load_like(loading, target)
+        except ForerunError as error:
+            self._loaded = ForerunError(f"On the Ray node {socket.gethostname()}: {error}")
+
+    async def __call__(self, row: Mapping[str, bytes]) -> dict[str, bytes]:
+        return {"outcome": pickle.dumps(await asyncio.to_thread(self._answer, pickle.loads(row["lines"])))}
+
+    def _answer(self, lines: list[Line]) -> list[Record] | ForerunError:
+        if isinstance(self._loaded, ForerunError):
+            return self._loaded
+        return list(chain.from_iterable(answer(self._loaded, lines, self._defaults)))
+
+
+def load_like(loading: Mapping[str, Any], target: Target) -> Parts:
+    if target.instruction_set is not None:
+        os.environ["FORERUN_ISA"] = target.instruction_set
+    if find_target(loading, Progress()) != target:
+        raise ForerunError(
+            f"{loading['model']} has other files than where the command runs; copy them, or give --revision."
+        )
+    keywords = dict(loading)
+    return load_parts(drafts=[keywords.pop("draft")], **keywords, progress=Progress())[0]
