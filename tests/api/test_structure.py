@@ -173,6 +173,7 @@ def test_the_papers_rule_keeps_to_the_schema(babbler, guessing):
 
 def test_required_calls_fit_their_tools(babbler):
     settings = {"tools": TOOLS, "tool_choice": "required", "temperature": 2, "seed": 1}
+    settings["logit_bias"] = {tiny.END: 4}
     calls = [functions(reply) for reply in babbler.generate_many(list("abcdefgh"), **settings)]
     assert min(map(len, calls)) == 1 < max(map(len, calls))
     assert {name for each in calls for name, _ in each} == {"enrol", "wait"}
@@ -235,8 +236,13 @@ def test_only_a_grammar_needs_llguidance(tmp_path, monkeypatch):
             model.generate("Hi", schema={})
 
 
-def nested(levels):
-    return reduce(lambda inner, _: {"items": inner}, range(levels), {})
+def nested(levels, innermost=()):
+    return reduce(lambda inner, _: {"items": inner}, range(levels), dict(innermost))
+
+
+def chained(links, levels):
+    parts = {str(i): nested(levels, {"$ref": f"#/$defs/{i + 1}"}) for i in range(links)}
+    return {"$defs": parts | {str(links): {}}, "$ref": "#/$defs/0"}
 
 
 UNIQUE = record(a={"type": "array", "uniqueItems": True})
@@ -251,11 +257,18 @@ UNIQUE = record(a={"type": "array", "uniqueItems": True})
         ({"schema": {"title": "a" * 256_000}}, "limit is 256000"),
         ({"schema": nested(64)}, "deeper than 64"),
         ({"schema": nested(5000)}, "deeper than 64"),
+        ({"schema": chained(50, 55)}, "above its different"),
+        ({"schema": chained(5000, 0)}, "keys in one object"),
+        ({"schema": {"required": list(map(str, range(30_000)))}}, "keys in one object"),
+        (
+            {"schema": {"allOf": [{"required": [f"{i}.{j}" for i in range(999)]} for j in range(25)]}},
+            "names under",
+        ),
         ({"schema": UNIQUE}, "uniqueItems"),
         ({"schema": {"type": "text"}}, "text"),
         ({"schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"schema": {"$ref": "#/$defs/gone"}}, "gone"),
-        ({"schema": {"$ref": "#"}}, "schema cannot be enforced"),
+        ({"schema": {"$ref": "#"}}, "no token can go on"),
         ({"schema": {"type": "string", "pattern": "("}}, "regex"),
         ({"schema": {}, "num_beams": 2}, "Beam search.*schema"),
         ({"tools": TOOLS, "num_beams": 2}, "Beam search.*tools"),
@@ -279,7 +292,9 @@ def test_a_bad_setting_is_refused_at_once_with_its_cause(babbler, settings, caus
 
 
 def test_what_is_within_the_limits_runs(babbler):
-    assert babbler.generate("Hi", schema=nested(63), max_tokens=2).token_ids
+    wide = {"type": "object", "properties": {str(i): {} for i in range(1000)}}
+    for schema in (nested(63), chained(20, 55), wide):
+        assert babbler.generate("Hi", schema=schema, max_tokens=8).token_ids
     loose = [tool("f", parameters=UNIQUE)]
     assert babbler.generate("Hi", tools=loose, tool_choice="required", max_tokens=60).tool_calls
 

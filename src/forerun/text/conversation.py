@@ -52,14 +52,14 @@ def _standard(message: Message, place: str, names: dict[str, str]) -> Message:
     return message
 
 
-def _call(call: object, place: str) -> Message:
+def _call(call: Any, place: str) -> Message:
     match call:
-        case {"function": {"name": str()} as function, **rest}:
-            arguments = function.get("arguments") or {}
+        case {"function": {"name": str()} as function}:
+            arguments: Any = function.get("arguments") or {}
             # A call that the model garbled comes back too, and stays as it was.
             with suppress(ValueError, TypeError, RecursionError):
                 arguments = json.loads(arguments)
-            return {**rest, "function": {**function, "arguments": arguments}}
+            return {**call, "function": {**function, "arguments": arguments}}
     raise ForerunError(
         f"{place} has a tool call with no name. Write {{'function': {{'name': ..., 'arguments': ...}}}}."
     )

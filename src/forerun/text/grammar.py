@@ -11,9 +11,11 @@ from numpy.typing import NDArray
 
 from forerun.errors import ForerunError
 from forerun.text.detokenizer import token_bytes
+from forerun.text.lark import MAX_GAP
 from forerun.text.tokenizer import Tokenizer
 
-_LIMITS = LLParserLimits(verbose_errors=False)
+# Each optional property takes four items.
+_LIMITS = LLParserLimits(max_items_in_row=5000, verbose_errors=False)
 
 
 class _Spellings:
@@ -63,7 +65,9 @@ class Grammar:
         self._vocabulary = vocabulary
         self._matcher = LLMatcher(vocabulary.tokens, lark, log_level=0, limits=_LIMITS)
         self._read: list[int] = []
-        self.allowed([])
+        # Whitespace may come first, and would hide that nothing can follow it.
+        self.allowed(vocabulary.tokens.tokenize_str(" " * MAX_GAP))
+        self._seek([])
 
     def copy(self) -> Self:
         other = copy.copy(self)
@@ -105,4 +109,7 @@ class Grammar:
             # The rest of the message quotes the grammar, which is not what the user wrote.
             cause = re.split(r"\n\s*\d* *\|", self._matcher.get_error())[0]
             cause = " ".join(re.sub(r"^at \d+\(\d+\): |failed to compile JSON schema: ", "", cause).split())
+            cause = cause.removesuffix(" <non-verbose/>").replace(
+                "NoExtensionBias", "no token can go on with it"
+            )
             raise ForerunError(f"The schema cannot be enforced: {cause:.300}. Change or simplify it.")

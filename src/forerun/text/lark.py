@@ -6,22 +6,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from forerun.errors import ForerunError
+from forerun.text.json_rule import json_rule
 from forerun.text.response_format import Marker, ResponseFormat
 
-Schema = Mapping[str, Any]
-
-# One line, as json.dumps writes it. Every model knows that form, no run of whitespace can start in it,
-# and the punctuation between two values is forced.
-_STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-# As at OpenAI, only a strict tool is refused for a keyword that cannot be enforced.
-_BEST_EFFORT = {"lenient": True, "coerce_one_of": True}
+MAX_GAP = 4  # characters of whitespace between the parts of a reply
 
 
 @dataclass(frozen=True)
 class Wanted:
     """An answer that fits `schema`, or calls of `functions`."""
 
-    schema: Schema | None
+    schema: Mapping[str, Any] | None
     functions: Sequence[Mapping[str, Any]]
     several: bool
     may_think: bool
@@ -30,7 +25,7 @@ class Wanted:
 
 def lark(wanted: Wanted, form: ResponseFormat, ends: Set[str]) -> str:
     """`ends` spells the end tokens, which close a region without being text."""
-    rules, choices, lead = ["GAP: /[ \\n]{1,4}/"], [], ""
+    rules, choices, lead = [f"GAP: /[ \\n]{{1,{MAX_GAP}}}/"], [], ""
     thinking = form.regions.get("reasoning")
     if thinking and wanted.inside == "reasoning":
         lead = "thought"
@@ -40,8 +35,8 @@ def lark(wanted: Wanted, form: ResponseFormat, ends: Set[str]) -> str:
         rules.append(f"thought[lazy]: /(?s:.*)/ {_quoted(_spelled(thinking.close))}")
     if wanted.schema is not None:
         marker = form.regions["text"].open if "text" in form.regions and wanted.inside != "text" else None
-        choices.append(f"{_quoted(marker and _spelled(marker))} answer")
-        rules.append(f"answer: {_json(wanted.schema, {})}")
+        choices.append(f"{_quoted(_spelled(marker)) if marker else ''} answer")
+        rules.append(f"answer: {json_rule(wanted.schema, strict=True)}")
     if wanted.functions:
         choices.append("calls")
         rules += _calls(wanted, form, ends)
@@ -66,7 +61,7 @@ def _calls(wanted: Wanted, form: ResponseFormat, ends: Set[str]) -> list[str]:
         head = f'{{"{keys[0]}": {json.dumps(name)}, "{keys[1]}": ' if keys else _spelled(region.open, name)
         if schema.get("properties") == {}:
             schema = {"additionalProperties": False, **schema}
-        arguments = _json({**schema, "type": "object"}, {} if function.get("strict") else _BEST_EFFORT)
+        arguments = json_rule({**schema, "type": "object"}, strict=bool(function.get("strict")))
         rules += [f"tool{index}: {_quoted(head)} arguments{index} {_quoted('}' if keys else '')}"]
         rules += [f"arguments{index}: {arguments}"]
     rules.append(f"tool: {' | '.join(f'tool{index}' for index in range(len(wanted.functions)))}")
@@ -89,38 +84,3 @@ def _spelled(marker: Marker | None, name: str = "") -> str:
 
 def _quoted(text: str | None) -> str:
     return json.dumps(text, ensure_ascii=False) if text else ""
-
-
-def _json(schema: Schema, options: Mapping[str, bool]) -> str:
-    own = schema.get("x-guidance")
-    options = {**_STYLE, **options, **(own if isinstance(own, dict) else {})}
-    return (
-        f"%json {json.dumps({**(schema if _combines(schema) else _closed(schema)), 'x-guidance': options})}"
-    )
-
-
-def _closed(schema: Any) -> Any:
-    """An object that lists its properties gets no others unless it asks, or small models invent them."""
-    if not isinstance(schema, dict):
-        return schema
-    closed = dict(schema)
-    for key, value in schema.items():
-        if key in ("properties", "$defs", "definitions") and isinstance(value, dict):
-            closed[key] = {name: _closed(each) for name, each in value.items()}
-        elif key in ("items", "prefixItems", "anyOf", "additionalProperties"):
-            closed[key] = list(map(_closed, value)) if isinstance(value, list) else _closed(value)
-    listed, required = schema.get("properties"), schema.get("required", [])
-    if isinstance(listed, dict) and listed and isinstance(required, list) and "minProperties" not in schema:
-        closed.setdefault("additionalProperties", any(str(name) not in listed for name in required))
-    return closed
-
-
-def _combines(schema: Any) -> bool:
-    """Whether two schemas speak of one object anywhere, so that closing one would shut out the other."""
-    if isinstance(schema, list):
-        return any(map(_combines, schema))
-    return isinstance(schema, dict) and (
-        bool(schema.keys() & {"allOf", "oneOf"})
-        or bool(schema.keys() & {"properties", "required"} and schema.keys() & {"anyOf", "$ref"})
-        or any(map(_combines, schema.values()))
-    )
