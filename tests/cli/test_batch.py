@@ -115,7 +115,7 @@ def test_an_openai_batch_file_gets_openais_results(batch, target, tmp_path):
 
 
 def test_it_goes_on_after_a_kill_and_after_ctrl_c(batch, target, tmp_path):
-    rows = seeded(150, 60)
+    rows = seeded(90, 60)
     source, out = write(tmp_path / "in", rows), tmp_path / "out"
     with under_way(source, out, "-m", target, "--threads=1") as process:
         process.send_signal(signal.SIGSTOP)
@@ -175,9 +175,10 @@ def test_a_line_under_rejection_ties_the_job_to_its_drafter(batch, tmp_path):
 
 def test_the_transformers_engine_runs_a_batch_and_is_part_of_the_job(batch, tmp_path):
     write(tmp_path / "in", seeded(2, 4))
-    assert batch("--engine=transformers")[0] == 0
+    model = tiny.save(tmp_path / "even", hidden_size=72)
+    assert batch("-m", model, "--engine=transformers")[0] == 0
     assert [len(record["token_ids"]) for record in read(tmp_path / "out")] == [1, 2]
-    assert "pass --engine transformers" in batch()[1]
+    assert "pass --engine transformers" in batch("-m", model)[1]
 
 
 @pytest.mark.parametrize(

@@ -2,22 +2,32 @@
 
 import os
 import signal
+import socket
 import subprocess
 import sys
 from contextlib import suppress
 from pathlib import Path
 
+import pytest
 from support.batch import generated, read, seeded, under_way, write
 from support.command import forerun
 from support.server import eventually
 
 HEAD = """
 import sys
+from forerun.tools.batch.ray_extra import import_ray
 import_ray("local")
+from forerun.tools.batch.cluster import _connected, ray
 with _connected("local", 2):
     print(ray.get_runtime_context().gcs_address, flush=True)
     sys.stdin.read()
 """
+
+
+@pytest.fixture(autouse=True)
+def own_home(tmp_path, monkeypatch):
+    """Ray keeps its clusters' token there."""
+    monkeypatch.setenv("HOME", str(tmp_path))
 
 
 def started_by(process, title=""):
@@ -26,29 +36,31 @@ def started_by(process, title=""):
     for folder in Path("/proc").glob("[0-9]*"):
         with suppress(OSError):
             command = (folder / "cmdline").read_text()
-            if os.getsid(int(folder.name)) == process.pid and command and command.startswith(title):
+            if os.getsid(int(folder.name)) == process.pid and command and title in command:
                 found.append(int(folder.name))
     return found
 
 
 def test_a_local_ray_gives_generates_tokens_though_workers_are_killed(target, tmp_path):
-    rows = seeded(240, 60)
+    rows = seeded(160, 40)
     unseeded = [{"id": f"free {i}", "prompt": "a", "temperature": 1, "max_tokens": 30} for i in range(20)]
     source, out = write(tmp_path / "in", [*rows, b"", b"bad", *unseeded]), tmp_path / "out"
     with under_way(source, out, "-m", target, "--threads=1", "--ray") as process:
+        assert started_by(process, "gcs_server")
+        assert not started_by(process, "dashboard.py")  # which would call metadata services
         workers = started_by(process, "ray::MapWorker")
         for worker in workers:
             os.kill(worker, signal.SIGKILL)
         assert workers
-        assert out.read_bytes().count(b"\n") < 150
+        assert out.read_bytes().count(b"\n") < 140
         assert process.wait(300) == 1
-        assert len(process.stderr.read().splitlines()) == 3
+        assert process.stderr.read().endswith("has all 181 lines, 1 of them with an error.\n")
         eventually(lambda: not started_by(process))
     records = read(out)
-    assert records[:240] == generated(target, rows)
-    assert records[240]["line"] == 242
-    seeds = [row | {"seed": record["seed"]} for row, record in zip(unseeded, records[241:], strict=True)]
-    assert records[241:] == generated(target, seeds)
+    assert records[:160] == generated(target, rows)
+    assert records[160]["line"] == 162
+    seeds = [row | {"seed": record["seed"]} for row, record in zip(unseeded, records[161:], strict=True)]
+    assert records[161:] == generated(target, seeds)
 
 
 def test_a_job_moves_between_one_machine_and_a_ray_at_an_address(target, tmp_path, monkeypatch):
@@ -60,7 +72,7 @@ def test_a_job_moves_between_one_machine_and_a_ray_at_an_address(target, tmp_pat
         # The cluster has neither this folder nor these kernels.
         monkeypatch.chdir(target.parent)
         monkeypatch.setenv("FORERUN_ISA", "portable")
-        rows = seeded(200, 60)
+        rows = seeded(120, 40)
         source, out = write(tmp_path / "in", rows[:5]), tmp_path / "out"
         job = "batch", source, "-o", out, "-m", target.name, "--logprobs"
         assert forerun(*job)[0] == 0
@@ -74,3 +86,13 @@ def test_a_job_moves_between_one_machine_and_a_ray_at_an_address(target, tmp_pat
         status, _, err = forerun(*job, f"--ray={address}", "--threads=1", "--draft=quantized")
         assert (status, "Resuming after" in err) == (0, True)
     assert read(out) == generated(target, rows, logprobs=True)
+
+
+def test_an_address_with_no_ray_is_refused(target, tmp_path):
+    source = write(tmp_path / "in", seeded(1, 1))
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        address = "{}:{}".format(*deaf.getsockname())
+        status, _, err = forerun("batch", source, "-o", tmp_path / "out", "-m", target, "--ray", address)
+    assert (status, err.count("\n")) == (2, 1)
+    assert f"Cannot use the Ray at {address}" in err

@@ -90,6 +90,9 @@ def test_files_that_do_not_belong_together_are_refused_and_left_alone(source, tm
 def test_somebody_elses_file_is_left_alone(source, tmp_path):
     (tmp_path / "out").write_text('{"prompt": ')
     assert "has no out.job" in refusal(source)
+    (tmp_path / "out").write_text("")
+    (tmp_path / "out.job").write_text("#!/bin/sh")
+    assert "not Forerun's" in refusal(source)
 
 
 @pytest.mark.parametrize(

@@ -9,8 +9,8 @@ from typing import Any, TypeAlias
 from forerun.api.parts import Parts
 from forerun.api.reply import Piece, Reply
 from forerun.api.stream import Event, ReplyBuilder
-from forerun.decoding.schedule import MAX_RUNNING
 from forerun.decoding.request import Request
+from forerun.decoding.schedule import MAX_RUNNING
 from forerun.protocol.calls import prepare_call
 from forerun.tools.batch.asking import Defaults, Posted, read_object, read_request
 from forerun.tools.batch.lines import Line

@@ -3,8 +3,10 @@
 import logging
 import os
 import pickle
+import socket
 from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -13,7 +15,6 @@ from unittest import mock
 import ray
 import ray.data
 from ray.exceptions import RayError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from forerun.engines.cpu.host import usable_cores
 from forerun.errors import ForerunError, one_line
@@ -28,7 +29,8 @@ from forerun.tools.batch.worker import Worker, read_chunk
 # An actor's chunks hold twice the lines that its loop runs, so that a chunk's last line idles nothing.
 _CHUNK_LINES, _CHUNKS_AT_ONCE = 8, 4
 _MAX_CHUNKS = 10_000  # Ray holds a block for each from the start
-_RETRIES = 5  # of one chunk, lest a line that kills every worker be tried for ever
+_CONNECT_SECONDS = 10
+_NODE = "ray.io/node-id"
 
 
 def answer_on_ray(
@@ -48,34 +50,37 @@ def answer_on_ray(
         for index, line in enumerate(islice(read_lines(source, start), 0, left, size))
     ]
     with _connected(address, loading["threads"]):
-        cpus = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in ray.nodes() if node["Alive"]}
+        nodes = ray.nodes()  # type: ignore[no-untyped-call]
+        cpus = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]}
         threads, places = share_out(cpus, loading["threads"])
-        check_nodes(ray.get([_on(node, ray.remote(this_node)).remote() for node in places]), target)
+        probe = ray.remote(num_cpus=0)(this_node)
+        check_nodes(
+            ray.get([probe.options(label_selector={_NODE: node}).remote() for node in places]), target
+        )
         actors = min(sum(places.values()), len(chunks))
-        say(f"Ray: {actors} of the model, with {threads} threads each.")
+        say(f"Ray runs {actors} of the model, each with --threads {threads}.")
 
         paths = {name: _absolute(loading[name]) for name in ("model", "draft")}
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+        pool = ray.data.ActorPoolStrategy(
+            size=actors,
+            max_tasks_in_flight_per_actor=_CHUNKS_AT_ONCE,
+            max_concurrent_calls_per_actor=_CHUNKS_AT_ONCE,
+            enable_true_multi_threading=True,
+        )
         dataset = (
             ray.data.from_items(chunks, override_num_blocks=len(chunks))
             # Only this node need see the file. The actors hold every CPU.
             .map(
-                read_chunk,
-                fn_args=[source.absolute()],
+                partial(read_chunk, source=source.absolute()),
                 compute=ray.data.TaskPoolStrategy(size=1),
                 num_cpus=0,
-                scheduling_strategy=here,
+                label_selector={_NODE: ray.get_runtime_context().get_node_id()},
             )
             .map(
                 Worker,
                 fn_constructor_args=[{**loading, **paths, "threads": threads}, target, defaults],
-                compute=ray.data.ActorPoolStrategy(
-                    size=actors, max_tasks_in_flight_per_actor=_CHUNKS_AT_ONCE
-                ),
+                compute=pool,
                 num_cpus=threads,
-                max_concurrency=_CHUNKS_AT_ONCE,
-                max_restarts=-1,
-                max_task_retries=_RETRIES,
             )
         )
         for row in dataset.iter_rows():
@@ -85,20 +90,21 @@ def answer_on_ray(
             yield outcome
 
 
-def _on(node: str, function: Any) -> Any:
-    return function.options(num_cpus=0, scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False))
-
-
 @contextmanager
 def _connected(address: str, threads: int | None) -> Iterator[None]:
     own: dict[str, Any] = {"num_cpus": max(usable_cores(), threads or 1), "include_dashboard": False}
     # Even with the dashboard and the statistics off, that process would ask three clouds' metadata
     # services where it runs, and Ray has no setting against it.
     no_api_server = mock.patch("ray._private.node.Node.start_api_server")
+    host, _, port = address.rpartition(":")
     try:
+        if host:  # Ray would try a wrong address for minutes.
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
         with no_api_server:
-            ray.init(address, logging_level=logging.ERROR, log_to_driver=False, **own if address == LOCAL else {})
-    except (ConnectionError, RuntimeError, ValueError) as error:
+            ray.init(
+                address, logging_level=logging.ERROR, log_to_driver=False, **own if address == LOCAL else {}
+            )
+    except (OSError, OverflowError, RayError, RuntimeError, ValueError) as error:
         raise ForerunError(
             f"Cannot use the Ray at {address} ({one_line(error)}); check the address."
         ) from error
@@ -109,7 +115,10 @@ def _connected(address: str, threads: int | None) -> Iterator[None]:
     try:
         yield
     except RayError as error:
-        raise ForerunError(f"Ray gave up ({one_line(error):.300}); the same command goes on.") from error
+        cause = str(error).strip().rpartition("\n")[2]  # below a worker's traceback
+        raise ForerunError(
+            f"Ray gave up ({cause:.300}); check that every node has Forerun, and run the command again."
+        ) from error
     finally:
         ray.shutdown()
 

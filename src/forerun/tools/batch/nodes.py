@@ -41,9 +41,7 @@ def check_nodes(nodes: Sequence[Node], target: Target) -> None:
     common = [name for name in own.instruction_sets if all(name in each.instruction_sets for each in nodes)]
     for node in nodes:
         if node.code != own.code:
-            raise ForerunError(
-                f"The Ray node {node.name} has another Forerun; install this one there."
-            )
+            raise ForerunError(f"The Ray node {node.name} has another Forerun; install this one there.")
         if target.instruction_set not in (None, *node.instruction_sets):
             raise ForerunError(
                 f"The Ray node {node.name} cannot run the {target.instruction_set} kernels; "

@@ -20,6 +20,7 @@ from forerun.tools.batch.lines import Place, digest, read_lines
 from forerun.tools.batch.records import Record
 
 FORMAT = 1
+_OPENING = b'{"forerun_batch":'
 _OTHERWISE = "give another -o, or delete it to start over"
 
 
@@ -59,6 +60,10 @@ class Output:
                         )
                     self.done, self.failed = self.done + 1, self.failed + failed
                     records_end, job_end = records.tell(), job.tell()
+        if not self.done and self._job_path.exists():
+            with self._job_path.open("rb") as job:
+                if not _OPENING.startswith(job.read(len(_OPENING)).rstrip(b"\0")):
+                    raise ForerunError(f"{self._job_path} is not Forerun's; move it, or give another -o.")
         # In this order, so that a kill between the two leaves no record that the job file lacks.
         with _writing(self._path):
             if os.fstat(self._records.fileno()).st_size > records_end:

@@ -14,6 +14,7 @@ def import_ray(address: str) -> None:
     if address == LOCAL:
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, this keeps it on loopback
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # or its C++ side writes to the terminal
     try:
         import_module("forerun.tools.batch.cluster")
     except ImportError as error:

@@ -1,6 +1,5 @@
 """What runs on a cluster's nodes. Chunks travel pickled, since Arrow has no type for a user's JSON."""
 
-import asyncio
 import os
 import pickle
 import socket
@@ -39,8 +38,8 @@ class Worker:
         except ForerunError as error:
             self._loaded = ForerunError(f"On the Ray node {socket.gethostname()}: {error}")
 
-    async def __call__(self, row: Mapping[str, bytes]) -> dict[str, bytes]:
-        return {"outcome": pickle.dumps(await asyncio.to_thread(self._answer, pickle.loads(row["lines"])))}
+    def __call__(self, row: Mapping[str, bytes]) -> dict[str, bytes]:
+        return {"outcome": pickle.dumps(self._answer(pickle.loads(row["lines"])))}
 
     def _answer(self, lines: list[Line]) -> list[Record] | ForerunError:
         if isinstance(self._loaded, ForerunError):
