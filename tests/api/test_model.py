@@ -1,10 +1,12 @@
 import gc
 import math
 import os
+import signal
 import subprocess
 import sys
 import threading
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import tiny
@@ -175,4 +177,19 @@ def test_a_process_forked_in_mid_reply_is_told_so(target):
         finally:
             os._exit(int("forked" not in str(sys.exception())))
     go.set()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_fork_while_the_loops_thread_holds_its_lock_hangs_nothing(target):
+    model = forerun.load(target)
+    with ThreadPoolExecutor(1) as other:
+        other.submit(model._parts.runner._lock.acquire).result()
+        if (child := os.fork()) == 0:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(60)
+            try:
+                model.generate("hi", max_tokens=2)
+            finally:
+                os._exit(sys.exception() is not None)
+        other.submit(model._parts.runner._lock.release)
     assert os.waitpid(child, 0)[1] == 0

@@ -88,5 +88,6 @@ def test_markers_stay_in_the_text_and_the_end_can_be_ignored(tmp_path):
     ids=lambda value: str(value)[:20],
 )
 def test_a_bad_completion_names_its_cause(server, prompt, fields, cause):
-    with pytest.raises(openai.BadRequestError, match=cause):
+    with pytest.raises(openai.BadRequestError) as caught:
         complete(server, prompt, **fields)
+    assert cause in str(caught.value.body)

@@ -118,7 +118,7 @@ def test_flags_set_a_key_an_origin_and_defaults(target):
             server.client.models.list,
             lambda: server.client.completions.create(model="m", prompt="a"),
         ):
-            with pytest.raises(openai.AuthenticationError, match="invalid_api_key"):
+            with pytest.raises(openai.AuthenticationError, match="API key"):
                 call()
         create = server.client.with_options(api_key="sesame").chat.completions.create
         lengths = [create(model="m", messages=HELLO, max_tokens=n).usage.completion_tokens for n in (None, 5)]
@@ -156,7 +156,7 @@ def test_a_full_queue_gives_a_503_and_disconnects_free_it(gated):
     server, gate = gated
     with send(server, {"n": 10}), send(server, {"n": 10, "stream": True}):
         eventually(lambda: load(server) == 20)
-        with pytest.raises(openai.InternalServerError, match="queue_full") as caught:
+        with pytest.raises(openai.InternalServerError, match="queue is full") as caught:
             server.client.completions.create(model="m", prompt="a")
         assert (caught.value.status_code, caught.value.response.headers["retry-after"]) == (503, "1")
     eventually(lambda: server.metrics().get("requests_total 499") == 2)

@@ -4,6 +4,7 @@ Callers only wait, so Ctrl-C reaches them at once and can never land in the midd
 and the requests of several threads share their passes.
 """
 
+import os
 import threading
 from collections.abc import Callable, Iterable
 
@@ -19,9 +20,14 @@ class Runner:
         """`handovers` run in a caller's thread, just before ours takes the cores."""
         self.loop = loop
         self._handovers = tuple(handovers)
-        self._lock = threading.RLock()
+        self._locks: dict[int, threading.RLock] = {}
         self._thread: threading.Thread | None = None
         self._closed = False
+
+    @property
+    def _lock(self) -> "threading.RLock":
+        """One for each process, since a fork may copy a lock while our thread holds it."""
+        return self._locks.setdefault(os.getpid(), threading.RLock())
 
     def submit(self, requests: Iterable[Request]) -> None:
         with self._lock:
