@@ -46,7 +46,7 @@ def ending(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def babbler(ending):
-    with forerun.load(ending, draft="quantized") as model:
+    with forerun.load(ending, draft="quantized", threads=1) as model:
         yield model
 
 
@@ -173,7 +173,7 @@ def test_the_papers_rule_keeps_to_the_schema(babbler, guessing):
 
 def test_required_calls_fit_their_tools(babbler):
     settings = {"tools": TOOLS, "tool_choice": "required", "temperature": 2, "seed": 1}
-    settings["logit_bias"] = {tiny.END: 4}
+    settings["logit_bias"] = {tiny.END: 1}
     calls = [functions(reply) for reply in babbler.generate_many(list("abcdefgh"), **settings)]
     assert min(map(len, calls)) == 1 < max(map(len, calls))
     assert {name for each in calls for name, _ in each} == {"enrol", "wait"}
@@ -227,6 +227,16 @@ def test_a_model_with_no_end_token_stops_with_its_grammar(target):
             )
 
 
+@pytest.mark.parametrize("schema", [PERSON, {"const": "a{b"}])
+def test_a_vocabulary_that_cannot_spell_the_schema_is_an_error_and_not_free_text(tmp_path, schema):
+    path = tiny.save(tmp_path, eos_token_id=tiny.END) / "tokenizer.json"
+    description = json.loads(path.read_text())
+    description["model"]["vocab"]["ab"] = description["model"]["vocab"].pop("{")
+    path.write_text(json.dumps(description))
+    with forerun.load(tmp_path) as model, pytest.raises(ForerunError, match="no token"):
+        model.generate("Hi", schema=schema, max_tokens=20)
+
+
 def test_only_a_grammar_needs_llguidance(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "llguidance", None)
     monkeypatch.delitem(sys.modules, "forerun.text.grammar", raising=False)
@@ -264,6 +274,8 @@ UNIQUE = record(a={"type": "array", "uniqueItems": True})
             {"schema": {"allOf": [{"required": [f"{i}.{j}" for i in range(999)]} for j in range(25)]}},
             "names under",
         ),
+        ({"schema": {"allOf": [{"pattern": f"a{i}"} for i in range(32)]}}, "32 different patterns"),
+        ({"schema": {"patternProperties": {f"^{i}$": {} for i in range(1000)}}}, "1000 patternProperties"),
         ({"schema": UNIQUE}, "uniqueItems"),
         ({"schema": {"type": "text"}}, "text"),
         ({"schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),

@@ -34,8 +34,7 @@ class ReplyBuilder:
         self._end_tokens = end_tokens
         self._text = ReplyText(tokenizer, prompt, options.stop, shape.markers)
         self._parser = shape.parser
-        # Without an end token, nothing but the grammar can tell that its text is complete.
-        self._grammar = None if end_tokens else shape.grammar
+        self._grammar = shape.grammar
         self._tokens: list[int] = []
         self._logprobs: list[TokenLogprob] | None = [] if options.logprobs or options.top_logprobs else None
         self._stopped = False
@@ -47,7 +46,8 @@ class ReplyBuilder:
         ended = token in self._end_tokens
         text = "" if ended else self._text.push(token)
         self._stopped = ended or self._text.stopped
-        self._stopped |= self._grammar is not None and self._grammar.finished(self._tokens)
+        # Without an end token, nothing but the grammar can tell that its text is complete.
+        self._stopped |= bool(self._grammar and self._grammar.follow(self._tokens) and not self._end_tokens)
         if last := self._stopped or len(self._tokens) == self._options.max_tokens:
             text += self._text.finish()
         new = Split(text) if self._parser is None else self._parser.push(text, final=last)

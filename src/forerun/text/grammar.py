@@ -88,9 +88,12 @@ class Grammar:
         tokens = self._matcher.compute_ff_tokens() if self._seek(reply) else []
         return tokens[0] if tokens and tokens[0] < self._vocabulary.size else None
 
-    def finished(self, reply: Sequence[int]) -> bool:
-        """Whether no text can follow."""
-        return self._seek(reply) and self._matcher.is_stopped()
+    def follow(self, reply: Sequence[int]) -> bool:
+        """Whether no text can follow the tokens that were really chosen. It refuses any that went astray."""
+        ended = reply[-1] in self._vocabulary.ends
+        if not self._seek(reply[:-1] if ended else reply) or (ended and not self._matcher.is_accepting()):
+            raise ForerunError("The model has no tokens for what the schema asks next; use another model.")
+        return self._matcher.is_stopped()
 
     def _seek(self, reply: Sequence[int]) -> bool:
         reply, shared = list(reply), min(len(reply), len(self._read))

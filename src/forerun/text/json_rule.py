@@ -12,21 +12,21 @@ _STYLE = {"whitespace_flexible": False, "item_separator": ", ", "key_separator":
 # As at OpenAI, only a strict tool is refused for a keyword that cannot be enforced.
 _BEST_EFFORT = {"lenient": True, "coerce_one_of": True}
 
-# llguidance recurses along references and along an object's properties, and a full stack ends the process.
-_MAX_KEYS = 1000
-_MAX_NAMES = 5000
-_MAX_REFERENCE_LEVELS = 1200
+_CONSTRAINTS = {"properties", "required", "additionalProperties", "items", "prefixItems", "pattern"}
+
+_Placed = tuple[dict[str, Any], int, int]
 
 
 def json_rule(schema: Mapping[str, Any], *, strict: bool) -> str:
-    _require_bounded(schema)
+    _require_bounded(objects := list(_objects(schema)))
     own = schema.get("x-guidance")
     options = _STYLE | ({} if strict else _BEST_EFFORT) | (own if isinstance(own, dict) else {})
-    closed = schema if any(_combines(each) for each, _, _ in _objects(schema)) else _closed(schema)
+    # Closing one of two schemas for the same object would shut out the other.
+    closed = schema if any(_joins(each) or "oneOf" in each for each, _, _ in objects) else _closed(schema)
     return f"%json {json.dumps({**closed, 'x-guidance': options})}"
 
 
-def _objects(value: object, level: int = 1, base: int = 0) -> Iterator[tuple[dict[str, Any], int, int]]:
+def _objects(value: object, level: int = 1, base: int = 0) -> Iterator[_Placed]:
     """Each with its level, and the identity of the object that its references start from."""
     if isinstance(value, dict):
         base = id(value) if any(isinstance(value.get(key), str) for key in ("$id", "id")) else base
@@ -36,20 +36,24 @@ def _objects(value: object, level: int = 1, base: int = 0) -> Iterator[tuple[dic
         yield from _objects(inner, level + 1, base)
 
 
-def _require_bounded(schema: Mapping[str, Any]) -> None:
-    keys = names = 0
-    references: dict[tuple[int, str], int] = {}
-    for each, level, base in _objects(schema):
-        lists = [
-            found for key in ("properties", "required") if isinstance(found := each.get(key), dict | list)
-        ]
-        keys, names = max([keys, len(each), *map(len, lists)]), names + sum(map(len, lists))
-        if isinstance(target := each.get("$ref"), str):
-            references[base, target] = max(level, references.get((base, target), 0))
+def _require_bounded(objects: list[_Placed]) -> None:
+    def sizes(*keys: str) -> list[int]:
+        found = (each.get(key) for each, _, _ in objects for key in keys)
+        return [len(value) for value in found if isinstance(value, dict | list)]
+
+    names = sizes("properties", "required")
+    by_level = sorted(objects, key=lambda placed: placed[1])
+    deepest = {(base, str(each["$ref"])): level for each, level, base in by_level if "$ref" in each}
+    patterns = {each["pattern"] for each, _, _ in objects if isinstance(each.get("pattern"), str)}
+    joined = any(_joins(each) for each, _, _ in objects)
+    # llguidance recurses along properties and references, where a full stack would end the process.
+    # Its time doubles with each pattern that one string must match.
     for count, most, what in (
-        (keys, _MAX_KEYS, "keys in one object"),
-        (names, _MAX_NAMES, "names under 'properties' and 'required'"),
-        (sum(references.values()), _MAX_REFERENCE_LEVELS, "levels of nesting above its different $refs"),
+        (max(names + [len(each) for each, _, _ in objects]), 1000, "keys in one object"),
+        (sum(names), 5000, "names under 'properties' and 'required'"),
+        (sum(deepest.values()), 1200, "levels of nesting above its different $refs"),
+        (sum(sizes("patternProperties")), 100, "patternProperties"),
+        (len(patterns) * joined, 18, "different patterns beside allOf or its like"),
     ):
         if count > most:
             raise ForerunError(f"The schema has {count} {what}, and the limit is {most}; simplify it.")
@@ -71,7 +75,7 @@ def _closed(schema: Any) -> Any:
     return closed
 
 
-def _combines(schema: Mapping[str, Any]) -> bool:
-    """Whether two schemas speak of one object here, so that closing one would shut out the other."""
-    keys = schema.keys()
-    return bool(keys & {"allOf", "oneOf"} or (keys & {"properties", "required"} and keys & {"anyOf", "$ref"}))
+def _joins(schema: Mapping[str, Any]) -> bool:
+    """Whether one value must fit two schemas here."""
+    own = schema.keys() & _CONSTRAINTS
+    return "allOf" in schema or bool(own and schema.keys() & {"anyOf", "oneOf", "$ref"})
