@@ -58,7 +58,7 @@ def test_the_system_message_reaches_openai_bodies():
 
 
 def test_a_lines_settings_go_before_the_flags_and_its_sound_lies_beside_the_file(tmp_path):
-    row = {"audio": "a.wav", "seed": 0, "top_k": None, "logit_bias": {"7": 2}, "topic": "mine"}
+    row = {"audio": "a.wav", "seed": 0.0, "top_k": None, "logit_bias": {"7": 2}, "topic": "mine"}
     settings = {"seed": 0, "top_k": 3, "logit_bias": {7: 2}, "audio": tmp_path / "a.wav"}
     assert read_request(row, Defaults({"seed": 5, "top_k": 3}, folder=tmp_path)) == Prompted(None, settings)
 
