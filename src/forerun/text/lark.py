@@ -58,7 +58,7 @@ def _calls(wanted: Wanted, form: ResponseFormat, ends: Set[str]) -> list[str]:
     rules = []
     for index, function in enumerate(wanted.functions):
         name, schema = function["name"], function.get("parameters") or {"properties": {}}
-        head = f'{{"{keys[0]}": {json.dumps(name)}, "{keys[1]}": ' if keys else _spelled(region.open, name)
+        head = f'{{"{keys[0]}": {_quoted(name)}, "{keys[1]}": ' if keys else _spelled(region.open, name)
         if schema.get("properties") == {}:
             schema = {"additionalProperties": False, **schema}
         arguments = json_rule({**schema, "type": "object"}, strict=bool(function.get("strict")))
