@@ -20,7 +20,7 @@ def parse_json(data: bytes) -> object:
     try:
         value = json.loads(data, parse_constant=_no_number)
     except ValueError as error:
-        raise ForerunError(f"This is not JSON ({one_line(error)}); send one object in UTF-8.") from error
+        raise ForerunError(f"This is not JSON ({one_line(error)}); give one object in UTF-8.") from error
     except RecursionError as error:
         raise too_deep from error
     level = [[value]]

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import FileResponse, Response
+from fastapi.responses import FileResponse, RedirectResponse, Response
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
@@ -55,7 +55,6 @@ def create_app(parts: Parts, defaults: Mapping[str, object], access: Access) -> 
 
     app = FastAPI(openapi_url=None, lifespan=lifespan)
     app.include_router(_openai(parts, Exchanges(parts, defaults, access.max_queue, metrics), access.api_key))
-    app.mount("/playground", StaticFiles(directory=_PLAYGROUND))
     if access.cors_origins:
         app.add_middleware(
             CORSMiddleware, allow_origins=access.cors_origins, allow_methods=["*"], allow_headers=["*"]
@@ -64,6 +63,12 @@ def create_app(parts: Parts, defaults: Mapping[str, object], access: Access) -> 
     @app.get("/")
     async def playground() -> Response:
         return FileResponse(_PLAYGROUND / "index.html", headers=_POLICY)
+
+    @app.get("/playground/index.html")
+    async def only_at_the_root() -> Response:
+        return RedirectResponse("../")
+
+    app.mount("/playground", StaticFiles(directory=_PLAYGROUND))
 
     @app.get("/health")
     async def health() -> Json:
