@@ -48,7 +48,7 @@ def main() -> None:
     print("| Task | Temperature | α | c | γ | Formula | With the cost of rows | Measured | Planner |")
     print("| --- " * 9 + "|")
     for task, cases in tasks.items():
-        for temperature in (0, 1):
+        for temperature in (0, 1) if cases else ():
             [parts] = TargetFlags(TARGET).load_each([DRAFTER])
             settings = {"max_tokens": 128, "temperature": temperature, "seed": 1}
             with terminal.bars() as add_bar:

@@ -12,6 +12,10 @@ class UnsupportedError(ForerunError):
     """The native engine does not know this model. Another engine may, so the message names no way out."""
 
 
+class EngineError(ForerunError):
+    """The machine or the weights have failed a sound request."""
+
+
 class ContextError(ForerunError):
     """A prompt is longer than the model can read."""
 

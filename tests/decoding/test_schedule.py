@@ -6,6 +6,7 @@ from support import tiny
 from support.table import RandomTrees, TableModel, decode, finish, request
 
 import forerun
+from forerun.decoding.engine import Traits
 from forerun.decoding.loop import Loop
 from forerun.decoding.memory import Memory
 from forerun.decoding.schedule import MAX_RUNNING
@@ -130,3 +131,29 @@ def test_a_limit_below_the_context_shortens_it(target):
     for limit, cause in ((1e-6, "raise cache_gb"), (0, "cache_gb is 0"), ("8", "cache_gb is '8'")):
         with pytest.raises(forerun.ForerunError, match=cause):
             forerun.load(target, cache_gb=limit)
+
+
+def test_a_short_prompt_does_not_wait_out_a_stranger_for_the_start_that_it_shares():
+    loop, shared = Loop(MODEL), text(1, 100)
+    requests = [request(MODEL, prompt, 1) for prompt in (text(0, 2000), shared + text(2, 3000), [*shared, 1])]
+    for each in requests:
+        loop.add(each)
+    for _ in range(8):
+        loop.step()
+    assert [each.ended for each in requests] == [False, False, True]
+
+
+@pytest.mark.parametrize("shares_passes", [True, False])
+def test_a_pass_that_fails_ends_only_the_request_that_caused_it(shares_passes):
+    class Fragile(TableModel):
+        traits = Traits(shares_passes=shares_passes)
+
+        def run(self, batch):
+            if any(len(rows.tokens) > 20 for rows in batch):
+                raise MemoryError
+            return super().run(batch)
+
+    model = Fragile(12)
+    runs = finish(Loop(model), *(request(model, text(n, n), 9) for n in (3, 40, 5)))
+    assert isinstance(runs[1].outcome, MemoryError)
+    assert [runs[0].tokens, runs[2].tokens] == [decode(MODEL, text(n, n), 9).tokens for n in (3, 5)]

@@ -147,20 +147,21 @@ def test_a_prediction_with_edits_gives_long_runs(monkeypatch):
     assert Machine(monkeypatch, 12).race(free=edited, temperature=3)[0] > 5
 
 
+@pytest.mark.parametrize("ridge", [4, 8])
 @pytest.mark.parametrize("company", [4, 16])
-def test_a_large_batch_is_not_slower_than_plain(monkeypatch, company):
-    seconds = []
+def test_a_large_batch_is_not_slower_than_plain(monkeypatch, company, ridge):
+    seconds, prompt = [], list(range(100))
     for speculate in (False, True):
-        machine = Machine(monkeypatch)
+        machine = Machine(monkeypatch, ridge)
         target, small = TimedEngine(machine.engine(1.0)), TimedEngine(machine.engine(0.04, blur=1.2))
 
         def planner(sampler, target=target, small=small):
             return Planner(target, [Lookup()], DraftModel(SmallModel(PrefixCache(small), sampler), small))
 
         drafter = planner if speculate else None
-        finish(Loop(target), *(request(target, [i, *PROMPT], 60, drafter=drafter) for i in range(company)))
+        finish(Loop(target), *(request(target, [i, *prompt], 60, drafter=drafter) for i in range(company)))
         seconds.append(machine.now)
-    assert seconds[0] / seconds[1] > 0.95
+    assert seconds[0] / seconds[1] > 0.97
 
 
 def test_a_drafter_stands_idle_where_noise_decides_the_tokens(monkeypatch):

@@ -11,6 +11,9 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from support import scripted, tiny
 from support.server import serving
 
+from forerun.api.reply import Piece
+from forerun.protocol.calls import prepare_call
+
 HELLO = [{"role": "user", "content": "Hello, café 😀"}]
 SAMPLED = {"temperature": 0.9, "seed": 5, "max_tokens": 40}
 
@@ -209,3 +212,13 @@ def test_a_prompt_past_the_context_has_openais_code(server):
         with pytest.raises(openai.BadRequestError) as caught:
             chat(server, [{"role": "user", "content": "a" * length}], stream=stream)
         assert (caught.value.code, caught.value.type) == ("context_length_exceeded", "invalid_request_error")
+
+
+def test_choices_open_in_order_whichever_speaks_first(server, library):
+    fields = {"model": "m", "messages": [{"role": "user", "content": "z"}], "n": 40, "max_tokens": 2}
+    call = prepare_call(library._parts, "/v1/chat/completions", fields)
+    indices = [chunk["choices"][0]["index"] for chunk in call.chunks(2, Piece("a", [1], False))]
+    assert indices == [0, 1, 2, 2]
+    with server.client.chat.completions.stream(**fields) as stream:
+        stream.until_done()
+        assert [choice.index for choice in stream.current_completion_snapshot.choices] == list(range(40))

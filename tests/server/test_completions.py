@@ -3,8 +3,10 @@
 import openai
 import pytest
 from openai.types import Completion
-from support import scripted
+from support import scripted, tiny
 from support.server import serving
+from tokenizers import Tokenizer
+from tokenizers.processors import TemplateProcessing
 
 PROMPTS = ["The sky is", "é", "a"]
 
@@ -81,6 +83,7 @@ def test_markers_stay_in_the_text_and_the_end_can_be_ignored(tmp_path):
         ([1, 259], {}, "token id is 259"),
         (["a"] * 5, {"n": 128}, "more than 512"),
         ("a", {"max_tokens": 0}, "max_tokens is 0"),
+        ("a" * 390, {"n": 128, "echo": True, "logprobs": 100}, "4,000,000 entries"),
         ("a", {"suffix": "b"}, "suffix"),
         ("a" * 401, {"echo": True, "logprobs": 1, "max_tokens": 0}, "context_length_exceeded"),
         ("a" * 401, {"echo": True, "max_tokens": 1}, "context_length_exceeded"),
@@ -91,3 +94,13 @@ def test_a_bad_completion_names_its_cause(server, prompt, fields, cause):
     with pytest.raises(openai.BadRequestError) as caught:
         complete(server, prompt, **fields)
     assert cause in str(caught.value.body)
+
+
+def test_offsets_leave_out_a_token_that_the_tokenizer_puts_first(tmp_path):
+    path = str(tiny.save(tmp_path) / "tokenizer.json")
+    tokenizer = Tokenizer.from_file(path)
+    tokenizer.post_processor = TemplateProcessing(single="<end> $A", special_tokens=[("<end>", tiny.END)])
+    tokenizer.save(path)
+    with serving(tmp_path, "--max-queue", 2) as server:
+        [choice] = complete(server, "abc", echo=True, logprobs=0, max_tokens=1).choices
+    assert (choice.logprobs.tokens[0], choice.logprobs.text_offset) == ("<end>", [0, 0, 1, 2, 3])

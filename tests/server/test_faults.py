@@ -46,6 +46,7 @@ def nested(depth):
         ({"messages": [1, 2]}, "messages must be"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "lone surrogate"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not text"),
+        ({"messages": [{"role": "assistant", "tool_calls": ["a" * 10**6]}]}, "characters exceed a context"),
         ({"n": 129}, "n is 129"),
         ({"stream": "yes"}, "stream is 'yes'"),
         ({"temperature": "hot"}, "temperature is 'hot'"),
@@ -113,7 +114,9 @@ def test_cors_is_off_and_a_pages_form_cannot_post(server):
 
 def test_flags_set_a_key_an_origin_and_defaults(target):
     page = {"Origin": "http://localhost:3000"}
-    with serving(target, "--api-key", "sesame", "--cors-origin", page["Origin"], "--max-tokens", 3) as server:
+    with serving(
+        target, "--api-key", "sesame", "--cors-origin", page["Origin"], "--max-tokens", 3, "--max-queue", 1
+    ) as server:
         for call in (
             server.client.models.list,
             lambda: server.client.completions.create(model="m", prompt="a"),

@@ -92,6 +92,8 @@ def _wired(target: Started, guessing: Guessing, finder: Finder, cache_gb: float 
         raise ForerunError(
             f"{limit / 1e9:.3g} GB hold no request's cache; raise cache_gb, or free some memory."
         )
+    if longest < target.engine.context_length:
+        finder.progress.say(f"The caches' {limit / 1e9:.3g} GB limit the context to {longest} tokens.")
     drafters = [] if speculation.prefixes is None else [speculation.prefixes]
     return Parts(
         engine=target.engine,

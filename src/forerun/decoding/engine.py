@@ -123,4 +123,4 @@ class Engine(Protocol):
         """`source` is given exactly if the engine has an encoder."""
 
     def run(self, batch: Sequence[Rows]) -> Sequence[Logits]:
-        """One pass over the rows of several caches."""
+        """One pass over the rows of several caches. If it shares passes, one that fails changes no cache."""

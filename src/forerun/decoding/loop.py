@@ -1,9 +1,9 @@
 """The one decoding loop: each step advances every running request through one pass of the target."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from forerun.decoding.engine import Engine, Rows
+from forerun.decoding.engine import Engine, Logits, Rows
 from forerun.decoding.memory import Memory
 from forerun.decoding.prefix import PrefixCache
 from forerun.decoding.request import Request
@@ -15,13 +15,12 @@ _BESIDE_REPLIES = 256  # the most rows of prompts that running replies wait for
 
 
 @contextmanager
-def _failing(*runs: Running) -> Iterator[None]:
-    """An error ends just these requests, and goes to whoever waits for them."""
+def _failing(run: Running) -> Iterator[None]:
+    """An error ends just this request, and goes to whoever waits for it."""
     try:
         yield
     except BaseException as error:
-        for run in runs:
-            run.error, run.done = error, True
+        run.error, run.done = error, True
 
 
 class Loop:
@@ -67,11 +66,15 @@ class Loop:
             with _failing(run):
                 run.release()
         self._schedule.admit()
-        if batch := self._plan(self._share_reading()):
-            with _failing(*batch):
-                for run, logits in zip(batch, self._engine.run(list(batch.values())), strict=True):
-                    with _failing(run):
-                        run.settle(logits)
+        batch = self._plan(self._share_reading())
+        shared: dict[Running, Logits] = {}
+        if len(batch) > 1 and self._engine.traits.shares_passes:
+            # A pass that fails changes no cache. Run alone, only the request that caused it fails.
+            with suppress(Exception):
+                shared = dict(zip(batch, self._engine.run(list(batch.values())), strict=True))
+        for run, rows in batch.items():
+            with _failing(run):
+                run.settle(shared[run] if shared else self._engine.run([rows])[0])
         self._retire(cancel)
 
     def _share_reading(self) -> dict[Running, int]:
@@ -80,27 +83,35 @@ class Loop:
         Passes take turns between the oldest prompt and the shortest, so that neither starves the other.
         """
         started = [run for run in self._schedule.running if run.started]
-        for run in self._schedule.running:
+        # A prompt that others wait for counts as the shortest of them.
+        lengths = {run: run.unread for run in started}
+        for run in [run for run in self._schedule.running if not run.started]:
+            if ahead := next(filter(run.follows, started), None):
+                lengths[ahead] = min(lengths[ahead], run.unread)
+                continue
             with _failing(run):
-                if not run.started and run.start(started):
-                    started.append(run)
+                run.start(started)
+                started.append(run)
+                lengths[run] = run.unread
         self._schedule.trim()
         shares = {run: 0 for run in started if not run.unread}
         readers = [run for run in self._schedule.running if run.started and run.unread]
         left = min(self._prompt_rows, _BESIDE_REPLIES) if shares else self._prompt_rows
         self._shortest_first = len(readers) > 1 and not self._shortest_first
-        for run in sorted(readers, key=lambda run: run.unread) if self._shortest_first else readers:
+        for run in sorted(readers, key=lengths.__getitem__) if self._shortest_first else readers:
             if left:
                 shares[run] = min(run.unread, left)
                 left -= shares[run]
         return shares
 
     def _plan(self, shares: dict[Running, int]) -> dict[Running, Rows]:
-        """Each sizes its tree beside the rows that the others bring now, or brought last time."""
-        batch = {}
-        replying, reading = [run for run in shares if shares[run] == run.unread], sum(shares.values())
+        """Each sizes its tree beside the rows that the others bring now, or brought last time.
+
+        Those that still read their prompts count too, since every guess delays them as well.
+        """
+        batch, reading = {}, sum(shares.values())
         for run, share in shares.items():
-            others = [other.rows for other in replying if other is not run]
+            others = [other.rows for other in self._schedule.running if other is not run]
             crowd = Crowd(len(others) + 1, sum(others), reading)
             with _failing(run):
                 batch[run] = run.plan(share, crowd if self._engine.traits.shares_passes else ALONE)

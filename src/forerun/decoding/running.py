@@ -60,17 +60,18 @@ class Running:
         """The place of the token whose logits are needed next."""
         return (len(self.tokens) if self._blank is None else self._blank.place) - 1
 
-    def start(self, others: Sequence[Self]) -> bool:
-        """Take the best cache at hand, unless another request is about to read more of the same tokens."""
+    def follows(self, other: Self) -> bool:
+        """Whether `other` is about to read more of this request's tokens."""
+        end = other._kept + _WORTH_WAITING
+        return (
+            end <= min(self._root, other._root)
+            and other.request.source == self.request.source
+            and other.tokens[:end] == self.tokens[:end]
+        )
+
+    def start(self, others: Sequence[Self]) -> None:
+        """Take the best cache at hand."""
         source, wanted = self.request.source, self.tokens[: self._root + 1]
-        for other in others:
-            ahead = other.tokens[: other._kept + _WORTH_WAITING]
-            if (
-                other.unread >= _WORTH_WAITING
-                and other.request.source == source
-                and ahead == wanted[: len(ahead)]
-            ):
-                return False
         began = time.perf_counter()
         live = [
             Entry.of(run._cache, run.tokens, run.request.source) for run in others if run._cache is not None
@@ -78,11 +79,14 @@ class Running:
         self._cache = self._prefixes.take(wanted, source, live)
         if self._began is None:
             self._began, self.stats = began, replace(self.stats, cached_tokens=self._cache.length)
-        return True
 
     def release(self) -> None:
         """Hand over the caches, the drafter's too. If it is not done, it can start again."""
         cache, self._cache, self._search = self._cache, None, None
+        if cache is not None and self.request.search is not None:
+            # Without the memory of the beams' rows.
+            cache.keep([])
+            cache = cache.fork(cache.length)
         if cache is not None:
             self._prefixes.give(cache, self.tokens, self.request.source)
         for helper in (self.request.drafter, self.request.search):

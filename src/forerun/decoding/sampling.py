@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from forerun.decoding.constraints import Constraints, Grammar
 from forerun.decoding.engine import EncoderInput
 from forerun.decoding.noise import gumbel, request_key
-from forerun.errors import ForerunError
+from forerun.errors import EngineError, ForerunError
 
 Floats = NDArray[np.float64]
 
@@ -31,7 +31,7 @@ class Sampling:
 
 def require_sound(logits: NDArray[np.float32]) -> NDArray[np.float32]:
     if not np.isfinite(logits.max()):
-        raise ForerunError("The model gave NaN or infinite logits; its weights are damaged, so get it again.")
+        raise EngineError("The model gave NaN or infinite logits; its weights are damaged, so get it again.")
     return logits
 
 

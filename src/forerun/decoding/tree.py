@@ -68,7 +68,7 @@ class Tree:
 class Crowd(NamedTuple):
     """What shares a request's pass."""
 
-    requests: int = 1  # those that make tokens, itself included
+    requests: int = 1  # all that run, itself included
     rows: int = 0  # in the others' trees
     reading: int = 0  # rows of prompts
 

@@ -93,8 +93,6 @@ class TimedEngine:
         return cache
 
     def run(self, batch: Sequence[Rows]) -> Sequence[Logits]:
-        if len(batch) > 1 and not self.traits.shares_passes:
-            return [self.run([rows])[0] for rows in batch]
         # A cache's first pass also runs the encoder.
         encoded = self._unencoded.pop(batch[0].cache, 0) if self._unencoded else 0
         started = time.perf_counter()

@@ -23,7 +23,7 @@ def prepare_call(parts: Parts, url: str, body: object, defaults: Mapping[str, ob
         raise ForerunError(f"The body is {body!r:.60}, but must be a JSON object.")
     settings = {**(defaults or {}), **common_settings(body, parts.context_length)}
     # Load generators send this to fix a reply's length. A grammar needs its end.
-    if optional(body, "ignore_eos", bool) and "schema" not in settings and not body.get("tools"):
+    if optional(body, "ignore_eos", bool) and settings.get("schema") is None and not body.get("tools"):
         parts = replace(parts, end_tokens=frozenset())
     stream = streaming(body)
     return Call(ROUTES[url](parts, body, settings, bool(stream and stream.drafts)), parts.name, stream)

@@ -7,7 +7,7 @@ from forerun.api.reply import Piece, Reply
 from forerun.errors import ForerunError
 from forerun.protocol.bodies import Body, Json, required, text_of
 from forerun.protocol.logprobs import Logprobs
-from forerun.protocol.settings import chat_settings, choice_count, require_room
+from forerun.protocol.settings import CHARACTERS_PER_TOKEN, chat_settings, choice_count, require_room
 
 
 class Chat:
@@ -19,12 +19,13 @@ class Chat:
         messages = required(body, "messages", list)
         if not messages or not all(isinstance(message, dict) for message in messages):
             raise ForerunError("messages must be an array of one or more objects with a role and content.")
-        require_room(sum(1 + len(text_of(each.get("content"))) for each in messages), parts.context_length)
+        variables = len(str(body.get("chat_template_kwargs")))
+        require_room(variables + sum(map(_characters, messages)), parts.context_length)
         settings = settings | chat_settings(body)
         self.jobs = [parts.prepare(messages, settings, choice) for choice in range(choice_count(body))]
         self._logprobs = Logprobs(parts.tokenizer)
         self._drafts = drafts
-        self._opened: set[int] = set()
+        self._opened = 0
 
     def choices(self, replies: Sequence[Reply]) -> list[Json]:
         return [
@@ -44,9 +45,10 @@ class Chat:
 
     def deltas(self, job: int, event: Piece | Reply) -> Iterator[Json]:
         choice: Json = {"index": job, "delta": {}, "logprobs": None, "finish_reason": None}
-        if job not in self._opened:
-            self._opened.add(job)
-            yield choice | {"delta": {"role": "assistant", "content": ""}}
+        # In order, since OpenAI's client appends each choice that it has not seen.
+        for index in range(self._opened, job + 1):
+            yield choice | {"index": index, "delta": {"role": "assistant", "content": ""}}
+        self._opened = max(self._opened, job + 1)
         if isinstance(event, Reply):
             yield choice | {"finish_reason": event.finish_reason}
         elif (delta := _content(event)) or event.logprobs or self._drafts:
@@ -56,6 +58,12 @@ class Chat:
     def tokens(self, replies: Sequence[Reply]) -> tuple[int, int, int]:
         first = replies[0].stats
         return first.prompt_tokens, first.cached_tokens, sum(reply.stats.new_tokens for reply in replies)
+
+
+def _characters(message: Body) -> int:
+    """No fewer than a token's worth. A part that is not text has an error of its own."""
+    rest = sum(len(str(value)) for name, value in message.items() if name != "content")
+    return max(CHARACTERS_PER_TOKEN, rest + len(text_of(message.get("content"))))
 
 
 def _content(part: Piece | Reply) -> Json:

@@ -13,6 +13,7 @@ from forerun.protocol.logprobs import Logprobs
 from forerun.protocol.settings import choice_count, require_room
 
 MAX_CHOICES = 512
+MAX_ECHOED = 4_000_000
 _MAX_TOKENS = 16  # OpenAI's default
 
 
@@ -48,6 +49,7 @@ class Completions:
         self._prompts: list[_Prompt] = []
         self._of_job: list[_Prompt] = []
         self._offsets: dict[int, int] = {}
+        echoed = 0
         for index, given in enumerate(prompts):
             require_room(len(given), parts.context_length)
             read = parts.inputs(given, parts.settle({"raw": True}))
@@ -57,6 +59,11 @@ class Completions:
             text = given if isinstance(given, str) else parts.tokenizer.decode(ids, skip_special_tokens=False)
             prompt = _Prompt(text, ids, range(index * n, index * n + n))
             self._prompts.append(prompt)
+            echoed += self._echo * n * len(ids) * (1 + wanted.get("top_logprobs", 0))
+            if echoed > MAX_ECHOED:
+                raise ForerunError(
+                    f"The echo has over {MAX_ECHOED:,} entries; ask for fewer prompts or logprobs."
+                )
             if self._echo and wanted and len(ids) > 1:
                 prompt.score = self._add(
                     prompt, parts.prepare_score(ids[:1], ids[1:], wanted | {"raw": True})
@@ -69,7 +76,7 @@ class Completions:
         for prompt in self._prompts:
             text, tokens = self._echoed(prompt, None if prompt.score is None else replies[prompt.score])
             for i, index in enumerate(prompt.choices):
-                self._offsets[index] = 0 if self._echo else len(prompt.text)
+                self._offsets[index] = self._first_offset(prompt)
                 if prompt.jobs:
                     reply = replies[prompt.jobs[i]]
                     whole = [*tokens, *(reply.logprobs or ())]
@@ -80,7 +87,7 @@ class Completions:
 
     def opening(self) -> Iterator[Json]:
         for prompt in self._prompts:
-            self._offsets |= dict.fromkeys(prompt.choices, 0 if self._echo else len(prompt.text))
+            self._offsets |= dict.fromkeys(prompt.choices, self._first_offset(prompt))
             if self._echo and prompt.score is None:
                 yield from self._echoes(prompt, None)
 
@@ -110,6 +117,11 @@ class Completions:
         self.jobs.append(job)
         self._of_job.append(prompt)
         return len(self.jobs) - 1
+
+    def _first_offset(self, prompt: _Prompt) -> int:
+        """Counted back from the prompt's end, since a tokenizer may put tokens before its text."""
+        echoed = sum(map(self._logprobs.width, prompt.ids)) if self._echo and self._logprobs else 0
+        return len(prompt.text) - echoed
 
     def _echoed(self, prompt: _Prompt, score: Reply | None) -> tuple[str, list[TokenLogprob | int]]:
         records = [] if score is None else score.logprobs or []

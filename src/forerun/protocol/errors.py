@@ -2,7 +2,7 @@
 
 import logging
 
-from forerun.errors import ContextError, ForerunError
+from forerun.errors import ContextError, EngineError, ForerunError
 from forerun.protocol.bodies import Json
 
 
@@ -20,6 +20,8 @@ def error_response(error: BaseException) -> tuple[int, Json]:
         status, code = error.status, error.code
     elif isinstance(error, ContextError):
         code = "context_length_exceeded"
+    elif isinstance(error, EngineError):
+        status = 500
     elif not isinstance(error, ForerunError):
         logging.getLogger("forerun").error("A request failed.", exc_info=error)
         status, message = 500, f"Forerun failed with a {type(error).__name__}; its log has the details."

@@ -31,11 +31,16 @@ class Logprobs:
                 token, logprob, top = each.token_id, max(each.logprob, _LEAST), self._top(each)
             else:
                 token, logprob, top = each, None, None
-            for column, value in zip(found.values(), (self._name(token), logprob, top, offset), strict=True):
+            for column, value in zip(
+                found.values(), (self._name(token), logprob, top, max(0, offset)), strict=True
+            ):
                 column.append(value)
-            # A character counts at its first byte.
-            offset += sum(byte & 0xC0 != 0x80 for byte in self._bytes(token))
+            offset += self.width(token)
         return found, offset
+
+    def width(self, token: int) -> int:
+        """A character counts at its first byte."""
+        return sum(byte & 0xC0 != 0x80 for byte in self._bytes(token))
 
     def _top(self, record: TokenLogprob) -> dict[str, float]:
         """The chosen token is among them. Of two with one name, the better stays."""

@@ -42,8 +42,9 @@ def common_settings(body: Body, context_length: int) -> Json:
         }
     if prediction := optional(body, "prediction", dict):
         settings["prediction"] = text_of(prediction.get("content"))[: CHARACTERS_PER_TOKEN * context_length]
-    settings["schema"] = _schema(optional(body, "response_format", dict) or {"type": "text"})
-    return _given(settings)
+    # An explicit "text" overrides a default schema.
+    response_format = optional(body, "response_format", dict)
+    return _given(settings) | ({"schema": _schema(response_format)} if response_format else {})
 
 
 def chat_settings(body: Body) -> Json:
@@ -57,9 +58,8 @@ def chat_settings(body: Body) -> Json:
         case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(allowed)}}:
             names = {_tool_name(tool) for tool in allowed}
             tools, choice = [tool for tool in tools or () if _tool_name(tool) in names], mode
-    if tools or choice not in (None, "auto", "none"):
-        parallel = body.get("parallel_tool_calls")
-        settings |= {"tools": tools or None, "tool_choice": choice, "parallel_tool_calls": parallel}
+    parallel = body.get("parallel_tool_calls")
+    settings |= {"tools": tools or None, "tool_choice": choice, "parallel_tool_calls": parallel}
     return _given(settings)
 
 

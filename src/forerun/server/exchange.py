@@ -4,7 +4,7 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
@@ -42,6 +42,8 @@ class Exchanges:
             try:
                 stack.enter_context(self._holding(1))
                 call = await asyncio.to_thread(self._prepare, route, await _body(Request(scope, receive)))
+                if len(call.jobs) > self._capacity:
+                    raise HttpError(400, f"The server holds {self._capacity} sequences; ask for fewer.")
                 stack.enter_context(self._holding(len(call.jobs) - 1))
                 flight = Flight(call, self._metrics, arrived)
                 stack.callback(flight.cancel)
@@ -68,13 +70,14 @@ class Exchanges:
         try:
             yield _data(call.first_chunks())
             while not flight.ended:
-                try:
+                text = ""
+                with suppress(TimeoutError):
                     async with asyncio.timeout(KEEP_ALIVE_SECONDS):
-                        news = await flight.news()
-                except TimeoutError:
-                    yield ": keep-alive\n\n"
-                else:
-                    yield _data(chunk for job, event in news for chunk in call.chunks(job, event))
+                        while not text and not flight.ended:
+                            text = _data(
+                                chunk for news in await flight.news() for chunk in call.chunks(*news)
+                            )
+                yield text or ": keep-alive\n\n"
             last = call.last_chunks(flight.replies)
         except Exception as error:
             status, content = error_response(error)
@@ -89,8 +92,6 @@ class Exchanges:
 
     @contextmanager
     def _holding(self, count: int) -> Iterator[None]:
-        if count >= self._capacity:
-            raise HttpError(400, f"The server holds {self._capacity} sequences at most; ask for fewer.")
         if self._held + count > self._capacity:
             raise HttpError(503, "The server's queue is full; try again shortly.", "queue_full")
         self._held += count

@@ -7,7 +7,6 @@ from functools import partial
 
 from forerun.api.reply import Piece, Reply
 from forerun.api.stream import Event
-from forerun.errors import ForerunError
 from forerun.protocol.call import Call
 from forerun.protocol.errors import HttpError
 from forerun.server.metrics import Metrics
@@ -39,9 +38,6 @@ class Flight:
         events += [self._events.get_nowait() for _ in range(self._events.qsize())]
         found = []
         for job, event in events:
-            if isinstance(event, ForerunError) and not isinstance(event, HttpError):
-                # The request had passed every check, so the fault is ours.
-                raise HttpError(500, str(event))
             if isinstance(event, BaseException):
                 raise event
             if isinstance(event, Reply):

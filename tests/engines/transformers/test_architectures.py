@@ -9,6 +9,7 @@ from support.table import RandomTrees, finish
 from support.tiny import oracle
 
 import forerun
+from forerun.decoding.engine import chain_parents
 from forerun.decoding.loop import Loop
 
 LENGTH = 5 * WINDOW
@@ -113,3 +114,12 @@ def test_a_model_that_cannot_roll_back_is_decoded_plainly_and_says_so(caplog):
         model.generate(PROMPT, draft_tokens=2)
     with pytest.raises(forerun.ForerunError, match="cannot take a wrong guess back"):
         forerun.load(build("gpt2"), draft=target)
+
+
+def test_a_fork_holds_only_the_memory_of_what_it_shares():
+    cache = forerun.load(build("gpt2"))._parts.engine.open()
+    cache.run(list(range(100)), chain_parents(100), 1)
+    cache.keep(range(100))
+    fork = cache.fork(5)
+    held = sum(getattr(layer, name).untyped_storage().nbytes() for layer, name in fork._attention())
+    assert held == cache.attention_bytes / 20 == 5 * 2 * 2 * 48 * 4

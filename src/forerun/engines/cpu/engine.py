@@ -12,7 +12,7 @@ from forerun.decoding.engine import Cache, EncoderInput, Logits, Rows, Top, Trai
 from forerun.engines.cpu import _native
 from forerun.engines.cpu.host import free_memory
 from forerun.engines.cpu.lowering import Bits, lower, packed_bytes, resident_bytes
-from forerun.errors import ForerunError
+from forerun.errors import EngineError, ForerunError
 from forerun.models.graph import Graph
 
 
@@ -76,7 +76,7 @@ class CpuEngine:
                 [(rows.cache, rows.tokens, rows.parents, rows.wanted) for rows in batch], logits
             )
         except MemoryError as error:
-            raise ForerunError(
+            raise EngineError(
                 "There is no memory left for the cache; use shorter or fewer prompts."
             ) from error
         return [_Logits(self.machine, logits[start:end]) for start, end in pairwise(bounds)]

@@ -37,8 +37,7 @@ class TorchCache:
     @property
     def attention_bytes(self) -> int:
         """Its own keys and values. A recurrent state does not grow, and is left out."""
-        held = [getattr(layer, name, None) for layer in self._layers() for name in ("keys", "values")]
-        return sum(states.nbytes for states in held if states is not None)
+        return sum(getattr(layer, name).nbytes for layer, name in self._attention())
 
     @torch.inference_mode()
     def run(self, tokens: Sequence[int], parents: Sequence[int], wanted: int) -> torch.Tensor:
@@ -84,8 +83,12 @@ class TorchCache:
         other._encoded = self._encoded
         whole = length == self.length or all(self._network.holds_all(layer) for layer in self._layers())
         if length and whole and self._sound and self._rolls_back and not self._parents:
-            other._state, other.length = copy.deepcopy(self._state), length
+            # Keys and values are copied only after the crop, since it may leave few of very many.
+            uncopied = {id(getattr(layer, name)): getattr(layer, name) for layer, name in self._attention()}
+            other._state, other.length = copy.deepcopy(self._state, uncopied), length
             other._state.crop(length - self.length)
+            for layer, name in other._attention():
+                setattr(layer, name, getattr(layer, name).clone())
         return other
 
     def close(self) -> None:
@@ -93,6 +96,11 @@ class TorchCache:
 
     def _layers(self) -> list[Any]:
         return list(getattr(getattr(self._state, "self_attention_cache", self._state), "layers", ()))
+
+    def _attention(self) -> list[tuple[Any, str]]:
+        """Where its keys and values lie."""
+        places = [(layer, name) for layer in self._layers() for name in ("keys", "values")]
+        return [(layer, name) for layer, name in places if getattr(layer, name, None) is not None]
 
     def _layout(self, count: int) -> TreeLayout:
         pending = len(self._parents)

@@ -11,7 +11,7 @@ from forerun.decoding.engine import Cache, EncoderInput, Logits, Rows, Top, Trai
 from forerun.engines.transformers.cache import TorchCache
 from forerun.engines.transformers.network import Network
 from forerun.engines.transformers.probe import probe
-from forerun.errors import ForerunError
+from forerun.errors import EngineError
 
 # torch reads a prompt fastest in one piece. This only bounds the attention's memory.
 _PROMPT_ROWS = 2048
@@ -59,7 +59,7 @@ class TransformersEngine:
             try:
                 found.append(_Logits(rows.cache.run(rows.tokens, rows.parents, rows.wanted)))
             except (torch.OutOfMemoryError, MemoryError) as error:
-                raise ForerunError("There is no memory left; use shorter or fewer prompts.") from error
+                raise EngineError("There is no memory left; use shorter or fewer prompts.") from error
         if self._network.device.type != "cpu":
             # The planner times this call.
             torch.accelerator.synchronize(self._network.device)
