@@ -9,9 +9,14 @@ find_package(Threads REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
   native/bindings.cpp native/cache.cpp native/machine.cpp native/matrix.cpp native/memory.cpp
-  native/operations.cpp native/pool.cpp native/program.cpp native/isa/portable.cpp)
+  native/pages.cpp native/pool.cpp native/program.cpp native/states.cpp native/isa/portable.cpp
+  native/operations/attention.cpp native/operations/products.cpp native/operations/recurrent.cpp
+  native/operations/rowwise.cpp)
 target_include_directories(_native PRIVATE native)
 target_link_libraries(_native PRIVATE Threads::Threads)
+# The standard headers take most of the time, so the files without kernels are compiled as one.
+set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
+set_source_files_properties(native/isa/portable.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # A multiply and an add that the compiler fused in one tile and not in another would break invariance.
 target_compile_options(_native PRIVATE -O3 -ffp-contract=off -Wall -Wextra)
 
@@ -19,9 +24,10 @@ target_compile_options(_native PRIVATE -O3 -ffp-contract=off -Wall -Wextra)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64|amd64")
   target_compile_definitions(_native PRIVATE FORERUN_X86)
   set(avx2 -mavx2 -mfma -mf16c)
-  set(avx512 ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl -mavx512vnni)
+  set(avx512bw ${avx2} -mavx512f -mavx512bw -mavx512dq -mavx512vl)
+  set(avx512 ${avx512bw} -mavx512vnni)
   set(avx512bf16 ${avx512} -mavx512bf16)
-  foreach(isa avx2 avx512 avx512bf16)
+  foreach(isa avx2 avx512bw avx512 avx512bf16)
     target_sources(_native PRIVATE native/isa/${isa}.cpp)
     set_source_files_properties(native/isa/${isa}.cpp PROPERTIES COMPILE_OPTIONS "${${isa}}")
   endforeach()

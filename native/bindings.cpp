@@ -1,6 +1,7 @@
 // The only file that knows Python. engines/cpu/_native.pyi gives these names their types.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
@@ -18,10 +19,6 @@ namespace {
 
 template <class T, int Dimensions>
 using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
-
-std::vector<float> copy_of(const Array<const float, 1>& array) {
-  return {array.data(), array.data() + array.size()};
-}
 
 void make_matrix(Matrix* self, std::shared_ptr<Machine> machine, Array<const uint8_t, 2> bytes, Format stored,
                  Format format) {
@@ -62,35 +59,46 @@ NB_MODULE(_native, module) {
       .value("Q8", Format::q8)
       .value("Q4", Format::q4);
 
+  nb::enum_<Activation>(module, "Activation")
+      .value("SILU", Activation::silu)
+      .value("GELU", Activation::gelu)
+      .value("SIGMOID", Activation::sigmoid)
+      .value("TANH", Activation::tanh);
+
   nb::class_<Machine>(module, "Machine")
       .def(nb::init<const std::string&, int>())
       .def_prop_ro("instruction_set", [](const Machine& self) { return self.kernels.name; })
       .def_prop_ro("threads", [](const Machine& self) { return self.pool.threads(); })
       .def("top", &top, "logits"_a, "ids"_a.noconvert(), "best"_a.noconvert());
 
-  nb::class_<Matrix>(module, "Matrix").def("__init__", &make_matrix);
+  nb::class_<Matrix>(module, "Matrix", nb::is_weak_referenceable()).def("__init__", &make_matrix);
 
   nb::class_<Cache>(module, "Cache")
       .def_prop_ro("length", &Cache::length)
       .def("keep", &Cache::keep, Released())
+      .def("reach", &Cache::reach, Released())
       .def("fork", &Cache::fork, Released())
       .def("close", &Cache::close, Released());
 
-  using Name = Program::Name;
-  using Vector = Array<const float, 1>;
   nb::class_<Program>(module, "Program")
-      .def(nb::init<std::shared_ptr<Machine>, int, int, int, int>())
+      .def(nb::init<std::shared_ptr<Machine>, int>())
       .def("embed", &Program::embed)
-      .def("rms_norm", [](Program& self, Name x, Vector gain, float epsilon,
-                          Name out) { self.rms_norm(x, copy_of(gain), epsilon, out); })
+      .def("norm", &Program::norm)
+      .def("add_bias", &Program::add_bias)
+      .def("scale", &Program::scale)
+      .def("add", &Program::add, "x"_a, "times"_a.none(), "to"_a)
+      .def("slice", &Program::slice)
+      .def("activate", &Program::activate, "function"_a, "x"_a, "times"_a.none(), "out"_a)
+      .def("narrow", &Program::narrow)
       .def("linear", &Program::linear)
-      .def("add_bias", [](Program& self, Name x, Vector bias) { self.add_bias(x, copy_of(bias)); })
+      .def("experts", &Program::experts)
       .def("angles", &Program::angles)
       .def("rotate", &Program::rotate)
-      .def("remember", &Program::remember)
-      .def("narrow", &Program::narrow)
+      .def("remember", &Program::remember, "layer"_a, "keys"_a, "values"_a, "head_size"_a, "window"_a.none())
       .def("attend", &Program::attend)
-      .def("silu_gate", &Program::silu_gate)
+      .def("convolve", &Program::convolve)
+      .def("delta_rule", &Program::delta_rule)
+      .def("cache_bytes", &Program::cache_bytes)
       .def("read_weights", &Program::read_weights, Released())
       .def("open", &Program::open)
       .def(

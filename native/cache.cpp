@@ -1,35 +1,33 @@
 #include "cache.h"
 
-#include <cstring>
+#include <algorithm>
 
 #include "check.h"
 
 namespace forerun {
 
-// Makes the slots from the kept tokens' end up to `slots` safe to write.
-void Cache::own_pages(size_t slots) {
-  for (size_t page = length_ / kPageSlots; page < divide_up(slots, kPageSlots); ++page) {
-    if (page == pages_.size()) {
-      pages_.push_back(allocate(shape.page_bytes()));
-    } else if (pages_[page].use_count() > 1) {
-      auto copy = allocate(shape.page_bytes());
-      std::memcpy(copy.get(), pages_[page].get(), shape.page_bytes());
-      pages_[page] = copy;
-    }
-    addresses_.resize(pages_.size());
-    addresses_[page] = pages_[page].get();
-  }
+Cache::Cache(std::shared_ptr<Machine> machine, std::shared_ptr<const CacheShape> shape)
+    : machine(std::move(machine)),
+      shape(shape),
+      shelves_(shape->shelves.begin(), shape->shelves.end()),
+      states_(*shape) {}
+
+size_t Cache::bytes(const CacheShape& shape, size_t slots, size_t rows) {
+  size_t total = States::bytes(shape, rows);
+  for (const Shelf& shelf : shape.shelves) total += Pages::bytes(shelf, slots, rows);
+  return total;
 }
 
 void Cache::extend(const std::vector<int>& parents) {
   for (int parent : parents) {
     require(parent >= -1 && parent < int(parents_.size()), "a row's parent must be an earlier row, or -1");
     const int position = parent < 0 ? length_ : positions_[parent] + 1;
-    require(position < shape.context_length, "a row lies beyond the context");
+    require(position < shape->context_length, "a row lies beyond the context");
     parents_.push_back(parent);
     positions_.push_back(position);
   }
-  own_pages(length_ + parents_.size());
+  for (Pages& pages : shelves_) pages.own(length_, length_ + parents_.size());
+  states_.reserve(parents_.size());
 }
 
 void Cache::shorten(size_t rows) {
@@ -45,25 +43,41 @@ void Cache::keep(const std::vector<int>& path) {
             "the rows to keep must form a path");
     last = row;
   }
+  // Whatever may run out of memory comes before the first change.
+  std::vector<Head> moving;
   if (last >= int(path.size())) {
-    own_pages(length_ + path.size());
-    machine->pool.each(shape.layers * shape.heads, [&](int task, int) {
-      for (int i = 0; i < int(path.size()); ++i)
-        if (path[i] != i) machine->kernels.move_slot(head(0, task), length_ + path[i], length_ + i);
-    });
+    for (Pages& pages : shelves_) pages.own(length_, length_ + path.size());
+    for (const AttentionLayer& layer : shape->attention)
+      for (int index = 0; index < layer.heads; ++index) moving.push_back(head(layer, index));
   }
+  states_.keep(path, *machine);
+  machine->pool.each(moving.size(), [&](int task, int) {
+    for (int i = 0; i < int(path.size()); ++i)
+      if (path[i] != i) machine->kernels.move_slot(moving[task], length_ + path[i], length_ + i);
+  });
   length_ += path.size();
   shorten(0);
+  for (Pages& pages : shelves_) pages.slide(length_);
+}
+
+int Cache::reachable(int length) const {
+  require(length >= 0 && length <= length_, "a fork cannot be longer than the kept tokens");
+  const bool held = std::ranges::all_of(shelves_, [=](const Pages& pages) { return pages.serves(length); });
+  return held && (length == length_ || shape->state_floats == 0) ? length : 0;
+}
+
+int Cache::reach(int length) const {
+  const auto lock = machine->use();
+  return reachable(length);
 }
 
 Cache Cache::fork(int length) const {
   const auto lock = machine->use();
-  require(length >= 0 && length <= length_, "a fork cannot be longer than the kept tokens");
   Cache other(machine, shape);
-  const size_t pages = divide_up(length, kPageSlots);
-  other.length_ = length;
-  other.pages_.assign(pages_.begin(), pages_.begin() + pages);
-  other.addresses_.assign(addresses_.begin(), addresses_.begin() + pages);
+  if ((other.length_ = reachable(length)) > 0) {
+    for (size_t i = 0; i < shelves_.size(); ++i) other.shelves_[i] = shelves_[i].prefix(length);
+    other.states_ = states_.fork();
+  }
   return other;
 }
 
@@ -71,8 +85,8 @@ void Cache::close() {
   const auto lock = machine->use();
   length_ = 0;
   shorten(0);
-  pages_.clear();
-  addresses_.clear();
+  for (Pages& pages : shelves_) pages = pages.prefix(0);
+  states_ = States(*shape);
 }
 
 }  // namespace forerun

@@ -1,27 +1,26 @@
-// One sequence's keys and values: its kept tokens, then the rows run since the last keep.
+// What the layers remember of one sequence: its kept tokens, then the rows run since the last keep.
 #pragma once
 
 #include <memory>
 #include <vector>
 
 #include "machine.h"
+#include "pages.h"
+#include "states.h"
 
 namespace forerun {
 
-struct CacheShape {
-  int layers, heads, head_size, context_length;
-  size_t head_bytes() const { return 2 * sizeof(uint16_t) * kPageSlots * round_up(head_size, kGroup); }
-  size_t page_bytes() const { return head_bytes() * layers * heads; }
-  bool operator==(const CacheShape&) const = default;
-};
-
-// It grows a page at a time. Forks share their pages until one of them writes.
 class Cache {
  public:
-  Cache(std::shared_ptr<Machine> machine, CacheShape shape) : machine(std::move(machine)), shape(shape) {}
+  Cache(std::shared_ptr<Machine> machine, std::shared_ptr<const CacheShape> shape);
+
+  // The most that so many slots take, of which `rows` are not yet kept.
+  static size_t bytes(const CacheShape& shape, size_t slots, size_t rows);
 
   int length() const { return length_; }
   void keep(const std::vector<int>& path);
+  // `length`, or 0 where a window has slid past it or a recurrent layer has gone beyond it.
+  int reach(int length) const;
   Cache fork(int length) const;
   void close();
 
@@ -30,20 +29,22 @@ class Cache {
   void shorten(size_t rows);
   const std::vector<int>& parents() const { return parents_; }
   const std::vector<int>& positions() const { return positions_; }
-  Head head(int layer, int index) const {
-    return {addresses_.data(), (size_t(layer) * shape.heads + index) * shape.head_bytes(), shape.head_size};
+  const Pages& pages(const AttentionLayer& layer) const { return shelves_[layer.shelf]; }
+  const States& states() const { return states_; }
+  Head head(const AttentionLayer& layer, int index) const {
+    return {pages(layer).addresses(), layer.offset + index * layer.head_bytes(), layer.head_size};
   }
 
   const std::shared_ptr<Machine> machine;
-  const CacheShape shape;
+  const std::shared_ptr<const CacheShape> shape;
 
  private:
-  void own_pages(size_t slots);
+  int reachable(int length) const;
 
   int length_ = 0;
   std::vector<int> parents_, positions_;
-  std::vector<std::shared_ptr<char>> pages_;
-  std::vector<char*> addresses_;
+  std::vector<Pages> shelves_;
+  States states_;
 };
 
 }  // namespace forerun

@@ -68,7 +68,9 @@ constexpr int kMaxTileRows = 12;
 // Some queries that share one head. Slot `kept + i` holds row i of those run since the last keep.
 struct Attention {
   Head head;
-  int kept;
+  int start;  // the position of slot 0, in whole pages
+  int kept, slots;
+  int window;  // the positions that a query sees, its own among them
   const int* parents;
   const int* positions;
   float scale;
@@ -76,23 +78,38 @@ struct Attention {
   int rows[kMaxTileRows];
   const float* queries[kMaxTileRows];
   float* outs[kMaxTileRows];
+  float* scores;  // room for count * slots in whole groups
+  float totals[kMaxTileRows];
 };
 
-// Whole rows handed to these are padded with zeros to whole groups.
+enum class Activation { silu, gelu, sigmoid, tanh };
+
 struct Kernels {
   const char* name;
   int panel_width;
   FormatKernels formats[kFormats];
-  void (*rms_norm)(const float* x, const float* gain, int size, float epsilon, float* out);
-  void (*silu_gate)(const float* gate, const float* up, int size, float* out);
-  void (*rotate)(float* x, int size, const float* angles, int head_size);
+  void (*norm)(const float* x, const float* gain, int size, float epsilon, bool centered, float* out);
+  // These rows are padded to whole groups. `times` may be null.
+  void (*activate)(Activation function, const float* x, const float* times, int size, float* out);
+  void (*rotate)(float* x, int size, int head_size, const float* angles, int pairs);
+  float (*log_total)(const float* logits, int size, float largest);
+
   void (*remember)(Head head, int slot, const float* key, const float* value);
   void (*move_slot)(Head head, int from, int to);
-  // `scratch` holds count * (2 * padded head size + padded slots) floats.
-  void (*attend)(const Attention& attention, float* scratch);
-  float (*log_total)(const float* logits, int size, float largest);  // needs no padding
+  // Attention's three stages, for some slots, one query and some elements of the head. A range
+  // starts at a whole panel. `work` holds count * head size in whole groups.
+  void (*score)(const Attention& tile, int first, int end, float* work);
+  void (*soften)(Attention& tile, int query);
+  void (*blend)(const Attention& tile, int first, int end, float* work);
+
+  // What a panel of a delta rule's state holds for a key and for a query.
+  void (*recall)(const float* state, int size, const float* key, const float* query, float* by_key,
+                 float* by_query);
+  // next = state * decay + the outer product of key and change
+  void (*learn)(const float* state, int size, float decay, const float* key, const float* change,
+                float* next);
 };
 
-extern const Kernels kPortable, kAvx2, kAvx512, kAvx512Bf16;
+extern const Kernels kPortable, kAvx2, kAvx512Bw, kAvx512, kAvx512Bf16;
 
 }  // namespace forerun

@@ -9,10 +9,12 @@ std::vector<const Kernels*> instruction_sets() {
 #ifdef FORERUN_X86
   // Every CPU with AVX2 and FMA has F16C, which not every compiler can ask about.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  const bool avx512 = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                      __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni");
+  const bool avx512bw = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
+                        __builtin_cpu_supports("avx512vl");
+  const bool avx512 = avx512bw && __builtin_cpu_supports("avx512vnni");
   if (avx512 && __builtin_cpu_supports("avx512bf16")) found.push_back(&kAvx512Bf16);
   if (avx512) found.push_back(&kAvx512);
+  if (avx512bw) found.push_back(&kAvx512Bw);
   if (avx2) found.push_back(&kAvx2);
 #endif
   found.push_back(&kPortable);

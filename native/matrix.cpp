@@ -77,15 +77,21 @@ void Matrix::read() const {
   });
 }
 
-void Matrix::multiply(View x, int rows, std::span<const Product> products, Scratch& packed) {
+void Matrix::multiply(std::span<const float* const> x, std::span<const int> starts,
+                      std::span<const Product> products, Scratch& packed) {
   const Matrix& shape = *products[0].matrix;
   const FormatKernels& kernels = shape.kernels;
   Pool& pool = shape.machine->pool;
-  const Tiling tiling{rows, int(divide_up(rows, kernels.tile_rows))};
+  const auto tiling_of = [&](int batch) {
+    const int rows = starts[batch + 1] - starts[batch];
+    return Tiling{rows, int(divide_up(rows, kernels.tile_rows))};
+  };
   const size_t row_bytes = size_t(shape.groups_) * kernels.input_bytes;
-  packed.reserve(rows * row_bytes);
-  pool.each(rows, [&](int row, int) {
-    const int tile = tiling.holding(row), first = tiling.first(tile);
+  packed.reserve(x.size() * row_bytes);
+  pool.each(x.size(), [&](int row, int) {
+    const int batch = std::ranges::upper_bound(starts, row) - starts.begin() - 1;
+    const Tiling tiling = tiling_of(batch);
+    const int tile = tiling.holding(row - starts[batch]), first = starts[batch] + tiling.first(tile);
     kernels.pack_input(x[row], shape.inputs,
                        packed.bytes() + first * row_bytes + (row - first) * kernels.input_bytes,
                        tiling.size(tile) * kernels.input_bytes);
@@ -99,16 +105,18 @@ void Matrix::multiply(View x, int rows, std::span<const Product> products, Scrat
       const Product* product = products.data();
       while (index >= product->matrix->panels_) index -= product++->matrix->panels_;
       const Panel panel = product->matrix->panel(block, index);
+      const Tiling tiling = tiling_of(product->batch);
+      const char* input = packed.bytes() + starts[product->batch] * row_bytes;
       // Several tiles read the panel from the cache, and each fetches its share of the next one.
-      const ptrdiff_t ahead = tiling.tiles > 1 ? groups * panel.step
-                              : rows > 4       ? kFetchAheadOfMany
-                                               : kFetchAhead;
+      const ptrdiff_t ahead = tiling.tiles > 1  ? groups * panel.step
+                              : tiling.rows > 4 ? kFetchAheadOfMany
+                                                : kFetchAhead;
       const ptrdiff_t fetch_step = divide_up(panel.step, tiling.tiles);
       for (int tile = 0, first = 0; tile < tiling.tiles; ++tile) {
         const int size = tiling.size(tile);
         kernels.multiply(
             size,
-            {panel, groups, packed.bytes() + first * row_bytes + size_t(skipped) * size * kernels.input_bytes,
+            {panel, groups, input + first * row_bytes + size_t(skipped) * size * kernels.input_bytes,
              product->out[first] + index * shape.machine->kernels.panel_width, product->out.stride,
              product->add || block > 0, panel.weights + ahead + tile * groups * fetch_step, fetch_step});
         first += size;

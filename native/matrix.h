@@ -29,9 +29,12 @@ class Matrix {
     const Matrix* matrix;
     View out;
     bool add;
+    int batch;
   };
-  // The matrices must have one format and one number of inputs.
-  static void multiply(View x, int rows, std::span<const Product> products, Scratch& packed);
+  // `starts` cuts the rows of `x` into batches, and each product takes one of them. The matrices
+  // must have one format and one number of inputs.
+  static void multiply(std::span<const float* const> x, std::span<const int> starts,
+                       std::span<const Product> products, Scratch& packed);
 
   const std::shared_ptr<Machine> machine;
   const Format format;

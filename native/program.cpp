@@ -6,14 +6,16 @@
 
 namespace forerun {
 
-Program::Program(std::shared_ptr<Machine> machine, int layers, int heads, int head_size, int context_length)
+Program::Program(std::shared_ptr<Machine> machine, int context_length)
     : machine_(std::move(machine)),
       kernels_(machine_->kernels),
-      shape_{layers, heads, head_size, context_length} {
-  for (int size : {layers, heads, head_size}) checked_size(size, "a cache's size is out of range");
-  checked_size(1LL * layers * heads, "a cache has too many heads");
-  checked_size(1LL * heads * head_size, "a cache's heads are too wide");
-  require(context_length > 0, "the context must hold a token");
+      shape_(std::make_shared<CacheShape>(
+          CacheShape{checked_size(context_length, "the context is out of range")})) {}
+
+std::vector<const float*> Program::Buffer::rows(int count) const {
+  std::vector<const float*> found(count);
+  for (int row = 0; row < count; ++row) found[row] = view()[row];
+  return found;
 }
 
 Program::Buffer& Program::read(Name name) {
@@ -22,13 +24,18 @@ Program::Buffer& Program::read(Name name) {
   return found->second;
 }
 
-Program::Buffer& Program::write(Name name, int width) {
+Program::Buffer& Program::write(Name name, int width, int copies) {
   Buffer& buffer =
-      buffers_.try_emplace(name, Buffer{checked_size(width, "a width is out of range"), narrowed_})
+      buffers_.try_emplace(name, Buffer{checked_size(width, "a width is out of range"), narrowed_, copies})
           .first->second;
-  require(buffer.width == width, "an operation changes a buffer's width");
+  require(buffer.width == width && buffer.copies == copies, "an operation changes a buffer's width");
   last_written_ = &buffer;
   return buffer;
+}
+
+CacheShape& Program::grow_shape() {
+  require(!narrowed_, "every row must be remembered");
+  return *(shape_ = std::make_shared<CacheShape>(*shape_));
 }
 
 void Program::read_weights() const {
@@ -51,7 +58,7 @@ void Program::arrange(const std::vector<Rows>& batch) {
 
 void Program::execute() {
   for (auto& [name, buffer] : buffers_) {
-    const int rows = buffer.narrow ? wanted_ : rows_.size();
+    const int rows = buffer.copies * (buffer.narrow ? wanted_ : rows_.size());
     buffer.memory.reserve(rows * buffer.view().stride * sizeof(float));
     // A row of an earlier pass may have left NaN in the padding.
     for (int row = 0; row < rows; ++row)

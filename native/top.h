@@ -1,4 +1,4 @@
-// The few largest of a row of logits, for drafters.
+// The few largest of a row of logits, for drafters and for routing to experts.
 #pragma once
 
 #include <cmath>

@@ -1,7 +1,12 @@
+import os
+
 import pytest
 from support import tiny
 
 from forerun.engines.cpu import _native
+
+# Tests run side by side. There, torch's threads would wait for each other, and Ray's polite workers for ever.
+os.environ |= {"OMP_NUM_THREADS": "1", "RAY_worker_niceness": "0"}
 
 
 @pytest.fixture(scope="session")

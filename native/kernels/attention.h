@@ -3,7 +3,8 @@
 // A query's result must not depend on which slots its ancestors lie in. A score is a sum over the
 // head's own elements. The values are one running sum in slot order, where ancestors come in the
 // order of their positions and every other slot adds an exact 0. The softmax's total alone is
-// summed in lanes, and there a slot takes the lane of its position.
+// summed in lanes, and there a slot takes the lane of its position. A slot behind the window is one
+// more exact 0, so it does not matter how many of them are still there.
 #pragma once
 
 #include "kernels/product.h"
@@ -76,11 +77,31 @@ inline void multiply_cached(uint16_t* weights, const uint16_t* next, int groups,
                        kStep});
 }
 
-// Turns one query's scores into weights that are not yet normalized, and returns their total.
-inline float soften(const Attention& task, Packed scores, int query, int slots) {
-  const int padded = whole_groups(slots) * kGroup;
+void score(const Attention& task, int first, int end, float* work) {
+  const Head head = task.head;
+  const int size = padded_size(head), count = task.count;
+  const Packed queries{work, count}, scores{task.scores, count};
+  for (int q = 0; q < count; ++q)
+    for (int element = 0; element < size; element += kGroup) {
+      float* group = queries.at(q, element);
+      for (int i = 0; i < kGroup; ++i)
+        group[i] = element + i < head.size ? task.queries[q][element + i] * task.scale : 0;
+    }
+  for (int slot = first; slot < end; slot += kPanel) {
+    const uint16_t* next = slot + kPanel < end ? key_at(head, slot + kPanel) : value_at(head, 0, 0);
+    multiply_cached(key_at(head, slot), next, size / kGroup, queries.data, count, scores.at(0, slot), false);
+  }
+}
+
+// Turns one query's scores into weights that are not yet normalized, and notes their total.
+void soften(Attention& task, int query) {
+  const Packed scores{task.scores, task.count};
+  const int padded = whole_groups(task.slots) * kGroup;
+  const int oldest = task.positions[task.rows[query]] - task.window + 1;
+  for (int slot = 0; slot < at_most(oldest - task.start, task.kept); ++slot)
+    *scores.at(query, slot) = -kInfinity;
   for (int row = padded - task.kept - 1, ancestor = task.rows[query]; row >= 0; --row) {
-    if (row == ancestor)
+    if (row == ancestor && task.positions[row] >= oldest)
       ancestor = task.parents[row];
     else
       *scores.at(query, task.kept + row) = -kInfinity;
@@ -97,47 +118,30 @@ inline float soften(const Attention& task, Packed scores, int query, int slots) 
   }
   float lanes[kLanes];
   store(lanes, sums);
-  for (int slot = in_place; slot < slots; ++slot)
+  for (int slot = in_place; slot < task.slots; ++slot)
     lanes[unsigned(slot < task.kept ? slot : task.positions[slot - task.kept]) % kLanes] +=
         *scores.at(query, slot);
-  return total(load<Floats>(lanes));
+  task.totals[query] = total(load<Floats>(lanes));
 }
 
-void attend(const Attention& task, float* scratch) {
+void blend(const Attention& task, int first, int end, float* work) {
   const Head head = task.head;
-  const int size = padded_size(head), count = task.count;
-  const Packed queries{scratch, count}, outs{scratch + count * size, count},
-      scores{scratch + 2 * count * size, count};
-  int slots = 0;
-  for (int q = 0; q < count; ++q) {
-    slots = at_least(slots, task.kept + task.rows[q] + 1);
-    for (int first = 0; first < size; first += kGroup) {
-      float* group = queries.at(q, first);
-      for (int i = 0; i < kGroup; ++i)
-        group[i] = first + i < head.size ? task.queries[q][first + i] * task.scale : 0;
-    }
-  }
-
-  for (int slot = 0; slot < slots; slot += kPanel) {
-    const uint16_t* next = slot + kPanel < slots ? key_at(head, slot + kPanel) : value_at(head, 0, 0);
-    multiply_cached(key_at(head, slot), next, size / kGroup, queries.data, count, scores.at(0, slot), false);
-  }
-  float totals[kMaxTileRows];
-  for (int q = 0; q < count; ++q) totals[q] = soften(task, scores, q, slots);
+  const int count = task.count, slots = task.slots;
+  const Packed outs{work, count}, scores{task.scores, count};
   for (int slot = 0; slot < slots; slot += kPageSlots)
-    for (int element = 0; element < head.size; element += kPanel) {
-      const uint16_t* next = element + kPanel < head.size ? value_at(head, slot, element + kPanel)
-                             : slot + kPageSlots < slots  ? value_at(head, slot + kPageSlots, 0)
-                                                          : value_at(head, 0, size);  // the next head's keys
+    for (int element = first; element < end; element += kPanel) {
+      const uint16_t* next = element + kPanel < end ? value_at(head, slot, element + kPanel)
+                             : slot + kPageSlots < slots
+                                 ? value_at(head, slot + kPageSlots, first)
+                                 : value_at(head, 0, padded_size(head));  // the next head
       multiply_cached(value_at(head, slot, element), next, whole_groups(at_most(slots - slot, kPageSlots)),
                       scores.at(0, slot), count, outs.at(0, element), slot > 0);
     }
-
   for (int q = 0; q < count; ++q)
-    for (int first = 0; first < head.size; first += kGroup) {
-      const float* group = outs.at(q, first);
-      for (int i = 0; i < at_most(head.size - first, kGroup); ++i)
-        task.outs[q][first + i] = group[i] / totals[q];
+    for (int element = first; element < end; element += kPanel) {
+      const float* sums = outs.at(q, element);
+      for (int i = 0; i < at_most(end - element, kPanel); ++i)
+        task.outs[q][element + i] = sums[i] / task.totals[q];
     }
 }
 

@@ -19,36 +19,69 @@ inline Floats exponential(Floats x) {
   return x < -60 ? Floats{} : sum * Floats((Words(rounded) + 127) << 23);
 }
 
-void rms_norm(const float* x, const float* gain, int size, float epsilon, float* out) {
-  Floats squares{};
-  for (int i = 0; i < size; i += kLanes) squares = fma(load<Floats>(x + i), load<Floats>(x + i), squares);
-  const float scale = 1 / __builtin_sqrtf(total(squares) / size + epsilon);
-  for (int i = 0; i < size; i += kLanes) store(out + i, load<Floats>(x + i) * scale * load<Floats>(gain + i));
+// Calls work(first, count) for each vector of a row that has no padding. The count is a constant
+// for all but the last.
+template <class Work>
+[[gnu::always_inline]] inline void for_each_vector(int size, Work work) {
+  int i = 0;
+  for (; i + kLanes <= size; i += kLanes) work(i, kLanes);
+  if (i < size) work(i, size - i);
 }
 
-void silu_gate(const float* gate, const float* up, int size, float* out) {
-  for (int i = 0; i < size; i += kLanes) {
-    const Floats x = load<Floats>(gate + i);
-    store(out + i, x / (1 + exponential(-x)) * load<Floats>(up + i));
+[[gnu::always_inline]] inline Floats load_some(const float* from, int count, float rest) {
+  if (count == kLanes) return load<Floats>(from);
+  Floats x = splat(rest);
+  __builtin_memcpy(&x, from, count * sizeof(float));
+  return x;
+}
+
+void norm(const float* x, const float* gain, int size, float epsilon, bool centered, float* out) {
+  Floats sums{}, squares{};
+  if (centered) for_each_vector(size, [&](int i, int count) { sums += load_some(x + i, count, 0); });
+  const float mean = total(sums) / size;
+  for_each_vector(size, [&](int i, int count) {
+    const Floats offset = load_some(x + i, count, mean) - mean;
+    squares = fma(offset, offset, squares);
+  });
+  const float scale = 1 / __builtin_sqrtf(total(squares) / size + epsilon);
+  for (int i = 0; i < size; ++i) out[i] = (x[i] - mean) * scale * gain[i];
+}
+
+inline Floats activated(Activation function, Floats x) {
+  switch (function) {
+    case Activation::silu:
+      return x / (1 + exponential(-x));
+    case Activation::gelu:  // the approximation by tanh, where (1 + tanh(y)) / 2 = sigmoid(2y)
+      return x / (1 + exponential(-1.59576912f * x * (1 + 0.044715f * x * x)));
+    case Activation::sigmoid:
+      return 1 / (1 + exponential(-x));
+    default:
+      return 2 / (1 + exponential(-2 * x)) - 1;
   }
 }
 
-void rotate(float* x, int size, const float* angles, int head_size) {
-  const int half = head_size / 2;
+void activate(Activation function, const float* x, const float* times, int size, float* out) {
+  for (int i = 0; i < size; i += kLanes) {
+    const Floats y = activated(function, load<Floats>(x + i));
+    store(out + i, times ? y * load<Floats>(times + i) : y);
+  }
+}
+
+void rotate(float* x, int size, int head_size, const float* angles, int pairs) {
   for (float* head = x; head < x + size; head += head_size)
-    for (int i = 0; i < half; ++i) {
-      const float a = head[i], b = head[half + i], cosine = angles[i], sine = angles[half + i];
+    for (int i = 0; i < pairs; ++i) {
+      const float a = head[i], b = head[pairs + i], cosine = angles[i], sine = angles[pairs + i];
       head[i] = a * cosine - b * sine;
-      head[half + i] = b * cosine + a * sine;
+      head[pairs + i] = b * cosine + a * sine;
     }
 }
 
 float log_total(const float* logits, int size, float largest) {
-  Floats sums{}, tail = splat(-kInfinity);
-  int i = 0;
-  for (; i + kLanes <= size; i += kLanes) sums += exponential(load<Floats>(logits + i) - largest);
-  __builtin_memcpy(&tail, logits + i, (size - i) * sizeof(float));
-  return largest + __builtin_logf(total(sums + exponential(tail - largest)));
+  Floats sums{};
+  for_each_vector(size, [&](int i, int count) {
+    sums += exponential(load_some(logits + i, count, -kInfinity) - largest);
+  });
+  return largest + __builtin_logf(total(sums));
 }
 
 }  // namespace

@@ -5,6 +5,7 @@
 #include "kernels/packing.h"
 #include "kernels/product.h"
 #include "kernels/quantized.h"
+#include "kernels/recurrent.h"
 #include "kernels/rowwise.h"
 
 namespace forerun {
@@ -22,13 +23,17 @@ constexpr Kernels table(const char* name) {
           .panel_width = kPanel,
           .formats = {format_kernels<F32>(), format_kernels<F16>(), format_kernels<Bf16Weights>(),
                       format_kernels<Q8>(), format_kernels<Q4>()},
-          .rms_norm = rms_norm,
-          .silu_gate = silu_gate,
+          .norm = norm,
+          .activate = activate,
           .rotate = rotate,
+          .log_total = log_total,
           .remember = remember,
           .move_slot = move_slot,
-          .attend = attend,
-          .log_total = log_total};
+          .score = score,
+          .soften = soften,
+          .blend = blend,
+          .recall = recall,
+          .learn = learn};
 }
 
 }  // namespace

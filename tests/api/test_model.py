@@ -9,11 +9,13 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import tiny
+from support import families, tiny
 
 import forerun
 from forerun import ForerunError
 from forerun.api import drafters
+from forerun.api.finding import Progress
+from forerun.api.loading import load_parts
 from forerun.engines.cpu import engine as cpu
 
 
@@ -137,7 +139,7 @@ def test_auto_takes_the_sibling_or_goes_on_without_it(tmp_path, target, monkeypa
     monkeypatch.setattr(drafters, "sibling", lambda config: str(target))
     assert forerun.load(target).generate("hi", max_tokens=9, draft_tokens=3).stats.accepted >= 4
     monkeypatch.setattr(drafters, "sibling", lambda config: str(tmp_path))
-    with pytest.warns(UserWarning, match="lookup alone"):
+    with pytest.warns(UserWarning, match="Drafting without"):
         assert len(forerun.load(target).generate("hi", max_tokens=9).token_ids) == 9
 
 
@@ -146,8 +148,38 @@ def test_auto_goes_on_when_only_the_sibling_does_not_fit(target, monkeypatch):
     forerun.load(target)
     monkeypatch.setattr(drafters, "sibling", lambda config: str(target))
     monkeypatch.setattr(cpu, "free_memory", lambda: next(free))
-    with pytest.warns(UserWarning, match="lookup alone.*memory"):
+    with pytest.warns(UserWarning, match="Drafting without.*memory"):
         assert len(forerun.load(target).generate("hi", max_tokens=9).token_ids) == 9
+
+
+@pytest.mark.parametrize(
+    ("name", "least", "free", "copied"),
+    [
+        ("qwen3", 1, 10**9, True),
+        ("qwen3", 10**9, 10**9, False),
+        ("qwen3", 1, 0, False),
+        ("qwen3 moe", 1, 10**9, False),
+    ],
+    ids=["large", "small", "no room", "experts"],
+)
+def test_auto_takes_a_quantized_copy_where_that_pays(monkeypatch, name, least, free, copied):
+    monkeypatch.setattr(drafters, "_WORTH_A_COPY", least)
+    monkeypatch.setattr(drafters, "free_memory", lambda: free)
+    assert ("at 4 bits" in forerun.load(families.saved(name))._parts.summary) == copied
+
+
+def test_a_quantized_copy_shares_its_models_table(target):
+    tasks = []
+    progress = Progress(task=lambda description, total: tasks.append(total) or (lambda done: None))
+    [parts] = load_parts(target, ["quantized"], "cpu", 1, None, None, False, None, progress)
+    assert tasks == [parts.engine.pass_bytes + 259 * 70 * 2, parts.speculation.small.pass_bytes]
+
+
+def test_a_known_family_without_tokenizer_json_goes_to_transformers(tmp_path, caplog):
+    (families.edited("gpt2", tmp_path) / "tokenizer.json").unlink()
+    (tmp_path / "tokenizer_config.json").unlink()
+    assert len(forerun.load(tmp_path).generate([1, 2], max_tokens=3).token_ids) == 3
+    assert "no tokenizer.json" in caplog.text
 
 
 def test_a_draft_function_that_exits_or_calls_its_own_model_hangs_nothing(target):

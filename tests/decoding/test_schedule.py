@@ -49,7 +49,7 @@ def test_chats_that_take_turns_each_find_their_own_prefix():
             [run] = finish(loop, request(MODEL, list(chat), 10))
             assert run.outcome.cached_tokens == len(chat) - 4 if turn else run.outcome.cached_tokens < 4
             chat += [*run.tokens, 1, 2, 3]
-    assert loop.prefixes.slots == 5 * 128
+    assert loop.prefixes.held(Memory()) == 5 * 128
 
 
 def test_a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt():

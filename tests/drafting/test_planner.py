@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+from support import families
 from support.table import TableModel, decode, finish, request
 from support.tiny import oracle
 
+from forerun.decoding.engine import Traits
 from forerun.decoding.loop import Loop
 from forerun.decoding.prefix import PrefixCache
 from forerun.drafting import costs, function
@@ -14,6 +16,10 @@ from forerun.drafting.function import Function, Rationed
 from forerun.drafting.lookup import Lookup
 from forerun.drafting.planner import DraftModel, Planner
 from forerun.drafting.small_model import SmallModel
+from forerun.engines.cpu.engine import CpuEngine
+from forerun.engines.cpu.machine import start_machine
+from forerun.models.checkpoint import read_checkpoint
+from forerun.models.families import read_graph
 
 PROMPT = list(range(30))
 VOCAB, LENGTH = 200, 200
@@ -86,6 +92,17 @@ def test_trees_grow_with_the_rows_that_are_free(monkeypatch):
     assert rows[0] < 5 < 10 < rows[1]
 
 
+def test_the_costs_know_from_plain_passes_that_more_rows_read_more_experts():
+    traits = CpuEngine(read_graph(read_checkpoint(families.saved("qwen3 moe"))), start_machine(1)).traits
+    chosen, other = 2 * 3 * 3 * 37 * 78, 3 * 78 * 288 + 3 * 101 * 78 + 2 * 7 * 78 + 259 * 78
+    assert (traits.expert_share, traits.expert_chance) == (chosen / (chosen + other), 3 / 7)
+    dense, sparse = PassCosts(Traits()), PassCosts(Traits(expert_share=0.6, expert_chance=8 / 128))
+    for each in (dense, sparse):
+        each.record(1, 1.0)
+    assert dense.seconds()[3] < 1.1
+    assert sparse.seconds()[3] == pytest.approx(0.4 + 0.6 * 16 * (1 - (15 / 16) ** 4), rel=0.01)
+
+
 def test_a_function_earns_long_guesses_or_loses_them(monkeypatch):
     right = Machine(monkeypatch, 16).race(free=lambda truth: Function(oracle(30, truth), VOCAB))[1]
     assert right.accepted / right.target_passes > 10
@@ -104,7 +121,7 @@ def test_a_drafter_timed_at_a_bad_moment_is_tried_again(monkeypatch):
 
 
 def test_the_costs_find_the_curve_through_noise_drift_and_outliers():
-    rng, measured = np.random.default_rng(0), PassCosts()
+    rng, measured = np.random.default_rng(0), PassCosts(Traits())
     truth = np.maximum(1, np.arange(1, 25) / 10) * 0.1
     truth[4] *= 1.3
     for i in range(600):

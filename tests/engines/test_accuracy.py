@@ -68,8 +68,10 @@ def test_every_finite_half_survives_packing(isa):
     table = np.arange(2**16, dtype=np.uint16).view(np.float16)
     table = table[np.isfinite(table)].reshape(1, -1)
     host = machine.start_machine(1)
-    program = _native.Program(host, 1, 1, 2, 1)
-    program.embed(_native.Matrix(host, table.view(np.uint8), _native.Format.F16, _native.Format.F16), "x")
+    program = _native.Program(host, 1)
+    program.embed(
+        _native.Matrix(host, table.view(np.uint8), _native.Format.F16, _native.Format.F16), False, "x"
+    )
     out = np.empty(table.shape, np.float32)
     program.run([(program.open(), [0], [-1], 1)], out)
     assert out.tobytes() == table.astype(np.float32).tobytes()

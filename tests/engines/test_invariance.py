@@ -3,7 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
-from support import tiny
+from support import families, tiny
 from support.table import RandomTrees, decode, finish, request
 
 from forerun.decoding.engine import Rows, chain_parents
@@ -23,6 +23,11 @@ VARIANTS = {
 }
 
 
+@pytest.fixture(params=families.TEXT_ONLY)
+def family(request):
+    return families.saved(request.param)
+
+
 def engine(folder, threads=1, bits=None):
     return CpuEngine(read_graph(read_checkpoint(folder)), start_machine(threads), bits)
 
@@ -34,9 +39,21 @@ def last_logits(model, cache, tokens):
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
-def test_trees_threads_chunks_and_company_change_no_bit(tmp_path, isa, variant):
+def test_no_format_changes_a_bit(tmp_path, isa, variant):
     fields, bits = VARIANTS[variant]
-    folder = tiny.save(tmp_path, **fields)
+    check_trees_threads_chunks_and_company(tiny.save(tmp_path, **fields), bits)
+
+
+def test_no_family_changes_a_bit(family, isa):
+    check_trees_threads_chunks_and_company(family)
+
+
+@pytest.mark.parametrize("name", ["qwen3.5 moe", "gemma4 moe"])
+def test_no_quantized_family_changes_a_bit(name):
+    check_trees_threads_chunks_and_company(families.saved(name), 4)
+
+
+def check_trees_threads_chunks_and_company(folder, bits=None):
     rng = np.random.default_rng(1)
     # The replies cross the edges of a vector, a group and a page.
     prompts = [rng.integers(0, 259, length).tolist() for length in (1, 13, 110, 245)]
@@ -55,8 +72,8 @@ def test_trees_threads_chunks_and_company_change_no_bit(tmp_path, isa, variant):
             assert run.outcome.accepted > 5
 
 
-def test_every_node_of_a_tree_grown_over_several_passes_equals_its_chain(target, isa):
-    model, rng = engine(target, 2), np.random.default_rng(2)
+def test_every_node_of_a_tree_grown_over_several_passes_equals_its_chain(family):
+    model, rng = engine(family, 2), np.random.default_rng(2)
     prompt = rng.integers(0, 259, 120).tolist()
     cache = model.open()
     last_logits(model, cache, prompt)
@@ -71,17 +88,53 @@ def test_every_node_of_a_tree_grown_over_several_passes_equals_its_chain(target,
     assert rows == [last_logits(model, model.open(), prompt + path) for path in paths]
 
 
-@pytest.mark.parametrize("length", [0, 50, 128, 140])
-def test_a_fork_and_its_origin_never_see_each_others_writes(target, length):
-    model, prompt = engine(target), list(range(140))
+@pytest.mark.parametrize("name", ["llama3", "gemma3", "qwen3.5 moe", "long window"])
+def test_64_threads_change_no_bit_of_a_long_context(name, isa):
+    """Past two pages, threads that lack tiles share the stages of attention."""
+    prompt, found = np.random.default_rng(3).integers(0, 259, 700).tolist(), []
+    for threads in (1, 8, 64):
+        model = engine(families.saved(name), threads)
+        cache = model.open()
+        found.append([last_logits(model, cache, part) for part in (prompt, [1], [2, 3, 4])])
+    assert found[0] == found[1] == found[2]
+
+
+@pytest.mark.parametrize("length", [0, 50, 128, 139, 140])
+def test_a_fork_and_its_origin_never_see_each_others_writes(family, length):
+    model, prompt = engine(family), list(range(140))
     origin = model.open()
     last_logits(model, origin, prompt)
     fork = origin.fork(length)
-    last_logits(model, fork, [9, 9])
+    assert fork.length == origin.reach(length) == (0 if "qwen3.5" in family.name and length < 140 else length)
+    last_logits(model, fork, [*prompt[fork.length : length], 9, 9])
     last_logits(model, origin, [4, 4])
     assert last_logits(model, origin, [5]) == last_logits(model, model.open(), [*prompt, 4, 4, 5])
     origin.close()
     assert last_logits(model, fork, [5]) == last_logits(model, model.open(), [*prompt[:length], 9, 9, 5])
+
+
+def test_a_window_bounds_its_cache_and_a_fork_behind_it_starts_over():
+    model, prompt = engine(families.saved("long window")), [i % 259 for i in range(900)]
+    assert model.cache_bytes(128) < model.cache_bytes(1024) == model.cache_bytes(100_000)
+    cache = model.open()
+    for start in range(0, 900, 60):
+        last_logits(model, cache, prompt[start : start + 60])
+    # Of 900 tokens it holds the last 300 and 128 more, in whole pages: those from 384 on.
+    assert [cache.reach(length) for length in (100, 682, 683, 899)] == [0, 0, 683, 899]
+    assert last_logits(model, cache.fork(683), [7]) == last_logits(model, model.open(), [*prompt[:683], 7])
+
+
+@pytest.mark.parametrize("name", ["qwen3 moe", "qwen3.5"])
+def test_nan_stays_in_its_branch_through_experts_and_recurrent_layers(name, tmp_path):
+    def damage(tensors):
+        tensors["model.embed_tokens.weight"][7] = np.nan
+
+    model = engine(families.edited(name, tmp_path, damage))
+    cache = model.open()
+    [logits] = model.run([Rows(cache, [1, 7, 2, 3], [-1, 0, 0, 1], 4)])
+    assert np.isnan(logits.row(3)).all()
+    cache.keep([0, 2])
+    assert last_logits(model, cache, [4]) == last_logits(model, model.open(), [1, 2, 4])
 
 
 def test_a_guess_that_computes_nan_reaches_neither_its_siblings_nor_later_rows(tmp_path, isa):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from forerun.engines.cpu._native import Format, Machine, Matrix, Program
+from forerun.engines.cpu._native import Activation, Format, Machine, Matrix, Program
 
 MACHINE = Machine("portable", 2)
 
@@ -12,10 +12,15 @@ def matrix(outputs, inputs, format=Format.F32, machine=MACHINE):
     return Matrix(machine, np.ones((outputs, inputs), np.float32).view(np.uint8), Format.F32, format)
 
 
-def program(heads=2):
-    made = Program(MACHINE, 1, heads, 4, 3)
-    made.embed(matrix(10, 8), "x")
+def program():
+    made = Program(MACHINE, 3)
+    made.embed(matrix(10, 8), False, "x")
     return made
+
+
+def experts(made, chosen=2, count=8, down=(8, 5)):
+    ups, downs = [matrix(5, 8)] * count, [matrix(*down)] * count
+    made.experts("x", "x", chosen, True, [1] * count, Activation.SILU, ups, ups, downs, "y")
 
 
 def floats(*shape):
@@ -23,25 +28,35 @@ def floats(*shape):
 
 
 BAD_OPERATIONS = {
-    "none has written": lambda p: p.rms_norm("y", floats(8), 1e-5, "z"),
-    "gain": lambda p: p.rms_norm("x", floats(7), 1e-5, "y"),
+    "none has written": lambda p: p.norm("y", [1] * 8, 1e-5, False, "z"),
+    "gain": lambda p: p.norm("x", [1] * 7, 1e-5, False, "y"),
     "fit its input": lambda p: p.linear("x", [(matrix(8, 9), "y", False)]),
     "another machine": lambda p: p.linear("x", [(matrix(8, 8, machine=Machine("portable", 1)), "y", False)]),
     "buffer twice": lambda p: p.linear("x", [(matrix(8, 8), "x", False)]),
-    "buffer's width": lambda p: p.angles([1.0], "x"),
-    "bias": lambda p: p.add_bias("x", floats(9)),
-    "angles": lambda p: (p.angles([1.0] * 3, "a"), p.rotate("x", "a")),
-    "layer is": lambda p: p.remember(1, "x", "x"),
-    "layer is out": lambda p: p.attend(-1, "x", 1, "y"),
-    "keys or values": lambda p: program(heads=3).remember(0, "x", "x"),
-    "remembered": lambda p: (p.narrow(), p.remember(0, "x", "x")),
-    "queries": lambda p: program(heads=3).attend(0, "x", 1, "y"),
-    "gate": lambda p: (p.angles([1.0], "a"), p.silu_gate("x", "a", "y")),
-    "cannot be quantized": lambda p: p.embed(matrix(10, 8, Format.Q8), "y"),
+    "buffer's width": lambda p: p.angles([1.0], 1, "x"),
+    "bias": lambda p: p.add_bias("x", [0] * 9),
+    "terms of a sum": lambda p: p.add("x", "x", "x"),
+    "slice": lambda p: p.slice("x", 5, 4, "y"),
+    "angles": lambda p: (p.angles([1.0] * 3, 1, "a"), p.rotate("x", "a", 4)),
+    "remembered twice": lambda p: [p.remember(1, "x", "x", 4, None) for _ in range(2)],
+    "not been remembered": lambda p: p.attend(0, "x", 1, "y"),
+    "keys or values": lambda p: p.remember(0, "x", "x", 3, None),
+    "window": lambda p: p.remember(0, "x", "x", 4, 0),
+    "every row": lambda p: (p.narrow(), p.convolve("x", [1] * 16)),
+    "queries": lambda p: (p.remember(0, "x", "x", 4, 2), p.slice("x", 0, 4, "q"), p.attend(0, "q", 1, "y")),
+    "gate": lambda p: (p.angles([1.0], 1, "a"), p.activate(Activation.SILU, "x", "a", "y")),
+    "taps": lambda p: p.convolve("x", [1] * 17),
+    "delta rule": lambda p: p.delta_rule("x", "x", "x", "x", "x", [1] * 8, 3, "y"),
+    "scores": lambda p: experts(p, count=7),
+    "chosen": lambda p: experts(p, chosen=9),
+    "not alike": lambda p: experts(p, down=(9, 5)),
+    "cannot be quantized": lambda p: p.embed(matrix(10, 8, Format.Q8), False, "y"),
+    "vocabularies": lambda p: p.embed(matrix(9, 8), False, "y"),
+    "table of positions": lambda p: p.embed(matrix(2, 8), True, "y"),
     "no outputs": lambda p: matrix(0, 8),
     "kept as they are": lambda p: matrix(8, 8, Format.BF16),
     "whole number": lambda p: Matrix(MACHINE, np.zeros((2, 7), np.uint8), Format.F32, Format.F32),
-    "cache's size": lambda p: Program(MACHINE, 0, 1, 1, 1),
+    "context": lambda p: Program(MACHINE, 0),
     "thread count": lambda p: Machine("portable", 0),
     "instruction set": lambda p: Machine("vax", 1),
     "k is": lambda p: MACHINE.top(floats(2), np.zeros(3, np.int32), floats(3)),
@@ -84,7 +99,7 @@ def test_bad_uses_of_a_cache_are_refused():
     with pytest.raises(ValueError, match="twice"):
         made.run([(cache, [1], [-1], 0)] * 2, floats(0, 8))
     with pytest.raises(ValueError, match="another model"):
-        program(heads=1).run([(cache, [1], [-1], 0)], floats(0, 8))
+        program().run([(cache, [1], [-1], 0)], floats(0, 8))
     made.run([(cache, [1, 2, 3], [-1, 0, 0], 0)], floats(0, 8))
     for path in ([1], [0, 1, 2], [0, 3], [-1]):
         with pytest.raises(ValueError, match="path"):

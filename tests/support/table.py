@@ -26,6 +26,9 @@ class TableCache:
         assert [sequence[:-1] for sequence in sequences[1:]] == sequences[:-1]
         self.kept, self.pending = sequences[-1], []
 
+    def reach(self, length):
+        return length
+
     def fork(self, length):
         return TableCache(self.kept[:length])
 
@@ -46,7 +49,6 @@ class TableModel:
     """With `blur`, it is a drafter for the model of the same seed."""
 
     pass_bytes = pass_weights = 10**9
-    token_bytes = 1
     traits = Traits()
 
     def __init__(self, vocab_size=4, *, seed=0, blur=0.0, scale=1.0, context_length=4096):

@@ -14,6 +14,8 @@ from forerun.api.inputs import decoder_start
 from forerun.api.speculation import Guessing
 from forerun.drafting.bridge import Bridge, SameTokens, ThroughText
 from forerun.drafting.function import DraftFunction
+from forerun.engines.cpu.host import free_memory
+from forerun.engines.cpu.lowering import missing_bytes
 from forerun.engines.ngram import NgramEngine
 from forerun.errors import ForerunError
 from forerun.models.siblings import sibling
@@ -22,6 +24,7 @@ Draft: TypeAlias = Name | LoadedModel | DraftFunction
 Starter: TypeAlias = Callable[[Started], Guessing]
 
 _LOOKUP = Guessing("lookup")
+_WORTH_A_COPY = 10**9  # bytes that a pass reads
 _MAX_CHARACTERS = 50_000_000
 _LINES_AT_ONCE = 1000  # a tokenizer takes some hundred bytes for each token of one call
 
@@ -42,10 +45,10 @@ def find_draft(
     if draft == "lookup":
         return lambda _: _LOOKUP
     if draft == "auto":
-        return _sibling(finder, target)
+        return _automatic(finder, target)
     if draft == "quantized":
         try:
-            copy = target if target.native else finder.find(model, "cpu", revision)
+            copy = target if target.graph else finder.find(model, "cpu", revision)
         except ForerunError as error:
             raise ForerunError(
                 "draft='quantized' needs a name or folder that the native engine can run; use another draft."
@@ -59,7 +62,8 @@ def find_draft(
     return lambda started: _model(started, found.start(8))
 
 
-def _sibling(finder: Finder, target: Found) -> Starter:
+def _automatic(finder: Finder, target: Found) -> Starter:
+    """A sibling, or else a quantized copy where that pays, or else lookup alone."""
     name, found = sibling(target.config), None
     with _dispensable(name):
         found = None if name is None else finder.find(name)
@@ -68,9 +72,19 @@ def _sibling(finder: Finder, target: Found) -> Starter:
         with _dispensable(name):
             if found is not None:
                 return _model(started, found.start(8))
+        with _dispensable("a quantized copy"):
+            if _copy_pays(finder, target, started):
+                return _model(started, target.start(4))
         return _LOOKUP
 
     return start
+
+
+def _copy_pays(finder: Finder, target: Found, started: Started) -> bool:
+    """With experts, checking guesses costs too much for so slow a drafter. The caches need room too."""
+    if target.graph is None or target.graph.mixtures or started.engine.pass_bytes < _WORTH_A_COPY:
+        return False
+    return 2 * missing_bytes(target.graph, finder.machine, 4) <= free_memory()
 
 
 @contextmanager
@@ -79,7 +93,7 @@ def _dispensable(drafter: str | None) -> Iterator[None]:
     try:
         yield
     except ForerunError as error:
-        warnings.warn(f"Drafting by lookup alone, without {drafter}: {error}", stacklevel=1)
+        warnings.warn(f"Drafting without {drafter}: {error}", stacklevel=1)
 
 
 def _model(target: Started, small: Started) -> Guessing:

@@ -14,10 +14,11 @@ from forerun.decoding.engine import Engine
 from forerun.engines.cpu import _native
 from forerun.engines.cpu.engine import CpuEngine
 from forerun.engines.cpu.host import free_memory
-from forerun.engines.cpu.lowering import Bits, resident_bytes
+from forerun.engines.cpu.lowering import Bits, missing_bytes
 from forerun.errors import ForerunError, UnsupportedError, one_line
 from forerun.models.checkpoint import end_token_ids, read_checkpoint, read_config
-from forerun.models.families import read_family, read_graph
+from forerun.models.families import expected_tensors, read_graph
+from forerun.models.graph import Graph
 from forerun.models.hub import locate, transformers_files
 from forerun.text.tokenizer import FileTokenizer, Tokenizer
 
@@ -57,7 +58,7 @@ class Found:
 
     config: Mapping[str, Any]
     start: Callable[[Bits], Started]
-    native: bool = False
+    graph: Graph | None = None  # if the native engine runs it
 
 
 def is_loaded(model: object) -> bool:
@@ -101,16 +102,18 @@ class Finder:
 
     def _native(self, name: Name, revision: str | None, context_length: int | None) -> Found:
         def vet(folder: Path) -> None:
-            read_family(read_config(folder))
+            expected_tensors(read_config(folder))
 
         folder = locate(name, revision=revision, announce=self.progress.say, vet=vet)
         vet(folder)
         checkpoint = read_checkpoint(folder)
+        if not (folder / "tokenizer.json").exists():
+            raise UnsupportedError(f"{_short(name)} has no tokenizer.json, which the native engine needs")
         graph, tokenizer, machine = read_graph(checkpoint), FileTokenizer(folder), self.machine
         graph = replace(graph, context_length=_context(context_length, graph.context_length))
 
         def start(bits: Bits) -> Started:
-            advance = self.progress.task(f"Loading {_short(name)}", resident_bytes(graph, bits))
+            advance = self.progress.task(f"Loading {_short(name)}", missing_bytes(graph, machine, bits))
             return Started(
                 _short(name) + (f" at {bits} bits" if bits else ""),
                 CpuEngine(graph, machine, bits, advance),
@@ -120,7 +123,7 @@ class Finder:
                 f"{machine.instruction_set}, {machine.threads} threads",
             )
 
-        return Found(checkpoint.config, start, native=True)
+        return Found(checkpoint.config, start, graph)
 
     def _for_transformers(
         self, name: Name, revision: str | None, context_length: int | None, why: str

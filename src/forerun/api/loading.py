@@ -1,6 +1,7 @@
 """From names to a `Model`."""
 
 import os
+from functools import cache
 from typing import Literal
 
 from forerun.api.drafters import Draft, check_draft, find_draft
@@ -35,7 +36,7 @@ def load(
 ) -> Model:
     """Load a Hugging Face name, a folder or a model of transformers. A cached model loads with no network.
 
-    `draft` is "auto" (a small sibling where one is known, and lookup), "lookup", "quantized" (a 4-bit
+    `draft` is "auto" (a small sibling or a quantized copy, and lookup), "lookup", "quantized" (a 4-bit
     copy of the model), "unigram:FILE" or "bigram:FILE" (counts of a text), another model, or a function
     from the token ids so far to guessed ids. Under the default rule it changes only the speed.
     """
@@ -86,9 +87,9 @@ def load_parts(
 def _wired(target: Started, guessing: Guessing, finder: Finder, cache_gb: float | None) -> Parts:
     speculation = Speculation(target.engine, guessing)
     limit = _CACHE_SHARE * free_memory() if cache_gb is None else cache_gb * 1e9
-    slot_bytes = sum(engine.token_bytes for engine in (target.engine, guessing.engine) if engine is not None)
-    memory = Memory(int(limit), max(1, slot_bytes))
-    if (longest := memory.longest(target.engine.traits)) < 2:
+    engines = [engine for engine in (target.engine, guessing.engine) if engine is not None]
+    memory = Memory(int(limit), cache(lambda slots: sum(engine.cache_bytes(slots) for engine in engines)))
+    if (longest := memory.longest(target.engine.traits, target.engine.context_length)) < 2:
         raise ForerunError(
             f"{limit / 1e9:.3g} GB hold no request's cache; raise cache_gb, or free some memory."
         )
@@ -97,7 +98,7 @@ def _wired(target: Started, guessing: Guessing, finder: Finder, cache_gb: float 
     drafters = [] if speculation.prefixes is None else [speculation.prefixes]
     return Parts(
         engine=target.engine,
-        context_length=min(target.engine.context_length, longest),
+        context_length=longest,
         tokenizer=target.tokenizer,
         inputs=inputs_for(target),
         end_tokens=target.end_tokens,

@@ -26,7 +26,10 @@ class Traits:
     guesses: Guesses = "trees"  # the shapes that it can run and roll back
     bit_exact: bool = True  # no row's logits depend on its company
     shares_passes: bool = True  # several caches cost what their rows would cost in one
+    forgets: bool = False  # a cache may not reach back to a prefix, but a fork on the way costs little
     prompt_rows: int = PROMPT_ROWS
+    expert_share: float = 0.0  # of the bytes that one row reads, those in experts that it chose
+    expert_chance: float = 1.0  # that a row chooses a given expert
     encoder: Literal["text", "audio"] | None = None
     encoder_length: int = 0  # the most tokens that it reads; of sound, the frames that it always reads
 
@@ -56,8 +59,11 @@ class Cache(Protocol):
         Of a chain, only rows that had logits may be dropped: a recurrent layer records no other states.
         """
 
+    def reach(self, length: int, /) -> int:
+        """How many of the first `length` kept tokens a fork gets. Windows and recurrent layers forget."""
+
     def fork(self, length: int, /) -> Self:
-        """A cache of the first `length` kept tokens, or of fewer where the model forces that."""
+        """A cache of the first `reach(length)` kept tokens."""
 
     def close(self) -> None: ...
 
@@ -113,11 +119,10 @@ class Engine(Protocol):
         """Their number, which is the multiply-adds of a row."""
 
     @property
-    def token_bytes(self) -> int:
-        """What a cache grows by with each token."""
-
-    @property
     def traits(self) -> Traits: ...
+
+    def cache_bytes(self, slots: int) -> int:
+        """The most that a cache of so many tokens and rows takes."""
 
     def open(self, source: EncoderInput | None = None) -> Cache:
         """`source` is given exactly if the engine has an encoder."""

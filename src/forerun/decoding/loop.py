@@ -88,6 +88,7 @@ class Loop:
         for run in [run for run in self._schedule.running if not run.started]:
             if ahead := next(filter(run.follows, started), None):
                 lengths[ahead] = min(lengths[ahead], run.unread)
+                ahead.leads(run)
                 continue
             with _failing(run):
                 run.start(started)

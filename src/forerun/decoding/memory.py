@@ -1,5 +1,7 @@
-"""The caches' memory, counted in slots: one token's keys and values in the target and in its drafter."""
+"""The caches' memory. A slot is one token's place in a cache."""
 
+from bisect import bisect
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from forerun.decoding.engine import PROMPT_ROWS, EncoderInput, Traits
@@ -17,12 +19,10 @@ def slots(length: int, source: EncoderInput | None, traits: Traits) -> int:
 @dataclass(frozen=True)
 class Memory:
     limit: int = 2**62  # in bytes
-    slot_bytes: int = 1
+    cost: Callable[[int], int] = lambda slots: slots  # of so many in the target and in its drafter
 
-    @property
-    def slots(self) -> int:
-        return self.limit // self.slot_bytes // PAGE * PAGE
-
-    def longest(self, traits: Traits) -> int:
+    def longest(self, traits: Traits, context_length: int) -> int:
         """The most tokens of a request that fits alone. It may be negative."""
-        return self.slots - ROUND - (traits.encoder_length if traits.encoder else 0)
+        beside = ROUND + (traits.encoder_length if traits.encoder else 0)
+        sizes = range(PAGE, context_length + beside + PAGE, PAGE)
+        return min(context_length, PAGE * bisect(sizes, self.limit, key=self.cost) - beside)

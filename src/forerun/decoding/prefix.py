@@ -8,9 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.decoding.engine import Cache, EncoderInput, Engine
-from forerun.decoding.memory import slots
+from forerun.decoding.memory import Memory, slots
 
 _MAX_ENTRIES = 32
+
+
+def shared_length(a: NDArray[np.int64], b: NDArray[np.int64]) -> int:
+    return int(np.append(a[: len(b)] != b[: len(a)], True).argmax())
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,8 +29,7 @@ class Entry:
         return cls(cache, np.array(tokens[: cache.length], np.int64), source)
 
     def shared(self, tokens: NDArray[np.int64]) -> int:
-        length = min(len(tokens), len(self.tokens))
-        return int(np.append(tokens[:length] != self.tokens[:length], True).argmax())
+        return shared_length(self.tokens, tokens)
 
 
 class PrefixCache:
@@ -36,9 +39,14 @@ class PrefixCache:
         self.engine = engine
         self._entries: list[Entry] = []  # the oldest first
 
-    @property
-    def slots(self) -> int:
-        return sum(slots(entry.cache.length, entry.source, self.engine.traits) for entry in self._entries)
+    def held(self, memory: Memory) -> int:
+        traits = self.engine.traits
+        return sum(memory.cost(slots(entry.cache.length, entry.source, traits)) for entry in self._entries)
+
+    def shared(self, tokens: Sequence[int], source: EncoderInput | None) -> int:
+        """The longest prefix that an entry has, whether or not its cache reaches back there."""
+        wanted = np.array(tokens, np.int64)
+        return max((entry.shared(wanted) for entry in self._entries if entry.source == source), default=0)
 
     def take(
         self, tokens: Sequence[int], source: EncoderInput | None = None, live: Iterable[Entry] = ()
@@ -51,27 +59,26 @@ class PrefixCache:
         entries = [entry for entry in (*live, *reversed(self._entries)) if entry.source == source]
         if not entries:
             return self.engine.open(source)
-        # Among equals the shortest, since some caches can be forked only at their end.
-        best = max(entries, key=lambda entry: (entry.shared(wanted), -len(entry.tokens)))
+        best = max(entries, key=lambda entry: entry.cache.reach(entry.shared(wanted)))
         return best.cache.fork(best.shared(wanted))
 
     def give(self, cache: Cache, tokens: Sequence[int], source: EncoderInput | None = None) -> None:
-        """Take over a cache that has kept a prefix of `tokens`, in place of those that it extends."""
+        """Take over a cache that has kept a prefix of `tokens`, in place of those that it reaches."""
         new = Entry.of(cache, tokens, source)
         for entry in list(self._entries):
-            if entry.source == source and entry.shared(new.tokens) == len(entry.tokens):
+            if entry.source == source and cache.reach(entry.shared(new.tokens)) == len(entry.tokens):
                 self._drop(entry)
         self._entries.append(new)
         if len(self._entries) > _MAX_ENTRIES:
             self._drop(self._entries[0])
 
-    def trim(self, most: int, usual: int) -> None:
-        """Down to `usual` slots, though the newest entry stays while it fits in `most`."""
-        while self._entries and self.slots > (most if len(self._entries) == 1 else min(most, usual)):
+    def trim(self, memory: Memory, most: int, usual: int) -> None:
+        """Down to `usual` bytes, though the newest entry stays while it fits in `most`."""
+        while self._entries and self.held(memory) > (most if len(self._entries) == 1 else min(most, usual)):
             self._drop(self._entries[0])
 
     def clear(self) -> None:
-        self.trim(-1, -1)
+        self.trim(Memory(), -1, -1)
 
     def _drop(self, entry: Entry) -> None:
         self._entries.remove(entry)

@@ -5,14 +5,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
+import numpy as np
+
 from forerun.decoding.beam import BeamSearch
 from forerun.decoding.engine import Cache, Logits, Rows, chain_parents
 from forerun.decoding.memory import ROUND, slots
-from forerun.decoding.prefix import Entry, PrefixCache
+from forerun.decoding.prefix import Entry, PrefixCache, shared_length
 from forerun.decoding.request import Request, Stats
 from forerun.decoding.tree import ROOT, Crowd, Tree
 
 _WORTH_WAITING = 16  # shared tokens, for which a request waits a pass rather than reading them too
+_TURN_OPENING = 16  # a prompt's last tokens, which a chat's next turn may spell otherwise
 
 
 class Running:
@@ -34,6 +37,9 @@ class Running:
         self._search: BeamSearch | None = None
         self._lead = 0
         self._passes = 0
+        # Where later prompts will probably branch off. A cache that forgets leaves a fork before each.
+        self._branches: set[int] = set()
+        self._inherited = 0
 
     @property
     def started(self) -> bool:
@@ -69,6 +75,10 @@ class Running:
             and other.tokens[:end] == self.tokens[:end]
         )
 
+    def leads(self, follower: Self) -> None:
+        if self._prefixes.engine.traits.forgets:
+            self._branches.add(shared_length(np.array(self.tokens), np.array(follower.tokens[:-1])))
+
     def start(self, others: Sequence[Self]) -> None:
         """Take the best cache at hand."""
         source, wanted = self.request.source, self.tokens[: self._root + 1]
@@ -77,6 +87,9 @@ class Running:
             Entry.of(run._cache, run.tokens, run.request.source) for run in others if run._cache is not None
         ]
         self._cache = self._prefixes.take(wanted, source, live)
+        if self._prefixes.engine.traits.forgets:
+            self._inherited = self._cache.length
+            self._branches = {self._prefixes.shared(wanted[:-1], source), self._root - _TURN_OPENING}
         if self._began is None:
             self._began, self.stats = began, replace(self.stats, cached_tokens=self._cache.length)
 
@@ -102,6 +115,7 @@ class Running:
             self.rows = len(rows.tokens)
             return rows
         self._lead = lead
+        self._leave_fork(self._cache, self._kept + lead + (lead == self.unread))
         tokens, parents = self.tokens[self._kept : self._kept + lead], chain_parents(lead)
         reaches = lead == self.unread and (self.request.search is None or self._blank is not None)
         self._tree = self._guess(crowd) if reaches else None
@@ -126,6 +140,13 @@ class Running:
             path = self._verify(self._tree, logits)
         assert self._cache is not None
         self._cache.keep([*range(self._lead), *(self._lead + node for node in path)])
+
+    def _leave_fork(self, cache: Cache, end: int) -> None:
+        """If the next pass, which runs up to `end`, goes past a branch."""
+        passed = {branch for branch in self._branches if branch < end}
+        self._branches -= passed
+        if self._inherited < cache.length <= max(passed, default=0):
+            self._prefixes.give(cache.fork(cache.length), self.tokens, self.request.source)
 
     def _guess(self, crowd: Crowd) -> Tree:
         depth = self.request.max_tokens - self.stats.new_tokens - 1

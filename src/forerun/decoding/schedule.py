@@ -43,25 +43,25 @@ class Schedule:
         for run in self.waiting[:_WATCHED]:
             if run.request.after is not None and not run.request.after.ended:
                 continue
-            needed = self._held() + run.slots + PAGE * (len(self.running) + 1)
-            if self.running and (len(self.running) == MAX_RUNNING or needed > self._memory.slots):
+            needed = sum(self._memory.cost(each.slots + PAGE) for each in (*self.running, run))
+            if self.running and (len(self.running) == MAX_RUNNING or needed > self._memory.limit):
                 break
             self.running.append(run)
             self.waiting.remove(run)
 
     def overflow(self) -> Running | None:
         """Sends the youngest request back if the next pass might not fit. It must give up its cache."""
-        if len(self.running) < 2 or self._held() <= self._memory.slots:
+        if len(self.running) < 2 or self._held() <= self._memory.limit:
             return None
         self.waiting.insert(0, self.running.pop())
         return self.waiting[0]
 
     def trim(self) -> None:
         """Finished requests' caches get the room that the running ones leave."""
-        held, most = self._held(), self._memory.slots
+        held, memory = self._held(), self._memory
         for prefixes in self._prefixes:
-            prefixes.trim(most - held, most // _IDLE_SHARE)
-        self.cache_bytes = (held + max(each.slots for each in self._prefixes)) * self._memory.slot_bytes
+            prefixes.trim(memory, memory.limit - held, memory.limit // _IDLE_SHARE)
+        self.cache_bytes = held + max(each.held(memory) for each in self._prefixes)
 
     def _held(self) -> int:
-        return sum(run.slots for run in self.running)
+        return sum(self._memory.cost(run.slots) for run in self.running)

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.decoding.engine import Cache, EncoderInput, Engine, Logits, Rows
+from forerun.decoding.engine import Cache, EncoderInput, Engine, Logits, Rows, Traits
 
 RETRY_SHARE = 0.01
 """Of the time that a losing source stands idle, the share that may go into trying it again."""
@@ -16,13 +16,22 @@ RETRY_SHARE = 0.01
 _MAX_ROWS = 256
 _READING_ROWS = 48  # from here on, a row costs its arithmetic
 
-# A pass waits for memory up to some number of rows, its ridge, and for arithmetic past that.
-# These are the logs of such curves: [ridge, rows - 1].
 _RIDGES = np.geomspace(1, 64, 37)
-_CURVES = np.log1p((np.arange(1, _MAX_ROWS + 1) / _RIDGES[:, None]) ** 3) / 3
 _RIDGE_PRIOR = 0.02 * np.log(_RIDGES / 6) ** 2
 _MEMORY = 8  # passes, for each row count
 _OUTLIER = 0.25
+
+
+def _curves(traits: Traits) -> NDArray[np.float64]:
+    """The logs of what a pass may cost: [ridge, rows - 1].
+
+    It waits for memory up to some number of rows, its ridge, and for arithmetic past that. Where there
+    are experts, more rows also read more of them, until all are read.
+    """
+    rows, chance = np.arange(1, _MAX_ROWS + 1), traits.expert_chance
+    reading = 1 + traits.expert_share * ((1 - (1 - chance) ** rows) / chance - 1)
+    curves: NDArray[np.float64] = np.log(reading**3 + (rows / _RIDGES[:, None]) ** 3) / 3
+    return curves
 
 
 class PassCosts:
@@ -31,11 +40,12 @@ class PassCosts:
     The machine's speed drifts for all row counts at once, so that is followed on its own.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, traits: Traits) -> None:
+        self._curves = _curves(traits)
         self._means = np.zeros(_MAX_ROWS)
         self._counts = np.zeros(_MAX_ROWS)
         self._drift = 0.0
-        self._fit = _CURVES[_RIDGE_PRIOR.argmin()]
+        self._fit = self._curves[_RIDGE_PRIOR.argmin()]
 
     @property
     def known(self) -> bool:
@@ -62,11 +72,11 @@ class PassCosts:
     def _refit(self) -> None:
         seen = np.flatnonzero(self._counts)
         counts = self._counts[seen]
-        gaps = self._means[seen] - _CURVES[:, seen]
+        gaps = self._means[seen] - self._curves[:, seen]
         levels = gaps @ counts / counts.sum()
         gaps -= levels[:, None]
         best = (gaps**2 @ counts + _RIDGE_PRIOR).argmin()
-        self._fit = _CURVES[best] + levels[best]
+        self._fit = self._curves[best] + levels[best]
         self._fit[seen] += gaps[best] * counts / (counts + 3)
 
 
@@ -78,13 +88,15 @@ class TimedEngine:
         self.context_length = engine.context_length
         self.pass_bytes = engine.pass_bytes
         self.pass_weights = engine.pass_weights
-        self.token_bytes = engine.token_bytes
         self.traits = engine.traits
-        self.costs = PassCosts()
+        self.costs = PassCosts(engine.traits)
         self.busy_seconds = 0.0
         self.reading: float | None = None  # seconds for a row of a prompt, or of an encoder's input
         self._engine = engine
         self._unencoded: WeakKeyDictionary[Cache, int] = WeakKeyDictionary()
+
+    def cache_bytes(self, slots: int) -> int:
+        return self._engine.cache_bytes(slots)
 
     def open(self, source: EncoderInput | None = None) -> Cache:
         cache = self._engine.open(source)

@@ -21,6 +21,9 @@ class _Cache:
     def keep(self, path: Sequence[int], /) -> None:
         self.length += len(path)
 
+    def reach(self, length: int, /) -> int:
+        return length
+
     def fork(self, length: int, /) -> Self:
         return type(self)(length)
 
@@ -33,7 +36,7 @@ class NgramEngine:
 
     traits = Traits(prompt_rows=_ANY_LENGTH)
     context_length = _ANY_LENGTH
-    pass_bytes = pass_weights = token_bytes = 0
+    pass_bytes = pass_weights = 0
 
     def __init__(self, tokens: NDArray[np.int64], vocab_size: int, *, bigrams: bool) -> None:
         self.vocab_size = vocab_size
@@ -43,6 +46,9 @@ class NgramEngine:
         pairs, self._counts = np.unique(pairs, return_counts=True)
         self._followers = pairs % vocab_size
         self._starts = np.searchsorted(pairs, np.arange(vocab_size + 1) * vocab_size)
+
+    def cache_bytes(self, slots: int) -> int:
+        return 0
 
     def open(self, source: EncoderInput | None = None) -> Cache:
         return _Cache()

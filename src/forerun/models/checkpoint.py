@@ -26,6 +26,8 @@ class Checkpoint:
     def __post_init__(self) -> None:
         # Chat models often name the end of a text in one file, and the end of a turn in the other.
         ids = end_token_ids(self.config, self.folder / CONFIG_FILE)
+        if isinstance(text_config := self.config.get("text_config"), dict):
+            ids |= end_token_ids(text_config, self.folder / CONFIG_FILE)
         ids |= end_token_ids(self.generation_config, self.folder / GENERATION_CONFIG_FILE)
         object.__setattr__(self, "end_token_ids", ids)
 

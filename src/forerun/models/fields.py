@@ -2,18 +2,25 @@
 
 import json
 import math
+import re
 import warnings
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
 
 from forerun.errors import ForerunError, UnsupportedError
-from forerun.models.weights import Tensor
+from forerun.models.derived import Derived
+from forerun.models.graph import Weight
+
+T = TypeVar("T")
 
 # These describe training, saving or other runtimes, or are read elsewhere.
 _INERT = frozenset({
-    "_attn_implementation_autoset", "_name_or_path", "architectures", "attention_dropout", "bos_token_id",
-    "dtype", "eos_token_id", "initializer_range", "is_llama_config", "model_type", "pad_token_id",
-    "pretraining_tp", "torch_dtype", "transformers.js_config", "transformers_version", "use_cache",
+    "_attn_implementation_autoset", "_name_or_path", "_num_labels", "architectures", "attention_dropout",
+    "bos_token_id", "cache_implementation", "dtype", "eos_token_id", "id2label", "initializer_range",
+    "is_llama_config", "label2id", "model_type", "pad_token_id", "pretraining_tp", "task_specific_params",
+    "torch_dtype", "transformers.js_config", "transformers_version", "use_cache",
 })  # fmt: skip
 
 
@@ -21,74 +28,135 @@ class Fields:
     """The fields of config.json, or of one object in it. A null counts as absent."""
 
     def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
-        self._unread = {name: value for name, value in values.items() if value is not None}
-        self._prefix = prefix
+        self._values, self._prefix = dict(values), prefix
+        self._unread = {name for name in values if name in self}
 
-    def size(self, name: str, default: int | None = None) -> int:
-        value = self._unread.pop(name, default)
-        if type(value) is not int or not 0 < value <= 2**24:
-            raise self._bad(name, value, "a whole number from 1 to 16777216")
+    def __contains__(self, name: str) -> bool:
+        return self._values.get(name) is not None
+
+    def __bool__(self) -> bool:
+        return bool(self._values)
+
+    def assume(self, **defaults: object) -> None:
+        """What transformers' class takes for a field that is left out. A null stays."""
+        self._values = defaults | self._values
+
+    def ignore(self, *names: str) -> None:
+        for name in names:
+            self._read(name, None)
+            self._values.pop(name, None)
+
+    def size(self, name: str, default: int | None = None, *, least: int = 1, most: int = 2**24) -> int:
+        value = self._read(name, default)
+        if type(value) is not int or not least <= value <= most:
+            raise self._bad(name, value, f"a whole number from {least} to {most}")
         return value
 
-    def number(self, name: str, default: float) -> float:
-        value = self._unread.pop(name, default)
-        if type(value) not in (int, float) or not 0 < value < math.inf:
+    def optional_size(self, name: str) -> int | None:
+        return self.size(name) if name in self else None
+
+    def number(self, name: str, default: float | None = None) -> float:
+        value = self._read(name, default)
+        if type(value) not in (int, float) or not 0 < value < 1e38:
             raise self._bad(name, value, "a positive number")
         return float(value)
 
     def flag(self, name: str) -> bool:
-        value = self._unread.pop(name, False)
+        value = self._read(name, False)
         if type(value) is not bool:
             raise self._bad(name, value, "true or false")
         return value
 
+    def choice(self, name: str, supported: Sequence[T], default: T) -> T:
+        value: T = self._read(name, default)
+        if value not in supported:
+            raise self._unsupported(name, value)
+        return value
+
+    def only(self, name: str, *supported: object) -> None:
+        """Refuse a field that changes the arithmetic, unless it is absent or has one of these values."""
+        self.choice(name, [None, *supported], None)
+
+    def listed(self, name: str, supported: Sequence[T], default: list[T] | None = None) -> list[T]:
+        """A list as long as its default, or of any length if it has none."""
+        values = self._read(name, default or [])
+        if not isinstance(values, list) or len(values) != len(default or values):
+            raise self._bad(name, values, f"a list of {len(default)}" if default else "a list")
+        if unknown := [value for value in values if value not in supported]:
+            raise self._unsupported(name, unknown[0])
+        return values
+
     def group(self, name: str) -> "Fields":
-        value = self._unread.pop(name, {})
+        value = self._read(name, {})
         if not isinstance(value, dict):
             raise self._bad(name, value, "an object")
         return Fields(value, f"{self._prefix}{name}.")
 
-    def only(self, name: str, *supported: object) -> None:
-        """Refuse a field that changes the arithmetic, unless it is absent or has one of these values."""
-        if name in self._unread and (value := self._unread.pop(name)) not in supported:
-            raise UnsupportedError(
-                f"config.json sets {self._prefix}{name} to {json.dumps(value):.200}, which the native engine "
-                "does not support"
-            )
+    def numbered(self, name: str) -> dict[int, "Fields"]:
+        """An object with a group for some of the layers."""
+        groups = self.group(name)
+        if not all(re.fullmatch(r"[0-9]{1,9}", key) for key in groups._values):
+            raise self._bad(name, groups._values, "keyed by layer")
+        return {int(key): groups.group(key) for key in groups._values}
+
+    def refuse_rest(self) -> None:
+        for name in sorted(self._unread):
+            self.only(name)
 
     def finish(self) -> None:
         """Fields unknown to transformers' own class change nothing there, so they get only a warning."""
-        if unknown := sorted(self._prefix + name for name in self._unread.keys() - _INERT):
+        if unknown := sorted(self._prefix + name for name in self._unread - _INERT):
             warnings.warn(f"Ignoring unknown fields of config.json: {', '.join(unknown)}.", stacklevel=1)
+
+    def _read(self, name: str, default: object) -> Any:
+        self._unread.discard(name)
+        return self._values[name] if name in self else default
+
+    def _unsupported(self, name: str, value: object) -> UnsupportedError:
+        return UnsupportedError(
+            f"config.json sets {self._prefix}{name} to {json.dumps(value):.200}, which the native engine "
+            "does not support"
+        )
 
     def _bad(self, name: str, value: object, expected: str) -> ForerunError:
         return ForerunError(
-            f"{self._prefix}{name} in config.json is {json.dumps(value)}, but must be {expected}; "
+            f"{self._prefix}{name} in config.json is {json.dumps(value):.200}, but must be {expected}; "
             "fix it or download the model again."
         )
 
 
 class Tensors:
-    """A checkpoint's tensors, each of which must be taken with the shape that the config implies."""
+    """A checkpoint's tensors, each of which must be taken with the shape that the config implies.
 
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
-        self._untaken = dict(tensors)
+    Without a checkpoint it hands out zeros, so that a family can be tried on a config alone.
+    """
+
+    def __init__(self, tensors: Mapping[str, Weight] | None) -> None:
+        self.taken: dict[str, tuple[int, ...]] = {}
+        self._tensors = tensors
+        # Older checkpoints store the rotary frequencies, which follow from the config.
+        self._ignored = [r".*rotary_emb\.inv_freq"]
 
     def __contains__(self, name: str) -> bool:
-        return name in self._untaken
+        return name in (self._tensors or ())
 
-    def take(self, name: str, *shape: int) -> Tensor:
+    def take(self, name: str, *shape: int) -> Weight:
+        self.taken[name] = shape
+        if self._tensors is None:
+            return Derived(shape, 4 * math.prod(shape), lambda: np.zeros(shape, np.float32))
         if name not in self:
             raise self._disagree(f"they lack {name}")
-        tensor = self._untaken.pop(name)
-        if tensor.shape != shape:
+        if (tensor := self._tensors[name]).shape != shape:
             raise self._disagree(f"{name} has the shape {tensor.shape}, not {shape}")
         return tensor
 
+    def ignore(self, pattern: str) -> None:
+        self._ignored.append(pattern)
+
     def finish(self) -> None:
-        # Older checkpoints store the rotary frequencies, which follow from the config.
-        if extra := [name for name in self._untaken if not name.endswith("rotary_emb.inv_freq")]:
-            raise self._disagree(f"it has no use for {min(extra)!r}")
+        for name in sorted(set(self._tensors or ()) - self.taken.keys()):
+            if not re.fullmatch("|".join(self._ignored), name):
+                raise self._disagree(f"it has no use for {name!r}")
 
     def _disagree(self, cause: str) -> ForerunError:
         return ForerunError(f"The weights disagree with config.json: {cause}; use the files of one model.")

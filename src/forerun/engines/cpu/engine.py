@@ -8,10 +8,10 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.decoding.engine import Cache, EncoderInput, Logits, Rows, Top, Traits
+from forerun.decoding.engine import PROMPT_ROWS, Cache, EncoderInput, Logits, Rows, Top, Traits
 from forerun.engines.cpu import _native
 from forerun.engines.cpu.host import free_memory
-from forerun.engines.cpu.lowering import Bits, lower, packed_bytes, resident_bytes
+from forerun.engines.cpu.lowering import Bits, lower, missing_bytes, packed_bytes
 from forerun.errors import EngineError, ForerunError
 from forerun.models.graph import Graph
 
@@ -31,9 +31,21 @@ class _Logits:
         return Top(ids, best, self.machine.top(self.rows[i], ids, best))
 
 
-class CpuEngine:
-    traits = Traits()
+def _traits(graph: Graph) -> Traits:
+    if not graph.mixtures:
+        return Traits(forgets=graph.forgets)
+    chosen = sum(weight.nbytes for each in graph.mixtures for weight in each.matrices(each.chosen))
+    stored = sum(weight.nbytes for each in graph.mixtures for weight in each.matrices())
+    return Traits(
+        forgets=graph.forgets,
+        # An expert sees only a few of the rows, so it takes more of them to hide its reading.
+        prompt_rows=3 * PROMPT_ROWS,
+        expert_share=chosen / sum(weight.nbytes for weight in graph.matrices),
+        expert_chance=chosen / stored,
+    )
 
+
+class CpuEngine:
     def __init__(
         self,
         graph: Graph,
@@ -46,10 +58,9 @@ class CpuEngine:
         self.machine = machine
         self.pass_bytes = sum(packed_bytes(weight, bits) for weight in graph.matrices)
         self.pass_weights = sum(math.prod(weight.shape) for weight in graph.matrices)
-        # Keys and values in 16 bits, each head padded to a multiple of 32.
-        self.token_bytes = 4 * graph.layers * graph.kv_heads * math.ceil(graph.head_size / 32) * 32
+        self.traits = _traits(graph)
         self.prompt_multiply_adds = graph.prompt_multiply_adds
-        needed, free = resident_bytes(graph, bits), free_memory()
+        needed, free = missing_bytes(graph, machine, bits), free_memory()
         too_large = (
             f"The model needs {needed / 1e9:.1f} GB of memory, but {{}}; "
             "close other programs, or use a smaller model."
@@ -64,6 +75,9 @@ class CpuEngine:
     def read_weights(self) -> None:
         """Only load each weight from memory, with no arithmetic. The time of this is the floor."""
         self._program.read_weights()
+
+    def cache_bytes(self, slots: int) -> int:
+        return self._program.cache_bytes(slots, self.traits.prompt_rows)
 
     def open(self, source: EncoderInput | None = None) -> Cache:
         return self._program.open()

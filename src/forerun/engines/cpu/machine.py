@@ -2,9 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cache
-from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
@@ -16,6 +14,7 @@ from forerun.engines.cpu.host import usable_cores
 from forerun.engines.cpu.lowering import Bits
 from forerun.errors import ForerunError
 from forerun.models import graph as op
+from forerun.models.derived import constant, filled
 
 # Of the largest logit. Rounding the input to bf16 stays far below it, and a wrong lane does not.
 _TOLERANCE = 0.03
@@ -57,22 +56,6 @@ def kernels_agree(name: str) -> bool:
     return True
 
 
-@dataclass(frozen=True, eq=False)
-class _Array:
-    values: NDArray[Any]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.values.shape
-
-    @property
-    def nbytes(self) -> int:
-        return self.values.nbytes
-
-    def read(self) -> NDArray[Any]:
-        return self.values
-
-
 def _probe(dtype: DTypeLike) -> op.Graph:
     """Every kernel of a pass, in sizes that fill no vector evenly."""
     rng = np.random.default_rng(0)
@@ -81,21 +64,24 @@ def _probe(dtype: DTypeLike) -> op.Graph:
     def project(outputs: int, out: str, add: bool = False) -> op.Projection:
         weights = rng.normal(0, width**-0.5, (outputs, width)).astype(np.float32)
         stored = weights.view(np.uint32) >> 16 if dtype == np.uint16 else weights
-        return op.Projection(_Array(stored.astype(dtype)), out, add=add)
+        return op.Projection(constant(stored.astype(dtype)), out, add=add)
 
     operations: list[op.Operation] = [
         op.Embed(project(vocab, "x").weight, "x"),
-        op.RmsNorm("x", _Array(rng.uniform(0.5, 1.5, width)), 1e-5, "x"),
-        op.Linear("x", [project(width, "q"), project(head, "k"), project(head, "v")]),
-        op.Angles(rng.uniform(0, 1, head // 2).tolist(), "angles"),
-        op.Rotate("k", "angles"),
-        op.Remember(0, "k", "v"),
+        op.Norm("x", constant(rng.uniform(0.5, 1.5, width)), 1e-5, "x"),
+        op.Linear("x", [project(width, "q"), project(head, "k"), project(head, "v"), project(2, "steps")]),
+        op.Angles(rng.uniform(0, 1, head // 2).tolist(), 1, "angles"),
+        op.Rotate("k", "angles", head),
+        op.Remember(0, "k", "v", head),
         op.Attend(0, "q", head**-0.5, "attended"),
-        op.SiluGate("x", "attended", "x"),
+        op.Norm("k", filled(head, head**-0.5), 1e-5, "k"),
+        op.DeltaRule("k", "k", "x", "steps", "steps", filled(2), head, "recalled"),
+        op.Add("recalled", "attended"),
+        op.Activate("silu", "x", "x", times="attended"),
         op.Linear("x", [project(width, "attended", add=True)]),
         op.Linear("attended", [project(vocab, "logits")]),
     ]
-    return op.Graph(operations, vocab, context_length=vocab, layers=1, kv_heads=1, head_size=head)
+    return op.Graph(operations, vocab, context_length=vocab)
 
 
 def _logits(engine: CpuEngine, chunks: Sequence[int]) -> NDArray[np.float32]:

@@ -77,12 +77,15 @@ class TorchCache:
         self.length += len(path)
         self._parents = []
 
+    def reach(self, length: int, /) -> int:
+        whole = length == self.length or all(self._network.holds_all(layer) for layer in self._layers())
+        return length if whole and self._sound and self._rolls_back and not self._parents else 0
+
     @torch.inference_mode()
     def fork(self, length: int, /) -> Self:
         other = type(self)(self._network, self._source, rolls_back=self._rolls_back)
         other._encoded = self._encoded
-        whole = length == self.length or all(self._network.holds_all(layer) for layer in self._layers())
-        if length and whole and self._sound and self._rolls_back and not self._parents:
+        if self.reach(length):
             # Keys and values are copied only after the crop, since it may leave few of very many.
             uncopied = {id(getattr(layer, name)): getattr(layer, name) for layer, name in self._attention()}
             other._state, other.length = copy.deepcopy(self._state, uncopied), length

@@ -47,7 +47,10 @@ class TransformersEngine:
         )
         sample = TorchCache(network, network.encoder and EncoderInput((0,)), rolls_back=False)
         sample.run([0], chain_parents(1), 1)
-        self.token_bytes = sample.attention_bytes
+        self._token_bytes = sample.attention_bytes
+
+    def cache_bytes(self, slots: int) -> int:
+        return slots * self._token_bytes
 
     def open(self, source: EncoderInput | None = None) -> Cache:
         return TorchCache(self._network, source, rolls_back=self.traits.guesses != "none")

@@ -1,0 +1,124 @@
+// The operations that read the matrices.
+#include <algorithm>
+#include <cmath>
+#include <numeric>
+
+#include "check.h"
+#include "program.h"
+#include "top.h"
+
+namespace forerun {
+namespace {
+
+// The pairs of a row and one of its experts, sorted into a batch for each expert.
+struct Routes {
+  std::vector<int> experts, starts;  // of the batches
+  std::vector<int> places;           // of each pair among the batches' rows
+
+  explicit Routes(const std::vector<int32_t>& choices) : places(choices.size()) {
+    std::vector<int> pairs(choices.size());
+    std::iota(pairs.begin(), pairs.end(), 0);
+    std::ranges::stable_sort(pairs, {}, [&](int pair) { return choices[pair]; });
+    for (int place = 0; int pair : pairs) {
+      if (experts.empty() || experts.back() != choices[pair])
+        experts.push_back(choices[pair]), starts.push_back(place);
+      places[pair] = place++;
+    }
+    starts.push_back(choices.size());
+  }
+
+  void multiply(std::span<const float* const> x, const Program::Matrices& matrices, View out,
+                Scratch& packed) const {
+    std::vector<Matrix::Product> products;
+    for (int batch = 0; batch < int(experts.size()); ++batch)
+      products.push_back({matrices[experts[batch]].get(), {out[starts[batch]], out.stride}, false, batch});
+    Matrix::multiply(x, starts, products, packed);
+  }
+};
+
+}  // namespace
+
+void Program::check(const std::shared_ptr<Matrix>& matrix, int inputs) const {
+  require(matrix && matrix->machine == machine_, "the matrix belongs to another machine");
+  require(matrix->inputs == inputs, "the matrix does not fit its input");
+}
+
+void Program::linear(Name x, const std::vector<Projection>& projections) {
+  Buffer* from = &read(x);
+  // Matrices of one format share a step, and the packing of its input.
+  std::map<Format, std::vector<std::tuple<const Matrix*, Buffer*, bool>>> by_format;
+  std::vector<Buffer*> used{from};
+  for (const auto& [matrix, out, add] : projections) {
+    check(matrix, from->width);
+    if (add) read(out);
+    Buffer* to = &write(out, matrix->outputs);
+    require(std::count(used.begin(), used.end(), to) == 0, "a linear step uses a buffer twice");
+    used.push_back(to);
+    matrices_.push_back(matrix);
+    by_format[matrix->format].emplace_back(matrix.get(), to, add);
+  }
+  for (const auto& entry : by_format)
+    steps_.push_back([this, from, parts = entry.second, products = std::vector<Matrix::Product>()]() mutable {
+      products.clear();
+      for (const auto& [matrix, to, add] : parts) products.push_back({matrix, to->view(), add, 0});
+      const int starts[] = {0, int(rows_.size())};
+      Matrix::multiply(from->rows(rows_.size()), starts, products, scratch_);
+    });
+}
+
+// A product gives a row the same bits in any batch, and a row sums its experts in the order of
+// its own scores. So no row depends on what the others chose.
+void Program::experts(Name x, Name scores, int chosen, bool normalize, Vector scales, Activation function,
+                      Matrices gates, Matrices ups, Matrices downs, Name out) {
+  Buffer *from = &read(x), *router = &read(scores);
+  for (size_t count : {scales.size(), gates.size(), ups.size(), downs.size()})
+    require(count == size_t(router->width), "the scores do not fit the experts");
+  require(chosen > 0 && chosen <= router->width, "the number of chosen experts is out of range");
+  check(gates[0], from->width);
+  const int inner = gates[0]->outputs;
+  const auto take = [&](const Matrices& all, int outputs, int inputs, const char* part) {
+    for (const auto& matrix : all) {
+      check(matrix, inputs);
+      require(matrix->outputs == outputs && matrix->format == all[0]->format, "the experts are not alike");
+    }
+    matrices_.insert(matrices_.end(), all.begin(), all.begin() + chosen);
+    return &write(std::to_string(chosen) + part + std::to_string(outputs), outputs, chosen);
+  };
+  Buffer *gate = take(gates, inner, from->width, " gates of "),
+         *up = take(ups, inner, from->width, " ups of "),
+         *down = take(downs, from->width, inner, " downs of "), *to = &write(out, from->width);
+
+  steps_.push_back([=, this] {
+    const int pairs = rows_.size() * chosen;
+    std::vector<int32_t> choices(pairs);
+    Vector shares(pairs);
+    machine_->pool.each(rows_.size(), [&](int row, int) {
+      int32_t* ids = &choices[row * chosen];
+      float* best = &shares[row * chosen];
+      find_top(router->view()[row], router->width, chosen, ids, best);
+      const float log_total = normalize ? kernels_.log_total(best, chosen, best[0])
+                                        : kernels_.log_total(router->view()[row], router->width, best[0]);
+      for (int i = 0; i < chosen; ++i) best[i] = std::exp(best[i] - log_total) * scales[ids[i]];
+    });
+
+    const Routes routes(choices);
+    std::vector<const float*> inputs(pairs);
+    for (int pair = 0; pair < pairs; ++pair) inputs[routes.places[pair]] = from->view()[pair / chosen];
+    routes.multiply(inputs, gates, gate->view(), scratch_);
+    routes.multiply(inputs, ups, up->view(), scratch_);
+    machine_->pool.each(pairs, [&](int place, int) {
+      kernels_.activate(function, gate->view()[place], up->view()[place], inner, gate->view()[place]);
+    });
+    routes.multiply(gate->rows(pairs), downs, down->view(), scratch_);
+
+    machine_->pool.each(rows_.size(), [&](int row, int) {
+      float* sum = to->view()[row];
+      std::fill_n(sum, to->width, 0.f);
+      for (int pair = row * chosen; pair < (row + 1) * chosen; ++pair)
+        std::transform(sum, sum + to->width, down->view()[routes.places[pair]], sum,
+                       [share = shares[pair]](float before, float term) { return before + term * share; });
+    });
+  });
+}
+
+}  // namespace forerun

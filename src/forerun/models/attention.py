@@ -1,0 +1,95 @@
+"""An attention layer, with the options in which families differ."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Self
+
+from forerun.errors import ForerunError
+from forerun.models import graph as op
+from forerun.models.derived import filled, part
+from forerun.models.fields import Fields
+from forerun.models.net import Net
+from forerun.models.rope import Rope
+
+FULL, SLIDING = "full_attention", "sliding_attention"
+MAX_HEAD_SIZE = 4096
+
+
+@dataclass(frozen=True)
+class Attention:
+    heads: int
+    kv_heads: int
+    size: int
+    rope: Rope | None = None
+    window: int | None = None
+    scale: float | None = None  # by default, one over the root of the size
+    bias: bool = False
+    out_bias: bool = False
+    normed: bool = False  # each head of the queries and keys
+    values_normed: bool = False
+    values_are_keys: bool = False
+    gated: bool = False  # each head of the queries comes with a gate for its output
+    source: int | None = None  # the layer whose keys and values serve this one
+
+    def __post_init__(self) -> None:
+        if self.heads % self.kv_heads:
+            raise ForerunError(
+                f"config.json has {self.heads} heads over {self.kv_heads} key-value heads; "
+                "num_key_value_heads must divide num_attention_heads."
+            )
+
+    @classmethod
+    def read(cls, config: Fields, net: Net) -> Self:
+        heads, bias = config.size("num_attention_heads"), config.flag("attention_bias")
+        size = config.size("head_dim", net.width // heads, most=MAX_HEAD_SIZE)
+        return cls(heads, config.size("num_key_value_heads", heads), size, bias=bias, out_bias=bias)
+
+    def write(self, net: Net, layer: int, out: str = "stream") -> None:
+        at, size = f"model.layers.{layer}.self_attn", self.size
+        q_width, kv_width = self.heads * size, self.kv_heads * size
+        q, k, v, attended = f"q of {q_width}", f"k of {kv_width}", f"v of {kv_width}", f"attended {q_width}"
+
+        def projection(name: str, outputs: int, out: str) -> op.Projection:
+            return net.projection(f"{at}.{name}_proj", outputs, net.width, out, self.bias)
+
+        def finish(name: str, x: str) -> None:
+            if self.normed:
+                net.norm(f"{at}.{name}_norm", x, x, size)
+            if self.rope is not None:
+                net.add(op.Rotate(x, net.angles(self.rope), size))
+
+        inputs = [projection("q", q_width * (1 + self.gated), q)]
+        if self.gated:
+            inputs = [self._half(inputs[0], 0, q), self._half(inputs[0], 1, "output gate")]
+        if self.source is None:
+            inputs += [projection("k", kv_width, k)]
+            inputs += [] if self.values_are_keys else [projection("v", kv_width, v)]
+        net.add(op.Linear("normed", inputs))
+        if self.source is None:
+            if self.values_normed:
+                net.add(op.Norm(k if self.values_are_keys else v, filled(size), net.epsilon, v))
+            finish("k", k)
+            net.add(op.Remember(layer, k, v, size, self.window))
+        finish("q", q)
+        net.add(
+            op.Attend(layer if self.source is None else self.source, q, self.scale or size**-0.5, attended)
+        )
+        if self.gated:
+            net.add(op.Activate("sigmoid", "output gate", attended, times=attended))
+        net.add(op.Linear(attended, [net.projection(f"{at}.o_proj", net.width, q_width, out, self.out_bias)]))
+
+    def _half(self, both: op.Projection, which: int, out: str) -> op.Projection:
+        def half(weight: op.Weight) -> op.Weight:
+            shape = (weight.shape[0] // 2, *weight.shape[1:])
+            return part(weight, shape, lambda array: array.reshape(self.heads, 2, -1)[:, which])
+
+        return op.Projection(half(both.weight), out, both.bias and half(both.bias))
+
+
+def with_windows(
+    config: Fields, net: Net, attention: Attention, window: int | None, slides: Callable[[int], bool]
+) -> list[Attention]:
+    """For each layer. `slides` tells which have the window, where the config does not list them."""
+    usual = [SLIDING if window and slides(layer) else FULL for layer in range(net.layers)]
+    kinds = config.listed("layer_types", [FULL, SLIDING] if window else [FULL], usual)
+    return [replace(attention, window=window if kind == SLIDING else None) for kind in kinds]

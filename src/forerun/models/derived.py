@@ -1,0 +1,51 @@
+"""Weights that are made from others when they are read, so that the operations stay few."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.models.graph import Weight
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Derived:
+    shape: tuple[int, ...]
+    nbytes: int
+    read: Callable[[], Array]
+
+
+def floats(weight: Weight) -> NDArray[np.float32]:
+    array = weight.read()
+    if array.dtype == np.uint16:
+        return (array.astype(np.uint32) << 16).view(np.float32)
+    return array.astype(np.float32)
+
+
+def constant(values: Array) -> Derived:
+    return Derived(values.shape, values.nbytes, lambda: values)
+
+
+def filled(size: int, value: float = 1) -> Derived:
+    return Derived((size,), 4 * size, lambda: np.full(size, value, np.float32))
+
+
+def computed(source: Weight, function: Callable[[Array], Array]) -> Derived:
+    """Each value anew, in float32."""
+    return Derived(source.shape, 4 * math.prod(source.shape), lambda: function(floats(source)))
+
+
+def part(source: Weight, shape: tuple[int, ...], pick: Callable[[Array], Array]) -> Derived:
+    """Some of the values as they are stored, in another order."""
+    nbytes = source.nbytes * math.prod(shape) // math.prod(source.shape)
+    return Derived(shape, nbytes, lambda: np.ascontiguousarray(pick(source.read())).reshape(shape))
+
+
+def rows(source: Weight, first: int, count: int) -> Derived:
+    """Along the first axis."""
+    return part(source, (count, *source.shape[1:]), lambda array: array[first : first + count])

@@ -1,0 +1,75 @@
+"""Which family reads which checkpoint. A family is a function from a config and its tensors to a graph."""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from forerun.errors import UnsupportedError
+from forerun.models.checkpoint import Checkpoint
+from forerun.models.families import gemma3, gemma4, gpt2, llama, qwen, qwen3_5
+from forerun.models.fields import Fields, Tensors
+from forerun.models.graph import Graph
+
+_FAMILIES: dict[str, Callable[[Fields, Tensors], Graph]] = {
+    "gemma3_text": gemma3.gemma3,
+    "gemma4_text": gemma4.gemma4,
+    "gemma4_unified_text": gemma4.gemma4_unified,
+    "gpt2": gpt2.gpt2,
+    "llama": llama.llama,
+    "ministral": llama.mistral,
+    "mistral": llama.mistral,
+    "qwen2": qwen.qwen2,
+    "qwen3": qwen.qwen3,
+    "qwen3_5_moe_text": qwen3_5.qwen3_5_moe,
+    "qwen3_5_text": qwen3_5.qwen3_5,
+    "qwen3_moe": qwen.qwen3_moe,
+    "smollm3": llama.smollm3,
+}
+# Multimodal models, each with the kind of its text model unless text_config names another.
+_MULTIMODAL = {kind.removesuffix("_text"): kind for kind in _FAMILIES if kind.endswith("_text")}
+_MULTIMODAL["mistral3"] = "mistral"
+_GENERATES = re.compile(r"\w+(ForCausalLM|ForConditionalGeneration|LMHeadModel)")
+_TEXT_MODEL = re.compile(r"^(model\.language_model|language_model\.model)\.")
+
+
+def expected_tensors(config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
+    """Their shapes. It refuses what we cannot run from the config alone, before any weight is downloaded."""
+    tensors = Tensors(None)
+    _graph(config, tensors)
+    return tensors.taken
+
+
+def read_graph(checkpoint: Checkpoint) -> Graph:
+    named = dict(checkpoint.tensors)
+    if any(map(_TEXT_MODEL.match, named)):
+        named = {
+            _TEXT_MODEL.sub("model.", name).removeprefix("language_model."): tensor
+            for name, tensor in named.items()
+            if _TEXT_MODEL.match(name) or name.endswith("lm_head.weight")
+        }
+    tensors = Tensors(named)
+    graph = _graph(checkpoint.config, tensors)
+    tensors.finish()
+    return graph
+
+
+def _graph(config: Mapping[str, Any], tensors: Tensors) -> Graph:
+    fields, kind = Fields(config), str(config.get("model_type"))
+    if kind not in _FAMILIES and kind not in _MULTIMODAL:
+        raise UnsupportedError(f"The native engine does not know the architecture {kind!r}")
+    declared = config.get("architectures")
+    if not (isinstance(declared, list) and all(_GENERATES.fullmatch(str(name)) for name in declared)):
+        fields.only("architectures")
+    fields.only("quantization_config")
+    fields.only("auto_map")
+    if kind in _MULTIMODAL:
+        outer, fields = fields, fields.group("text_config")
+        kind = fields.choice("model_type", list(_FAMILIES), _MULTIMODAL[kind])
+        fields.only("quantization_config")
+        if outer.flag("tie_word_embeddings"):
+            fields.ignore("tie_word_embeddings")
+            fields.assume(tie_word_embeddings=True)
+    fields.only("is_causal", True)
+    graph = _FAMILIES[kind](fields, tensors)
+    fields.finish()
+    return graph

@@ -1,0 +1,142 @@
+"""What families write their operations with. The residual is the buffer "stream", and its norm "normed"."""
+
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Self
+
+import numpy as np
+
+from forerun.models import graph as op
+from forerun.models.derived import Array, computed, filled, part
+from forerun.models.fields import Fields, Tensors
+from forerun.models.rope import Rope
+
+MAX_LAYERS, MAX_EXPERTS = 512, 1024
+_FUNCTIONS: dict[str, op.Function] = {
+    **dict.fromkeys(("silu", "swish"), "silu"),
+    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), "gelu"),
+}
+
+
+def read_function(config: Fields, name: str, default: str) -> op.Function:
+    return _FUNCTIONS[config.choice(name, list(_FUNCTIONS), default)]
+
+
+@dataclass(frozen=True)
+class Mixture:
+    count: int
+    chosen: int
+    inner: int
+    normalize: bool = True
+
+    @classmethod
+    def read(cls, config: Fields, chosen: str = "num_experts_per_tok", normalize: bool = True) -> Self:
+        config.ignore("output_router_logits", "router_aux_loss_coef")
+        count = config.size(
+            "num_local_experts" if "num_local_experts" in config else "num_experts", most=MAX_EXPERTS
+        )
+        return cls(count, config.size(chosen, most=count), config.size("moe_intermediate_size"), normalize)
+
+
+@dataclass
+class Net:
+    tensors: Tensors
+    vocab_size: int
+    context_length: int
+    layers: int
+    width: int
+    epsilon: float
+    tied: bool
+    function: op.Function
+    gain_offset: float = 0  # some families store a norm's gain less one
+    _operations: list[op.Operation] = field(default_factory=list)
+    _angles: dict[Rope, str] = field(default_factory=dict)
+    _table: op.Weight | None = None
+
+    @classmethod
+    def read(cls, config: Fields, tensors: Tensors, function: op.Function | None = None) -> Self:
+        """From the fields that most families share."""
+        return cls(
+            tensors,
+            vocab_size=config.size("vocab_size"),
+            context_length=config.size("max_position_embeddings"),
+            layers=config.size("num_hidden_layers", most=MAX_LAYERS),
+            width=config.size("hidden_size"),
+            epsilon=config.number("rms_norm_eps", 1e-6),
+            tied=config.flag("tie_word_embeddings"),
+            function=function or read_function(config, "hidden_act", "silu"),
+        )
+
+    def add(self, *operations: op.Operation) -> None:
+        self._operations += operations
+
+    def embed(self, name: str = "model.embed_tokens") -> None:
+        self._table = self.tensors.take(f"{name}.weight", self.vocab_size, self.width)
+        self.add(op.Embed(self._table, "stream"))
+
+    def norm(self, name: str, x: str = "stream", out: str = "normed", size: int | None = None) -> None:
+        gain = computed(
+            self.tensors.take(f"{name}.weight", size or self.width), partial(np.add, self.gain_offset)
+        )
+        self.add(op.Norm(x, gain, self.epsilon, out))
+
+    def projection(self, name: str, outputs: int, inputs: int, out: str, bias: bool = False) -> op.Projection:
+        """One into the stream adds to it."""
+        weight = self.tensors.take(f"{name}.weight", outputs, inputs)
+        added = self.tensors.take(f"{name}.bias", outputs) if bias else None
+        return op.Projection(weight, out, added, add=out == "stream")
+
+    def angles(self, rope: Rope) -> str:
+        if rope not in self._angles:
+            self._angles[rope] = f"angles {len(self._angles)}"
+            self.add(op.Angles(rope.frequencies, rope.gain, self._angles[rope]))
+        return self._angles[rope]
+
+    def mlp(self, at: str, inner: int, out: str = "stream", bias: bool = False) -> None:
+        gate, up = f"gate of {inner}", f"up of {inner}"
+        self.add(
+            op.Linear("normed", [
+                self.projection(f"{at}.gate_proj", inner, self.width, gate, bias),
+                self.projection(f"{at}.up_proj", inner, self.width, up, bias),
+            ]),
+            op.Activate(self.function, gate, gate, times=up),
+            op.Linear(gate, [self.projection(f"{at}.down_proj", self.width, inner, out, bias)]),
+        )  # fmt: skip
+
+    def experts(self, at: str, mixture: Mixture, out: str, scales: op.Weight | None = None) -> None:
+        """By the buffer "scores". Checkpoints store each expert's matrices, or two stacks of them all."""
+        take, width, inner, everyone = self.tensors.take, self.width, mixture.inner, range(mixture.count)
+        gates: list[op.Weight]
+        ups: list[op.Weight]
+        downs: list[op.Weight]
+        if f"{at}.gate_up_proj" in self.tensors:
+            both = take(f"{at}.gate_up_proj", mixture.count, 2 * inner, width)
+            stack = take(f"{at}.down_proj", mixture.count, width, inner)
+            gates = [part(both, (inner, width), partial(_expert, i, slice(inner))) for i in everyone]
+            ups = [part(both, (inner, width), partial(_expert, i, slice(inner, None))) for i in everyone]
+            downs = [part(stack, (width, inner), partial(_expert, i, slice(None))) for i in everyone]
+        else:
+            gates = [take(f"{at}.{i}.gate_proj.weight", inner, width) for i in everyone]
+            ups = [take(f"{at}.{i}.up_proj.weight", inner, width) for i in everyone]
+            downs = [take(f"{at}.{i}.down_proj.weight", width, inner) for i in everyone]
+        routing = "scores", mixture.chosen, mixture.normalize, scales or filled(mixture.count)
+        self.add(op.Experts("normed", *routing, self.function, gates, ups, downs, out))
+
+    def logits(self, cap: float | None = None) -> op.Graph:
+        """Ends the list, from "normed". Past the last write to the cache, only the wanted rows go on."""
+        table = self._table
+        # As in transformers, an output layer that was saved counts, even where the config ties it.
+        if table is None or "lm_head.weight" in self.tensors or not self.tied:
+            table = self.tensors.take("lm_head.weight", self.vocab_size, self.width)
+        self.add(op.Linear("normed", [op.Projection(table, "logits")]))
+        if cap is not None:
+            self.add(
+                op.Scale("logits", 1 / cap), op.Activate("tanh", "logits", "logits"), op.Scale("logits", cap)
+            )
+        end = 1 + max(i for i, each in enumerate(self._operations) if isinstance(each, op.Remembering))
+        operations = [*self._operations[:end], op.Narrow(), *self._operations[end:]]
+        return op.Graph(operations, self.vocab_size, self.context_length)
+
+
+def _expert(index: int, outputs: slice, stack: Array) -> Array:
+    return stack[index, outputs]

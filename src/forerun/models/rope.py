@@ -1,0 +1,81 @@
+"""The frequencies of rotary embeddings. They are fixed at load: no kind may follow the length."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.errors import ForerunError
+from forerun.models.fields import Fields
+
+Floats = NDArray[np.float32]
+_KINDS = ("default", "linear", "llama3", "proportional", "yarn")
+
+
+@dataclass(frozen=True)
+class Rope:
+    frequencies: tuple[float, ...]
+    gain: float = 1.0
+
+
+def read_rope(
+    config: Fields, head_size: int, context: int, theta: float = 10_000, share: float | None = None
+) -> Rope:
+    """Of a model with one kind of rope, in the older spelling or the newer."""
+    older, newer = config.group("rope_scaling"), config.group("rope_parameters")
+    theta = config.number("rope_theta", theta)
+    return scaled_rope(older or newer, head_size, context, theta, _share(config, share))
+
+
+def scaled_rope(
+    fields: Fields, head_size: int, context: int, theta: float, share: float | None = None
+) -> Rope:
+    """`share` is how much of a head turns by default, for a family that may turn only a part."""
+    kind = fields.choice("rope_type", _KINDS, fields.choice("type", _KINDS, "default"))
+    theta, factor = fields.number("rope_theta", theta), fields.number("factor", 1)
+    share = _share(fields, 1 if kind == "proportional" else share) or 1
+    turned = int(head_size * share) // 2 * 2
+    if head_size % 2 or not 0 < turned <= head_size or theta <= 1:
+        raise ForerunError(
+            f"config.json turns {head_size * share:g} of a head's {head_size} elements, with rope_theta "
+            f"{theta:g}; the size must be even, and rope_theta above 1."
+        )
+    # Proportional rope spreads its frequencies over the whole head, and stills the slow ones.
+    size = head_size if kind == "proportional" else turned
+    frequencies = (1 / theta ** (np.arange(0, size, 2, dtype=np.float32) / size)).astype(np.float32)
+    frequencies[turned // 2 :] = 0
+    trained, gain = fields.size("original_max_position_embeddings", context), 1.0
+    unscaled: Floats | float = float(kind == "default")  # each frequency's share that stays as it is
+    if kind == "llama3":
+        low, high = fields.number("low_freq_factor", 1), fields.number("high_freq_factor", 4)
+        unscaled = _ramp(frequencies * trained / (2 * math.pi), low, high)
+    elif kind == "yarn":
+        unscaled = 1 - _yarn_ramp(fields, size, theta, trained)
+        gain = fields.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+    fields.ignore("mrope_section", "mrope_interleaved")  # text has one position for all three axes
+    fields.finish()
+    return Rope(tuple((frequencies * (unscaled + (1 - unscaled) / factor)).tolist()), gain)
+
+
+def _share(fields: Fields, default: float | None) -> float | None:
+    if default is None:
+        fields.only("partial_rotary_factor", 1)
+        return None
+    return fields.number("partial_rotary_factor", default)
+
+
+def _ramp(x: Floats, low: float, high: float) -> Floats:
+    return np.clip((x - low) / max(high - low, 1e-3), 0, 1).astype(np.float32)
+
+
+def _yarn_ramp(fields: Fields, size: int, theta: float, trained: int) -> Floats:
+    def pair_that_turns(times: float) -> float:
+        return size / 2 * math.log(trained / (times * 2 * math.pi), theta)
+
+    fields.only("mscale")
+    fields.only("mscale_all_dim")
+    fields.only("truncate", True)
+    low = max(0, math.floor(pair_that_turns(fields.number("beta_fast", 32))))
+    high = min(size - 1, math.ceil(pair_that_turns(fields.number("beta_slow", 1))))
+    return _ramp(np.arange(size // 2, dtype=np.float32), low, high)

@@ -1,0 +1,123 @@
+"""Each family on the native engine, against transformers in fp32."""
+
+import json
+
+import numpy as np
+import pytest
+import torch
+from support import families, tiny
+
+import forerun
+from forerun import ForerunError
+from forerun.decoding.engine import Rows, chain_parents
+from forerun.engines.cpu.engine import CpuEngine
+from forerun.engines.cpu.machine import start_machine
+from forerun.models.checkpoint import read_checkpoint
+from forerun.models.families import expected_tensors, read_graph
+
+pytestmark = pytest.mark.filterwarnings("error:Ignoring unknown fields")
+
+TOKENS = np.random.default_rng(0).integers(0, 259, 450).tolist()
+
+
+def logits(folder):
+    engine = CpuEngine(read_graph(read_checkpoint(folder)), start_machine(2))
+    return engine.run([Rows(engine.open(), TOKENS, chain_parents(len(TOKENS)), len(TOKENS))])[0].rows
+
+
+@pytest.mark.parametrize("name", families.ALL)
+def test_logits_agree_with_transformers(name, isa):
+    with torch.no_grad():
+        expected = families.original(name)(torch.tensor([TOKENS])).logits[0].numpy()
+    errors = np.linalg.norm(logits(families.saved(name)) - expected, axis=1) / np.linalg.norm(
+        expected, axis=1
+    )
+    # The cache's 16 bits cause these errors. Where two experts nearly tie, they may also pick the other.
+    assert np.median(errors) < 0.002
+    assert np.quantile(errors, 0.95 if "moe" in name else 1) < 0.01
+
+
+@pytest.mark.parametrize("name", families.ALL)
+def test_the_older_spelling_and_the_defaults_give_the_same_model(name, tmp_path):
+    older = families.edited(name, tmp_path, config=families.ALL[name])
+    assert logits(older).tobytes() == logits(families.saved(name)).tobytes()
+
+
+@pytest.mark.parametrize("name", families.TEXT_ONLY)
+def test_a_config_alone_tells_the_tensors(name):
+    checkpoint = read_checkpoint(families.saved(name))
+    sizes = [np.prod(shape) for shape in expected_tensors(checkpoint.config).values()]
+    assert sum(sizes) == sum(np.prod(tensor.shape) for tensor in checkpoint.tensors.values())
+
+
+@pytest.mark.parametrize("name", families.TEXT_ONLY)
+def test_a_quantized_copy_drafts_and_beams_and_scores_agree(name):
+    model = forerun.load(families.saved(name), draft="quantized", engine="cpu")
+    settings = {"max_tokens": 40, "temperature": 0.7, "seed": 1, "logprobs": True}
+    plain, fixed, planned = (model.generate("Hello", draft_tokens=n, **settings) for n in (0, 3, None))
+    assert tiny.exact(plain) == tiny.exact(fixed) == tiny.exact(planned)
+    assert 5 < fixed.stats.accepted < fixed.stats.drafted
+    assert model.score("Hello", plain.token_ids) == plain.logprobs
+    beams = [model.generate("Hello", max_tokens=12, num_beams=3, draft_tokens=n).token_ids for n in (0, 2)]
+    assert beams[0] == beams[1]
+
+
+def test_experts_may_be_stored_in_stacks_and_unused_tensors_beside_them(tmp_path):
+    def stack(tensors):
+        for layer in range(2):
+            at = f"model.layers.{layer}.mlp.experts"
+            gate, up, down = (
+                np.stack([tensors.pop(f"{at}.{i}.{part}_proj.weight") for i in range(7)])
+                for part in ("gate", "up", "down")
+            )
+            tensors |= {f"{at}.gate_up_proj": np.concatenate([gate, up], 1), f"{at}.down_proj": down}
+        tensors["mtp.fc.weight"] = np.ones(3, np.float32)
+
+    stacked = families.edited("qwen3.5 moe", tmp_path, stack)
+    assert logits(stacked).tobytes() == logits(families.saved("qwen3.5 moe")).tobytes()
+
+
+def test_a_multimodal_checkpoint_ends_at_its_text_models_end_token(tmp_path):
+    config = families.ALL["qwen3.5 with eyes"]
+    config = config | {"text_config": config["text_config"] | {"eos_token_id": 17}}
+    assert 17 in read_checkpoint(families.edited("qwen3.5 with eyes", tmp_path, config=config)).end_token_ids
+
+
+@pytest.mark.parametrize(
+    ("name", "fields", "message"),
+    [
+        ("gemma3", {"attn_logit_softcapping": 50.0}, "attn_logit_softcapping"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gemma3", {"layer_types": ["full_attention"]}, "layer_types.*a list of 3"),
+        ("gemma3", {"layer_types": ["chunked_attention"] * 3}, "layer_types.*chunked_attention"),
+        ("gemma3 with eyes", {"text_config": {"model_type": "gemma2"}}, "text_config.model_type"),
+        ("gemma3 with eyes", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("gemma4", {"num_kv_shared_layers": 3}, "no keys to share"),
+        ("gemma4", {"per_layer_config": {"1": {"sliding_window": 3}}}, "per_layer_config.1.sliding_window"),
+        ("gemma4", {"per_layer_config": {"last": {}}}, "keyed by layer"),
+        ("gemma4", {"vocab_size_per_layer_input": 100}, "vocab_size_per_layer_input"),
+        ("gpt2", {"activation_function": "relu"}, "activation_function"),
+        ("gpt2", {"n_head": 5}, "n_head must divide"),
+        ("mistral", {"is_causal": False}, "is_causal"),
+        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
+        ("qwen3 moe", {"num_experts_per_tok": 8}, "num_experts_per_tok.*from 1 to 7"),
+        ("qwen3.5", {"attn_output_gate": False}, "attn_output_gate"),
+        ("qwen3.5", {"linear_num_key_heads": 3}, "must divide"),
+        ("qwen3.5", {"partial_rotary_factor": 2}, "turns 48 of a head's 24"),
+    ],
+)
+def test_a_config_that_we_cannot_follow_is_refused_by_name(name, fields, message):
+    with pytest.raises(ForerunError, match=message):
+        expected_tensors(families.ALL[name] | fields)
+
+
+@pytest.mark.parametrize("name", families.TEXT_ONLY)
+def test_no_value_of_any_field_escapes_as_another_error(name):
+    config, refused = json.loads((families.saved(name) / "config.json").read_text()), 0
+    for field in config:
+        for value in (None, 0, -1, 1, 0.5, 1e300, 2**24, True, "x", [], [[]], {}, {"x": []}):
+            try:
+                expected_tensors(config | {field: value})
+            except (ForerunError, UserWarning):
+                refused += 1
+    assert refused > 100

@@ -1,0 +1,148 @@
+"""A tiny random checkpoint of each family, saved by transformers. The fields are in the older spelling."""
+
+import json
+import shutil
+import tempfile
+from copy import deepcopy
+from functools import cache
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.numpy import load_file, save_file
+from support import tiny
+
+_SIZES = {
+    "vocab_size": 259, "hidden_size": 78, "intermediate_size": 101, "num_hidden_layers": 2,
+    "num_attention_heads": 6, "num_key_value_heads": 2, "head_dim": 18, "max_position_embeddings": 1000,
+}  # fmt: skip
+_LLAMA3 = {
+    "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}  # fmt: skip
+_YARN = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 250}
+_EXPERTS = {"num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 37}
+_GEMMA3 = _SIZES | {
+    "num_hidden_layers": 3, "sliding_window": 9, "sliding_window_pattern": 2, "query_pre_attn_scalar": 11,
+    "rope_theta": 900.0, "rope_local_base_freq": 70.0, "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+}  # fmt: skip
+_GEMMA4 = _SIZES | {
+    "layer_types": ["sliding_attention", "full_attention"], "sliding_window": 21, "global_head_dim": 40,
+    "final_logit_softcapping": 7.0,
+}  # fmt: skip
+_GEMMA4_EDGE = _GEMMA4 | {
+    "num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "num_kv_shared_layers": 2, "use_double_wide_mlp": True, "hidden_size_per_layer_input": 13,
+    "vocab_size_per_layer_input": 259,
+}  # fmt: skip
+_GEMMA4_LARGE = _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+_QWEN3_5 = _SIZES | {
+    "num_hidden_layers": 3, "full_attention_interval": 2, "head_dim": 24, "linear_key_head_dim": 10,
+    "linear_value_head_dim": 37, "linear_num_key_heads": 2, "linear_num_value_heads": 4,
+}  # fmt: skip
+_EYES = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+
+TEXT_ONLY = {
+    "llama3": _SIZES | {"model_type": "llama", "rope_theta": 500, "rope_scaling": _LLAMA3, "mlp_bias": True},
+    "mistral": _SIZES | {"model_type": "mistral", "sliding_window": 9},
+    "qwen2": _SIZES | {
+        "model_type": "qwen2", "rope_scaling": _YARN, "use_sliding_window": True, "sliding_window": 40,
+        "max_window_layers": 1, "tie_word_embeddings": True,
+    },
+    "qwen3": _SIZES | {"model_type": "qwen3", "attention_bias": True, "sliding_window": 5},
+    "qwen3 moe": _SIZES | _EXPERTS | {
+        "model_type": "qwen3_moe", "num_hidden_layers": 3, "mlp_only_layers": [1],
+    },
+    "smollm3": _SIZES | {"model_type": "smollm3", "no_rope_layer_interval": 2},
+    "gemma3": _GEMMA3 | {"model_type": "gemma3_text", "final_logit_softcapping": 9.0},
+    "gemma4": _GEMMA4_EDGE | {"model_type": "gemma4_text"},
+    "gemma4 moe": _GEMMA4_LARGE | {
+        "model_type": "gemma4_text", "enable_moe_block": True, "num_experts": 7, "top_k_experts": 2,
+        "moe_intermediate_size": 37, "hidden_size_per_layer_input": 0,
+    },
+    "gpt2": {
+        "model_type": "gpt2", "vocab_size": 259, "n_embd": 78, "n_layer": 2, "n_head": 6, "n_positions": 1000,
+        "n_inner": 101, "scale_attn_by_inverse_layer_idx": True,
+    },
+    "qwen3.5": _QWEN3_5 | {"model_type": "qwen3_5_text", "attention_bias": True},
+    "qwen3.5 moe": _QWEN3_5 | _EXPERTS | {
+        "model_type": "qwen3_5_moe_text", "num_hidden_layers": 2, "shared_expert_intermediate_size": 29,
+        "linear_conv_kernel_dim": 2,
+    },
+}  # fmt: skip
+VARIANTS = {
+    "long window": _SIZES | {"model_type": "mistral", "sliding_window": 300},
+    "no window": _SIZES | {"model_type": "mistral", "sliding_window": None},
+    "ministral": _SIZES | {
+        "model_type": "ministral", "sliding_window": 9,
+        "layer_types": ["full_attention", "sliding_attention"],
+    },
+    "qwen3 moe, normalized": _SIZES | _EXPERTS | {
+        "model_type": "qwen3_moe", "norm_topk_prob": True, "decoder_sparse_step": 2,
+    },
+    "gemma4 unified": _GEMMA4_LARGE | {"model_type": "gemma4_unified_text"},
+    "gemma3 with eyes": {
+        "model_type": "gemma3", "text_config": _GEMMA3, "mm_tokens_per_image": 4,
+        "vision_config": _EYES | {"image_size": 8, "patch_size": 4},
+    },
+    "gemma4 with eyes": {
+        "model_type": "gemma4", "text_config": _GEMMA4_EDGE,
+        "vision_config": _EYES | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 4},
+    },
+    "mistral with eyes": {
+        "model_type": "mistral3", "text_config": _SIZES | {"model_type": "mistral", "sliding_window": None},
+        "vision_config": _EYES | {"model_type": "pixtral", "head_dim": 8, "image_size": 8, "patch_size": 4},
+        "tie_word_embeddings": False,
+    },
+    "qwen3.5 with eyes": {
+        "model_type": "qwen3_5", "text_config": _QWEN3_5, "tie_word_embeddings": True,
+        "vision_config": {
+            "depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 78,
+            "num_position_embeddings": 4,
+        },
+    },
+}  # fmt: skip
+ALL = TEXT_ONLY | VARIANTS
+_FOLDER = tempfile.TemporaryDirectory()
+
+
+@cache
+def original(name):
+    fields = deepcopy(ALL[name])
+    fields.get("text_config", fields).update(eos_token_id=None, bos_token_id=2, pad_token_id=1)
+    multimodal = "text_config" in fields
+    loader = transformers.AutoModelForImageTextToText if multimodal else transformers.AutoModelForCausalLM
+    torch.manual_seed(0)
+    model = loader.from_config(
+        transformers.AutoConfig.for_model(**fields), experts_implementation="eager"
+    ).eval()
+    with torch.no_grad():
+        for key, weight in model.state_dict().items():
+            if weight.ndim > 1:
+                weight.normal_(0, 1.2 * weight.shape[-1] ** -0.5)
+            elif "A_log" in key:
+                weight.uniform_(-4, 1)
+            elif "gemma4" in name and ("q_norm" in key or "k_norm" in key):
+                weight.uniform_(0.2, 0.8)  # nothing else scales its scores
+            else:
+                weight.add_(torch.rand_like(weight) - 0.5)
+    return model
+
+
+@cache
+def saved(name):
+    folder = Path(_FOLDER.name) / name
+    original(name).save_pretrained(folder)
+    tiny.save_tokenizer(folder)
+    return folder
+
+
+def edited(name, folder, edit=lambda tensors: None, config=None):
+    """A copy, whose tensors `edit` may change, with another config if one is given."""
+    shutil.copytree(saved(name), folder, dirs_exist_ok=True)
+    tensors = load_file(folder / "model.safetensors")
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors")
+    if config is not None:
+        (folder / "config.json").write_text(json.dumps(config))
+    return folder
