@@ -3,19 +3,44 @@
 from collections.abc import Mapping
 from typing import Any
 
-_LLAMA = ("model_type", "vocab_size", "hidden_size", "num_hidden_layers")
-_WHISPER = ("model_type", "vocab_size", "d_model", "decoder_layers")
-_SMOL, _TINY = "HuggingFaceTB/SmolLM2-135M-Instruct", "openai/whisper-tiny"
+# Tables are padded differently from size to size, and fine-tunes add a few tokens.
+_LLAMA3, _QWEN = range(128256, 128512), range(151643, 152320)
+_QWEN3_5, _GEMMA = range(248044, 248576), range(262144, 262656)
 
-# By shape and not by name, so that a local copy or a fine-tune finds its sibling too.
-_SIBLINGS = [
-    (_LLAMA, ("llama", 49152, 2048, 24), _SMOL),  # SmolLM2-1.7B
-    (_LLAMA, ("llama", 49152, 960, 32), _SMOL),  # SmolLM2-360M
-    (_WHISPER, ("whisper", 51865, 768, 12), _TINY),  # small
-    (_WHISPER, ("whisper", 51865, 1024, 24), _TINY),  # medium
-    (_WHISPER, ("whisper", 51865, 1280, 32), _TINY),  # large and large-v2
+# By shape and not by name, so that a local copy or a fine-tune finds its sibling too. The first row that
+# fits counts. The least size is the width times the depth of the smallest published model that reads,
+# in a pass, about five times its sibling's weights.
+_SIBLINGS: list[tuple[str, range, int, str | None]] = [
+    ("llama", _LLAMA3, 4096 * 32, "meta-llama/Llama-3.2-1B-Instruct"),  # 8B
+    ("llama", range(49152, 49153), 2560 * 32, None),  # past SmolLM2's sizes, the tokens are StarCoder's
+    ("llama", range(49152, 49153), 960 * 32, "HuggingFaceTB/SmolLM2-135M-Instruct"),  # 360M
+    ("qwen2", _QWEN, 2048 * 36, "Qwen/Qwen2.5-0.5B-Instruct"),  # 3B
+    ("qwen3", _QWEN, 2560 * 36, "Qwen/Qwen3-0.6B"),  # 4B
+    ("qwen3_moe", _QWEN, 2048 * 48, "Qwen/Qwen3-0.6B"),  # 30B-A3B
+    ("qwen3_5", _QWEN3_5, 2560 * 32, "Qwen/Qwen3.5-0.8B"),  # 4B
+    ("qwen3_5_moe", _QWEN3_5, 3072 * 48, "Qwen/Qwen3.5-0.8B"),  # 122B-A10B
+    ("gemma3", _GEMMA, 3840 * 48, "google/gemma-3-1b-it"),  # 12B
+    ("gemma3", _GEMMA, 2560 * 34, "google/gemma-3-270m-it"),  # 4B
+    ("gemma4", _GEMMA, 3840 * 48, "google/gemma-4-E2B-it"),  # 12B
+    ("gpt2", range(50257, 50305), 1024 * 24, "distilbert/distilgpt2"),  # medium
+    ("whisper", range(51865, 51866), 768 * 12, "openai/whisper-tiny"),  # small
 ]
+_SIZE_KEYS = {"gpt2": ("n_embd", "n_layer"), "whisper": ("d_model", "decoder_layers")}
 
 
 def sibling(config: Mapping[str, Any]) -> str | None:
-    return next((name for keys, shape, name in _SIBLINGS if tuple(map(config.get, keys)) == shape), None)
+    inner = config.get("text_config")
+    text = {**config, **inner} if isinstance(inner, Mapping) else config
+    family = str(text.get("model_type")).removesuffix("_text").removesuffix("_unified")
+    width, depth = map(text.get, _SIZE_KEYS.get(family, ("hidden_size", "num_hidden_layers")))
+    if not isinstance(width, int) or not isinstance(depth, int):
+        return None
+    for known, vocabularies, least, name in _SIBLINGS:
+        # Gemma 3's text_config leaves the vocabulary to its class's default.
+        if (
+            family == known
+            and text.get("vocab_size", vocabularies[0]) in vocabularies
+            and width * depth >= least
+        ):
+            return name
+    return None
