@@ -28,6 +28,8 @@ SMALL = {
     "tokenizer.json": b'{"model": {}}',
     "tokenizer_config.json": b'{"eos_token": "."}',
     "chat_template.jinja": b"{{ messages }}",
+    "chat_template.json": b'{"chat_template": "a"}',
+    "processor_config.json": b'{"chat_template": "b"}',
 }
 SINGLE = SMALL | {"model.safetensors": b"w" * 20_000}
 SHARDED = SMALL | {

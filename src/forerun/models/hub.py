@@ -39,6 +39,8 @@ _NATIVE = Files(
         "tokenizer_config.json",
         "special_tokens_map.json",
         "chat_template.jinja",
+        "chat_template.json",
+        "processor_config.json",
     ),
     essential=(CONFIG_FILE, "tokenizer.json", "tokenizer_config.json"),
 )
