@@ -192,6 +192,11 @@ def test_required_calls_fit_their_tools(babbler):
             "close": "<end>",
             "transform": {"name": "{name}", "arguments": "{content}"},
         },
+        {
+            "open_pattern": r"\[do\](?P<name>.+?)#(?P<id>.+?):",
+            "close_pattern": r"(?=\[do\])|<end>",
+            "transform": {"name": "{name}", "arguments": "{content}"},
+        },
         {"open": "[do]", "transform_each": True, "transform": {"name": "{tool}", "arguments": "{with}"}},
     ],
 )

@@ -108,5 +108,5 @@ def reference():
 
 @pytest.fixture(scope="session")
 def download():
-    patterns = ["config.json", "tokenizer*.json", "special_tokens_map.json"]
+    patterns = ["config.json", "tokenizer*.json", "special_tokens_map.json", "chat_template.jinja"]
     return lambda name: Path(snapshot_download(name, allow_patterns=patterns))

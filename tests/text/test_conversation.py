@@ -59,13 +59,24 @@ def test_any_other_gets_the_hermes_format(seen):
     assert seen(tiny.TEMPLATE, "Rain?", tools=[WEATHER]).startswith("<system>You can call")
 
 
+def test_roles_that_a_template_refuses_go_into_the_users_turn(seen):
+    strict = (
+        "{% for m in messages if m.role in ('system', 'tool') or m.tool_calls %}"
+        "{{ raise_exception('no') }}{% endfor %}" + tiny.TEMPLATE
+    )
+    text = seen(strict, MESSAGES[1:], tools=[WEATHER])
+    assert text.startswith("<user>You can call")
+    assert "</tool_call>\n\nRain?\n<assistant><tool_call>" in text
+    assert "<user><tool_response>\nyes" in text
+
+
 def test_a_template_that_knows_the_developer_keeps_the_role(seen):
     assert seen("{{ messages[0].role == 'developer' }}", MESSAGES) == "True"
 
 
 def test_garbled_arguments_go_back_as_they_came(seen):
     calls = [{"function": {"name": "f", "arguments": '{"a": '}}]
-    template = "{{ messages[0].tool_calls[0].function.arguments }}"
+    template = "{% for call in messages[0].tool_calls %}{{ call.function.arguments }}{% endfor %}"
     assert seen(template, [{"role": "assistant", "tool_calls": calls}]) == '{"a": '
 
 

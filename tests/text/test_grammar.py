@@ -17,7 +17,9 @@ WORD = {"type": "string", "maxLength": 3}
 def grammar(tokenizer, schema, may_think=False):
     """Over a table that is padded past the tokenizer's."""
     vocabulary = Vocabulary(tokenizer, len(tokenizer.vocabulary()) + 5, {END}, frozenset())
-    return Grammar(vocabulary, lark(Wanted(schema, [], False, may_think, None), response_format(None), set()))
+    return Grammar(
+        vocabulary, lark(Wanted(schema, [], False, may_think, None), response_format(None, None), set())
+    )
 
 
 def accepts(tokenizer, schema, value):

@@ -1,6 +1,7 @@
 import random
 
 import pytest
+from support.scripted import WEATHER
 
 from forerun.text.prompt import encode_prompt
 from forerun.text.reply_text import ReplyText
@@ -8,7 +9,7 @@ from forerun.text.tokenizer import FileTokenizer
 
 pytestmark = pytest.mark.real
 
-SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2, SMOLLM3 = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM3-3B"
 FRAGMENTS = [
     *["Hello", "it's", "1", "2025", "3.14", "½", "²", " ", "   ", "\n", "\n\n", "\t", "\r\n", ".", " ,"],
     *["日本語", "é", "e\u0301", "😀", "👩‍👩‍👧", "<|im_start|>", "<|im_end|>", "<|endoftext|>", "</s>"],
@@ -16,7 +17,7 @@ FRAGMENTS = [
 TEXTS = ["".join(random.Random(seed).choices(FRAGMENTS, k=12)) for seed in range(200)]
 
 
-@pytest.fixture(scope="module", params=[SMOLLM2, "openai-community/gpt2", "google-t5/t5-small"])
+@pytest.fixture(scope="module", params=[SMOLLM2, SMOLLM3, "openai-community/gpt2", "google-t5/t5-small"])
 def folder(request, download):
     return download(request.param)
 
@@ -37,11 +38,15 @@ def test_streamed_text_equals_decoded_text(folder):
         assert streamed == tokenizer.decode(ids, skip_special_tokens=True)
 
 
-def test_a_chat_gets_the_ids_that_transformers_gives(download, reference):
-    folder = download(SMOLLM2)
+@pytest.mark.parametrize(
+    ("name", "variables"),
+    [(SMOLLM2, {}), (SMOLLM3, {}), (SMOLLM3, {"enable_thinking": False, "tools": [WEATHER]})],
+)
+def test_a_chat_gets_the_ids_that_transformers_gives(download, reference, name, variables):
+    folder = download(name)
     ours, theirs = FileTokenizer(folder), reference(folder)
     assert ours.end_token_ids == {theirs.eos_token_id}
     for roles in (["user"], ["system", "user", "assistant", "user"]):
         messages = [{"role": role, "content": text} for role, text in zip(roles, TEXTS, strict=False)]
-        expected = theirs.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-        assert encode_prompt(ours, messages, raw=False, template_variables={}) == expected
+        expected = theirs.apply_chat_template(messages, add_generation_prompt=True, **variables)["input_ids"]
+        assert encode_prompt(ours, messages, raw=False, template_variables=variables) == expected

@@ -25,7 +25,7 @@ def template(**tool_calls):
 
 def parse(text, form=None, prompt="bot:", tools=TOOLS, **options):
     """The same whether the text comes whole or letter by letter, and the steps add up to it."""
-    form, results = response_format(form), []
+    form, results = response_format(form, None), []
     for chunks in ([text], text):
         parser = ReplyParser(form, form.opening(prompt), tools, **options)
         steps = [*map(parser.push, chunks), parser.push("", final=True)]

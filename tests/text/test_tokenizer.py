@@ -56,6 +56,13 @@ def test_the_end_token_comes_from_the_config(make_folder, eos, ids):
     assert FileTokenizer(make_folder(eos_token=eos)).end_token_ids == ids
 
 
+def test_a_turns_end_that_only_the_template_names_is_an_end_token(make_folder):
+    tokens = ["<end_of_turn>", "<|im_end|>"]
+    folder = make_folder(additional_special_tokens=tokens, chat_template="a<end_of_turn>b<|eot_id|>")
+    tokenizer = FileTokenizer(folder)
+    assert set(map(tokenizer.spelling, tokenizer.end_token_ids)) == {"</s>", "<end_of_turn>"}
+
+
 def test_the_end_token_may_come_from_the_special_tokens_map(make_folder):
     folder = make_folder()
     (folder / "tokenizer_config.json").unlink()
@@ -72,6 +79,10 @@ def test_the_end_token_may_come_from_the_special_tokens_map(make_folder):
         ("byte_level", {"added_tokens_decoder": {"265": {"content": "<tool>", "rstrip": True}}}),
         ("byte_level", {"tokenizer_class": "GPT2Tokenizer", "unk_token": "<unk>"}),
         ("byte_fallback", {}),
+        (
+            "byte_fallback",
+            {"tokenizer_class": "LlamaTokenizer", "add_bos_token": False, "add_eos_token": True},
+        ),
         ("byte_fallback", {"tokenizer_class": "LlamaTokenizer"}),
         ("byte_fallback", {"tokenizer_class": "LlamaTokenizer", "legacy": True}),
         ("byte_fallback", {"tokenizer_class": "LlamaTokenizerFast", "add_prefix_space": False}),
@@ -86,6 +97,29 @@ def test_ids_and_vocabulary_equal_those_of_transformers(make_folder, reference, 
         assert ids == theirs.encode(text)
         for skip in (True, False):
             assert ours.decode(ids, skip_special_tokens=skip) == theirs.decode(ids, skip_special_tokens=skip)
+
+
+def test_a_mistral_model_follows_its_file_and_not_llamas_class(make_folder, reference):
+    folder = make_folder("byte_fallback", tokenizer_class="LlamaTokenizer")
+    as_llama = FileTokenizer(folder).encode("<s>a", add_special_tokens=True)
+    (folder / "config.json").write_text('{"model_type": "mistral"}')
+    ids = FileTokenizer(folder).encode("<s>a", add_special_tokens=True)
+    assert ids == reference(folder).encode("<s>a") != as_llama
+
+
+@pytest.mark.parametrize(("model_type", "count"), [("qwen3", 3), ("qwen3_5", 2)])
+def test_only_qwen3_5_keeps_a_combining_mark_in_its_word(make_folder, reference, tmp_path, model_type, count):
+    folder = make_folder(tokenizer_class="Qwen2Tokenizer")
+    description = json.loads((folder / "tokenizer.json").read_bytes())
+    description["model"]["vocab"]["xÌ"] = len(description["model"]["vocab"])  # Ì is the accent's first byte
+    description["model"]["merges"].append(["x", "Ì"])
+    (folder / "tokenizer.json").write_text(json.dumps(description))
+    reference(folder).save_pretrained(tmp_path)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    ours, theirs = FileTokenizer(tmp_path), reference(tmp_path)
+    assert len(spell(ours, "x\u0301")) == count
+    for text in [*TEXTS, "x\u0301 !\u0301x"]:
+        assert ours.encode(text, add_special_tokens=True) == theirs.encode(text)
 
 
 def test_files_with_a_bom_and_crlf_read_the_same(make_folder, byte_level):
@@ -123,6 +157,7 @@ def test_an_unreadable_file_is_named(make_folder):
         ("tokenizer_config.json", b'{"added_tokens_decoder": {"one": {"content": "a"}}}'),
         ("special_tokens_map.json", b'{"additional_special_tokens": "<s>"}'),
         ("chat_template.jinja", b"\x80"),
+        ("chat_template.json", b'{"chat_template": 1}'),
     ],
 )
 def test_a_malformed_file_is_named_in_one_line(make_folder, name, content):

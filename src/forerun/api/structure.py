@@ -36,7 +36,7 @@ class Structure:
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Set[int]) -> None:
         self._tokenizer, self._vocab_size, self._end_tokens = tokenizer, vocab_size, end_tokens
-        self._format = response_format(tokenizer.response_template)
+        self._format = response_format(tokenizer.response_template, tokenizer.chat_template)
         specials = {token: tokenizer.spelling(token) for token in tokenizer.special_token_ids - end_tokens}
         self._markers = {token for token, text in specials.items() if text and text in self._format.source}
         self._lock = threading.Lock()
@@ -49,8 +49,6 @@ class Structure:
             return Shape()
         form, choice = self._format if given.is_chat else _UNMARKED, named(options.tool_choice)
         functions = [tool["function"] for tool in options.offered_tools]
-        if functions and "calls" not in form.regions:
-            raise ForerunError("The model's response template has no tool calls; drop tools.")
         required = choice is not None or options.tool_choice == "required"
         schema = None if required else options.schema
         parser = ReplyParser(
@@ -79,11 +77,12 @@ class Structure:
         """A model that has never learnt to think must not find that way around its schema."""
         if options.thinking is not None:
             return options.thinking
-        template = self._tokenizer.chat_template
+        template, think = self._tokenizer.chat_template, self._format.think
         return (
             self._format.anchor is not None
-            or len(self._tokenizer.encode("<think>", add_special_tokens=False)) == 1
-            or (template is not None and any("think>" in word for word in template.words(with_tools=False)))
+            or len(self._tokenizer.encode(think, add_special_tokens=False)) == 1
+            # Less its first letter, the marker is in the closing one too.
+            or (template is not None and template.mentions(think[1:]))
         )
 
     def _grammar(self, text: str) -> "Grammar":

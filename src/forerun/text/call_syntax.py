@@ -10,6 +10,8 @@ from typing import Any, Self
 
 import regex  # type: ignore[import-untyped]
 
+from forerun.text.tag_values import typed
+
 Args = Mapping[str, Any]
 
 _PLACEHOLDER = re.compile(r"\{([\w.]+)\}")
@@ -36,8 +38,8 @@ class CallSyntax:
 
     @property
     def keys(self) -> tuple[str, ...] | None:
-        """Of the name and the arguments, where a call is plain JSON; none if its marker holds the name."""
-        if self.parser != "json" or self.args.get("unquoted_keys") or self.args.get("string_delims"):
+        """Of the name and the arguments, where a call may be JSON; none if its marker holds the name."""
+        if self.parser != "json":
             return None
         match self.transform:
             case "{content}":
@@ -50,14 +52,23 @@ class CallSyntax:
                     return both.groups()
         return None
 
-    def head(self) -> re.Pattern[str] | None:
-        """Matches up to a call's arguments, where these can be passed on as they come."""
-        if self.keys is None or self.each:
+    def head(self, *, first: bool) -> re.Pattern[str] | None:
+        """Matches up to a call's arguments, where these can be passed on as they come.
+
+        The `first` call's starts at the marker, and a later one's where the arguments before it end.
+        """
+        if self.keys is None or self.args.get("unquoted_keys") or self.args.get("string_delims"):
             return None
         if not self.keys:
-            return re.compile(r"\s*(?=\{)")
+            return re.compile(r"\s*(?=\{)") if first else None
+        if not first and not self.each:
+            return None
         name, arguments = self.keys
-        return re.compile(rf'\s*\{{\s*"{name}"\s*:\s*"(?P<name>[^"\\]+)"\s*,\s*"{arguments}"\s*:\s*(?=\{{)')
+        lead = (r"\s*\[" if first else r"[^{}]*\}\s*,") if self.each else ""
+        return re.compile(
+            rf'{lead}\s*\{{\s*(?:"type"\s*:\s*"function"\s*,\s*)?'
+            rf'"{name}"\s*:\s*"(?P<name>[^"\\]+)"\s*,\s*"{arguments}"\s*:\s*(?=\{{)'
+        )
 
     def calls(self, body: str, captures: Args, schemas: Mapping[str, Args]) -> list[tuple[str, str]]:
         """The names, with the arguments as JSON. None at all if the model wrote something else."""
@@ -72,8 +83,7 @@ class CallSyntax:
     def _call(self, call: Args, schemas: Mapping[str, Args]) -> tuple[str, str]:
         name, arguments = call["name"].strip(), call.get("arguments", call.get("parameters")) or {}
         if self.parser in ("xml-inline", "kv-lines") and "value_parser_by" not in self.args:
-            known = schemas.get(name, {}).get("properties", {})
-            arguments = {key: _typed(value, known.get(key)) for key, value in arguments.items()}
+            arguments = {key: typed(value, key, schemas.get(name, {})) for key, value in arguments.items()}
         text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
         (name + text).encode()  # JSON can spell a lone surrogate, which no client could be sent.
         return name, text
@@ -93,16 +103,6 @@ def _filled(shape: Any, scope: Args) -> Any:
     return scope
 
 
-def _typed(value: object, schema: Any) -> object:
-    """Markup has no types, so the tool's schema tells whether 7 is a number."""
-    if not isinstance(value, str) or not isinstance(schema, Mapping):
-        return value
-    if "string" not in str([each.get("type", "string") for each in schema.get("anyOf", [schema])]):
-        with suppress(ValueError):
-            return json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
-    return value
-
-
 def _text(text: str, args: Args) -> str:
     return text.strip() if args.get("strip", True) else text
 
@@ -110,7 +110,7 @@ def _text(text: str, args: Args) -> str:
 def _json(text: str, args: Args) -> Any:
     """A dialect may leave keys bare, or have its own quotes."""
     quotes = [f"{re.escape(start)}(.*?){re.escape(end)}" for start, end in args.get("string_delims", ())]
-    bare_key = [r"(?<=[{,])\s*(\w+)(?=\s*:)"] if args.get("unquoted_keys") else []
+    bare_key = [r"(?<=[{,])\s*([\w$@.-]+)(?=\s*:)"] if args.get("unquoted_keys") else []
 
     def standard(match: re.Match[str]) -> str:
         return json.dumps(match[match.lastindex]) if match.lastindex else match[0]

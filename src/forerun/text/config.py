@@ -15,6 +15,7 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 @dataclass(frozen=True)
 class TokenizerConfig:
     fields: dict[str, Any]  # tokenizer_config.json as it stands
+    model_type: str  # of config.json, which can overrule the tokenizer's class
     added_tokens: list[AddedToken]  # in the order of their ids
     special_tokens: list[str]
     end_token: str | None
@@ -34,9 +35,11 @@ def read_config(folder: Path) -> TokenizerConfig:
         templates = _inline_templates(config.get("chat_template"))
     if "added_tokens_decoder" not in config:
         named, listed = named | legacy_named, listed + legacy_listed
-    templates = _template_files(folder) or templates
+    templates = _template_files(folder) or templates or _processor_templates(folder)
+    model_path = folder / "config.json"
     return TokenizerConfig(
         fields=config,
+        model_type=str(read_object(model_path).get("model_type", "")) if model_path.exists() else "",
         added_tokens=added,
         special_tokens=[*named.values(), *listed],
         end_token=named.get("eos_token", legacy_named.get("eos_token")),
@@ -91,6 +94,16 @@ def _inline_templates(entry: Any) -> dict[str, str]:
 
 def _is_named_template(item: Any) -> bool:
     return isinstance(item, dict) and all(isinstance(item.get(key), str) for key in ("name", "template"))
+
+
+def _processor_templates(folder: Path) -> dict[str, str]:
+    """A multimodal checkpoint may keep its template only for its processor."""
+    for path in (folder / "processor_config.json", folder / "chat_template.json"):
+        entry = read_object(path).get("chat_template") if path.exists() else None
+        with reading(path):
+            if templates := _inline_templates(entry):
+                return templates
+    return {}
 
 
 def _template_files(folder: Path) -> dict[str, str]:

@@ -18,11 +18,12 @@ _Placed = tuple[dict[str, Any], int, int]
 
 
 def json_rule(schema: Mapping[str, Any], *, strict: bool) -> str:
-    _require_bounded(objects := list(_objects(schema)))
+    require_bounded(schema)
     own = schema.get("x-guidance")
     options = _STYLE | ({} if strict else _BEST_EFFORT) | (own if isinstance(own, dict) else {})
     # Closing one of two schemas for the same object would shut out the other.
-    closed = schema if any(_joins(each) or "oneOf" in each for each, _, _ in objects) else _closed(schema)
+    joined = any(_joins(each) or "oneOf" in each for each, _, _ in _objects(schema))
+    closed = schema if joined else _closed(schema)
     return f"%json {json.dumps({**closed, 'x-guidance': options})}"
 
 
@@ -36,7 +37,9 @@ def _objects(value: object, level: int = 1, base: int = 0) -> Iterator[_Placed]:
         yield from _objects(inner, level + 1, base)
 
 
-def _require_bounded(objects: list[_Placed]) -> None:
+def require_bounded(schema: Mapping[str, Any]) -> None:
+    objects = list(_objects(schema))
+
     def sizes(*keys: str) -> list[int]:
         found = (each.get(key) for each, _, _ in objects for key in keys)
         return [len(value) for value in found if isinstance(value, dict | list)]

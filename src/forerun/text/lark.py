@@ -8,6 +8,7 @@ from typing import Any
 from forerun.errors import ForerunError
 from forerun.text.json_rule import json_rule
 from forerun.text.response_format import Marker, ResponseFormat
+from forerun.text.tag_rules import tag_rules, takes_tags
 
 MAX_GAP = 4  # characters of whitespace between the parts of a reply
 
@@ -29,8 +30,8 @@ def lark(wanted: Wanted, form: ResponseFormat, ends: Set[str]) -> str:
     thinking = form.regions.get("reasoning")
     if thinking and wanted.inside == "reasoning":
         lead = "thought"
-    elif thinking and thinking.open and thinking.open.spelled() and wanted.may_think:
-        lead = f"(GAP? {_quoted(thinking.open.spelled())} thought)?"
+    elif form.think and wanted.may_think:
+        lead = f"(GAP? {_quoted(form.think)} thought)?"
     if thinking and lead:
         rules.append(f"thought[lazy]: /(?s:.*)/ {_quoted(_spelled(thinking.close))}")
     if wanted.schema is not None:
@@ -45,31 +46,42 @@ def lark(wanted: Wanted, form: ResponseFormat, ends: Set[str]) -> str:
 
 def _calls(wanted: Wanted, form: ResponseFormat, ends: Set[str]) -> list[str]:
     region, keys = form.regions["calls"], form.syntax.keys
-    if keys is None:
+    if keys is None and not takes_tags(form.syntax):
         raise ForerunError(
-            "This model does not write its tool calls as plain JSON, so they cannot be enforced; "
+            "This model writes its tool calls neither as JSON nor in known tags, so they cannot be enforced; "
             "use tool_choice='auto', and no schema beside the tools."
         )
-    start, close = _spelled(region.open) if keys else "", _spelled(region.close) if region.close else ""
+    start, close = _spelled(region.open) if keys else "", _closing(region.close, ends)
     if start == "<tool_call>":
         start, close = f"{start}\n", f"\n{close}"
-    last = not close or close in ends
+    several = wanted.several and not form.single
+    last = bool(close) and close in ends
     close = "" if last else close
     rules = []
     for index, function in enumerate(wanted.functions):
         name, schema = function["name"], function.get("parameters") or {"properties": {}}
+        strict = bool(function.get("strict"))
         head = f'{{"{keys[0]}": {_quoted(name)}, "{keys[1]}": ' if keys else _spelled(region.open, name)
         if schema.get("properties") == {}:
             schema = {"additionalProperties": False, **schema}
-        arguments = json_rule({**schema, "type": "object"}, strict=bool(function.get("strict")))
         rules += [f"tool{index}: {_quoted(head)} arguments{index} {_quoted('}' if keys else '')}"]
-        rules += [f"arguments{index}: {arguments}"]
+        if keys is None:
+            rules += tag_rules(f"arguments{index}", schema, strict=strict)
+        else:
+            rules += [f"arguments{index}: {json_rule({**schema, 'type': 'object'}, strict=strict)}"]
     rules.append(f"tool: {' | '.join(f'tool{index}' for index in range(len(wanted.functions)))}")
     if form.syntax.each:
-        more = '(", " tool)*' * wanted.several
-        return [f"calls: {_quoted(start + '[')} tool {more} {_quoted(']' + close)}", *rules]
-    more = "(GAP? call)* GAP?" * (wanted.several and not last)
+        more = '(", " tool)*' * several
+        return [f'calls: {_quoted(start)} " "? "[" tool {more} {_quoted("]" + close)}', *rules]
+    more = "(GAP? call)* GAP?" * (several and not last)
     return [f"calls: call {more}", f"call: {_quoted(start)} tool {_quoted(close)}", *rules]
+
+
+def _closing(marker: Marker | None, ends: Set[str]) -> str:
+    """Nothing, for a pattern that the reply's end fits and that has no spelling."""
+    if marker is None or (marker.spelled() is None and any(map(marker.pattern.fullmatch, ends))):
+        return ""
+    return _spelled(marker)
 
 
 def _spelled(marker: Marker | None, name: str = "") -> str:

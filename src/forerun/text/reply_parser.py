@@ -61,12 +61,13 @@ class ReplyParser:
         self.finished = False  # by the `one_call`
         self._tools: Mapping[str, Mapping[str, Any]] = {}
         self._form, self._key = form, key
-        self._one_call, self._is_json = one_call, is_json
+        self._one_call, self._is_json = one_call or form.single, is_json
         self._outside = next((kind for kind, each in form.regions.items() if each.open is None), None)
-        self._head = form.syntax.head()
+        self._first_head, self._later_head = (form.syntax.head(first=first) for first in (True, False))
         self._seen, self._place = opening, 0
         self._opened: Any = None  # the match of the last marker that opened a region
-        self._announced = False
+        self._announced = 0  # the calls of this region that were streamed
+        self._head_start = 0
         self._arguments: _Braces | None = None
         self._spaces = {"text": "", "reasoning": ""}  # held until more text follows
         self._step = Split()
@@ -109,13 +110,13 @@ class ReplyParser:
                 self.marked = True
             self._place, self.inside = match.end(), kind
             if kind is not None:
-                self._opened = match
+                self._opened, self._head_start = match, match.end()
 
     def _watched(self) -> list[tuple[Marker | None, str | None]]:
         """The markers that count now, each with the kind of region that it leads into."""
         regions, current = self._form.regions, self.inside or self._outside
         ahead = self._seen[self._place :].lstrip()
-        if self._is_json and current == "text" and (self.whole.text or ahead.startswith(_JSON_STARTS)):
+        if self._is_json and current == "text" and (self.whole.text or self._answers(ahead)):
             return []
         opens = {kind: region.open for kind, region in regions.items() if not self.inside}
         if self._announced:  # A model may start the next call without closing this one.
@@ -123,10 +124,16 @@ class ReplyParser:
         if not self._tools:
             opens.pop("calls", None)
         # Without a template's word for it, a later <think> is only talk about thinking.
-        if self._form.anchor is None and (self.whole.text or not "<think>".startswith(ahead[:7])):
+        think = self._form.think
+        if self._form.anchor is None and (self.whole.text or not think.startswith(ahead[: len(think)])):
             opens.pop("reasoning", None)
         close = regions[current].close if current else None
         return [*((marker, kind) for kind, marker in opens.items()), (close, None)]
+
+    def _answers(self, ahead: str) -> bool:
+        """Whether JSON starts here that cannot be a call."""
+        marker = self._form.regions["calls"].open if self._tools else None
+        return ahead.startswith(_JSON_STARTS) and not (marker and marker.pattern.match(ahead, partial=True))
 
     def _next_marker(self, final: bool, settled: bool) -> tuple[Any, str | None, int]:
         """The first marker if it is certain, its kind, and how far the text is free of markers."""
@@ -160,12 +167,16 @@ class ReplyParser:
 
     def _announce(self, limit: int) -> bool:
         """Start to stream a call whose name has come."""
-        if self.inside != "calls" or self._announced or self._head is None:
+        pattern = self._later_head if self._announced else self._first_head
+        if self.inside != "calls" or not (
+            head := pattern and pattern.match(self._seen, self._head_start, limit)
+        ):
             return False
-        if (head := self._head.match(self._seen, self._opened.end(), limit)) is None:
-            return False
-        self._add_call((self._opened.groupdict() | head.groupdict()).get("name", ""))
-        self._announced, self._arguments, self._place = True, _Braces(), head.end()
+        if self._one_call and self._announced:
+            self.finished = True
+        else:
+            self._add_call((self._opened.groupdict() | head.groupdict()).get("name", ""))
+            self._announced, self._arguments, self._place = self._announced + 1, _Braces(), head.end()
         return True
 
     def _pass_arguments(self) -> bool:
@@ -175,19 +186,19 @@ class ReplyParser:
             self._add_arguments(text[:end])
             self._place += len(text[:end])
             if end is not None:
-                self._arguments = None
+                self._arguments, self._head_start = None, self._place
         return self._arguments is None
 
     def _end_call(self, stop: int, end: int, captures: Mapping[str, str]) -> None:
-        if not self._announced:
+        if not self._announced or self._form.syntax.each:
             body = self._seen[self._opened.end() : stop]
             calls = self._form.syntax.calls(body, {**self._opened.groupdict(), **captures}, self._tools)
-            for name, arguments in calls[: 1 if self._one_call else None]:
+            for name, arguments in calls[self._announced : 1 if self._one_call else None]:
                 self._add_call(name)
                 self._add_arguments(arguments)
-            if not calls:
+            if not calls and not self._announced:
                 self._write("text", self._seen[self._opened.start() : end])
-        self._announced = False
+        self._announced = 0
         self.finished = self._one_call and bool(self.whole.tool_calls)
 
     def _add_call(self, name: str) -> None:

@@ -1,6 +1,6 @@
 """How a model marks its thinking, its answer and its tool calls.
 
-A checkpoint says so in a `response_template`, which transformers defines. Any other gets the Hermes format.
+A checkpoint says so in a `response_template`, which transformers defines. Any other gets a known format.
 """
 
 import json
@@ -13,6 +13,8 @@ import regex  # type: ignore[import-untyped]  # unlike `re`, it tells when a mat
 
 from forerun.errors import one_line
 from forerun.text.call_syntax import CallSyntax
+from forerun.text.known_formats import known_fields
+from forerun.text.template import ChatTemplate
 
 _KINDS = {
     "content": "text",
@@ -29,11 +31,12 @@ _FIELD_KEYS = {
 class Marker:
     pattern: Any
     literals: tuple[str, ...] = ()
+    spelling: str | None = None
 
     @classmethod
     def read(cls, spec: Mapping[str, Any], key: str) -> Self | None:
         if f"{key}_pattern" in spec:
-            return cls(regex.compile(spec[f"{key}_pattern"], regex.DOTALL))
+            return cls(regex.compile(spec[f"{key}_pattern"], regex.DOTALL), (), spec.get(f"{key}_spelling"))
         if key not in spec:
             return None
         literals = (spec[key],) if isinstance(spec[key], str) else tuple(spec[key])
@@ -53,7 +56,10 @@ class Marker:
         """One way to write it, with `name` as a tool's name. None if its pattern is too free to tell."""
         if self.literals:
             return self.literals[0]
+        if self.spelling is not None:
+            return self.spelling.format(name=name)
         required = regex.sub(r"(\\s|\\n|(?<!\\)\.)[*?]\??", "", self.pattern.pattern).replace(r"\n", "\n")
+        required = regex.sub(r"\(\?P<id>[^()]*\)", "0" * 9, required)  # Mistral's; the parser makes its own
         around = regex.split(r"\(\?P<name>[^()]*\)", required)
         text = name.join(regex.sub(r"\\(\W)", r"\1", part) for part in around)
         return text if self.pattern.fullmatch(text) else None
@@ -71,44 +77,52 @@ class Region:
 class ResponseFormat:
     regions: Mapping[str, Region]  # by kind: "reasoning", "text" or "calls"
     syntax: CallSyntax = field(default_factory=CallSyntax)
-    anchor: Marker | None = None  # where the assistant's turn starts; the Hermes format has none
+    anchor: Marker | None = None  # where the assistant's turn starts; the known formats have none
     source: str = ""  # holds the spelling of every marker
+    single: bool = False  # a turn holds one call at most
+
+    @property
+    def think(self) -> str:
+        """What opens the thinking, where that can be spelled."""
+        thinking = self.regions.get("reasoning")
+        return (thinking.open.spelled() or "") if thinking and thinking.open else ""
 
     def opening(self, prompt: str) -> str:
         """The part of the reply that the prompt has already written."""
         if self.anchor is not None:
             ends = [match.end() for match in self.anchor.pattern.finditer(prompt)]
             return prompt[ends[-1] :] if ends else ""
-        openings = {"<think>": "<think>", "</think>": "<think></think>"}
+        if (thinking := self.regions.get("reasoning")) is None or thinking.close is None:
+            return ""
+        close = thinking.close.literals[0]
+        openings = {self.think: self.think, close: self.think + close}
         return next((text for end, text in openings.items() if prompt.rstrip().endswith(end)), "")
 
 
-def response_format(template: Any) -> ResponseFormat:
+def response_format(template: Any, chat: ChatTemplate | None) -> ResponseFormat:
     """A template that cannot be followed must not keep a model from plain replies, so it only warns."""
     if template is not None:
         try:
-            return _anchored(template)
+            return _anchored(template, known_fields(chat)["tool_calls"])
         except (ValueError, TypeError, AttributeError, KeyError, regex.error) as error:
             warnings.warn(
                 f"The checkpoint's response_template cannot be used ({one_line(error)}), "
-                "so replies are read in the Hermes format.",
+                "so the chat template decides how replies are read.",
                 stacklevel=2,
             )
-    return _read(
-        {
-            "thinking": {"open": "<think>", "close": "</think>"},
-            "tool_calls": {"open": "<tool_call>", "close": "</tool_call>", "content": "json"},
-            "content": {},
-        }
-    )
+    return _read(known_fields(chat))
 
 
-def _anchored(template: Mapping[str, Any]) -> ResponseFormat:
+def _anchored(template: Mapping[str, Any], calls: Mapping[str, Any]) -> ResponseFormat:
+    """`calls` serves a template that has none of its own."""
     if template.get("version", 1) != 1:
         raise ValueError(f"its version is {template['version']!r}, not 1")
     if (anchor := Marker.read(template, "start_anchor")) is None:
         raise ValueError("it has no start_anchor")
-    return replace(_read(template["fields"]), anchor=anchor)
+    for name, spec in template["fields"].items():
+        if name in _KINDS and (unknown := sorted(spec.keys() - _FIELD_KEYS)):
+            raise ValueError(f"{name!r} has the unknown key {unknown[0]!r}")
+    return replace(_read({"tool_calls": calls, **template["fields"]}), anchor=anchor)
 
 
 def _read(fields: Mapping[str, Any]) -> ResponseFormat:
@@ -119,8 +133,6 @@ def _read(fields: Mapping[str, Any]) -> ResponseFormat:
                 f"The response_template's field {name!r} is not split from the reply.", stacklevel=2
             )
             continue
-        if unknown := sorted(spec.keys() - _FIELD_KEYS):
-            raise ValueError(f"{name!r} has the unknown key {unknown[0]!r}")
         region = regions[_KINDS[name]] = Region(Marker.read(spec, "open"), Marker.read(spec, "close"))
         if name == "tool_calls":
             if region.open is None:
@@ -130,4 +142,5 @@ def _read(fields: Mapping[str, Any]) -> ResponseFormat:
             raise ValueError(f"{name!r} is not plain text")
     if "text" not in regions and all(region.open for region in regions.values()):
         regions["text"] = Region(None, None)
-    return ResponseFormat(regions, syntax, source=json.dumps(fields, ensure_ascii=False).replace("\\", ""))
+    source = json.dumps(fields, ensure_ascii=False).replace("\\", "")
+    return ResponseFormat(regions, syntax, source=source, single="single" in fields["tool_calls"])

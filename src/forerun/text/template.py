@@ -48,6 +48,10 @@ class ChatTemplate:
         """The names and strings in the template, which tell what it knows of."""
         return _words(self._source(with_tools=with_tools))
 
+    def mentions(self, text: str) -> bool:
+        """Whether a name or a string in any of the templates holds `text`."""
+        return any(text in word for source in self._sources.values() for word in _words(source))
+
     def _source(self, *, with_tools: bool) -> str:
         name = "tool_use" if with_tools and "tool_use" in self._sources else "default"
         if name not in self._sources:

@@ -12,6 +12,7 @@ from forerun.errors import ForerunError
 from forerun.text.class_rules import with_class_rules
 from forerun.text.config import read_config
 from forerun.text.files import read_object, reading
+from forerun.text.known_formats import turn_ends
 from forerun.text.template import ChatTemplate
 
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
@@ -51,7 +52,7 @@ class FileTokenizer:
     def __init__(self, folder: Path) -> None:
         config = read_config(folder)
         path = folder / "tokenizer.json"
-        description = with_class_rules(read_object(path), config.fields) | {
+        description = with_class_rules(read_object(path), config) | {
             "truncation": None,
             "padding": None,
         }
@@ -62,8 +63,10 @@ class FileTokenizer:
         added = {token.content for token in self._backend.get_added_tokens_decoder().values()}
         self._backend.add_special_tokens([token for token in config.special_tokens if token not in added])
 
-        end = None if config.end_token is None else self._backend.token_to_id(config.end_token)
-        self.end_token_ids: frozenset[int] = frozenset(() if end is None else (end,))
+        ends = filter(None, [config.end_token, *turn_ends(config.chat_template)])
+        self.end_token_ids: frozenset[int] = frozenset(
+            token for token in map(self._backend.token_to_id, ends) if token is not None
+        )
         self.special_token_ids: frozenset[int] = frozenset(
             index for index, token in self._backend.get_added_tokens_decoder().items() if token.special
         )

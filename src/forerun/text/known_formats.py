@@ -1,0 +1,83 @@
+"""The formats of checkpoints that have no response template, told by what their chat template writes.
+
+Each is a field of a response template. A `_spelling` says what a grammar writes for a pattern.
+"""
+
+from typing import Any
+
+from forerun.text.template import ChatTemplate
+
+Field = dict[str, Any]
+
+_NAMED = {"name": "{name}", "arguments": "{content}"}
+
+# In both tables the first row counts whose marks are all in the template, and the last is Hermes's.
+_THINKING: dict[tuple[str, ...], Field] = {
+    ("<|channel>", "<channel|>"): {"open": "<|channel>thought", "close": "<channel|>"},  # Gemma 4
+    ("[THINK]",): {"open": "[THINK]", "close": "[/THINK]"},  # Mistral
+    (): {"open": "<think>", "close": "</think>"},
+}
+
+_CALLS: dict[tuple[str, ...], Field] = {
+    # Qwen3.5 and Qwen3-Coder, which often leaves out the outer tag.
+    ("<tool_call>", "<function=", "<parameter="): {
+        "open_pattern": r"(?:<tool_call>\s*)?<function=(?P<name>[^>\n]+)>",
+        "open_spelling": "<tool_call>\n<function={name}>",
+        "close_pattern": r"</function>\s*(?:</tool_call>|(?=<function=|<tool_call>))",
+        "close_spelling": "</function>\n</tool_call>",
+        "content": "xml-inline",
+        # Only one newline on each side is markup: a value may be indented code.
+        "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
+        "transform": _NAMED,
+    },
+    # Gemma 4
+    ("<|tool_call>",): {
+        "open_pattern": r"<\|tool_call>call:(?P<name>[^{<]+)(?=\{)",
+        "open_spelling": "<|tool_call>call:{name}",
+        "close": "<tool_call|>",
+        "content": "json",
+        "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
+        "transform": _NAMED,
+    },
+    # Mistral, since Small 3.2
+    ("[TOOL_CALLS]", "[ARGS]"): {
+        "open_pattern": r"\[TOOL_CALLS\](?P<name>[^\[]+)(?:\[CALL_ID\]\w*)?\[ARGS\]",
+        "open_spelling": "[TOOL_CALLS]{name}[ARGS]",
+        "content": "json",
+        "transform": _NAMED,
+    },
+    # Mistral before that. Nothing closes the list, and a model may go on in a new paragraph.
+    ("[TOOL_CALLS]",): {
+        "open": "[TOOL_CALLS]",
+        "close_pattern": r"(?<=\])\n\n",
+        "close_spelling": "",
+        "content": "json",
+        "transform_each": True,
+        "transform": {"name": "{name}", "arguments": "{arguments}"},
+    },
+    # Llama 3.1 to 3.3. Only its keys tell a bare call from an answer in JSON. The template takes one a turn.
+    ("ipython", '"parameters"'): {
+        "open_pattern": (
+            r'<\|python_tag\|>|^\s*(?=\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]+",\s*"parameters":)'
+        ),
+        "open_spelling": "",
+        "single": True,
+        "content": "json",
+        "transform": {"name": "{content.name}", "arguments": "{content.parameters}"},
+    },
+    (): {"open": "<tool_call>", "close": "</tool_call>", "content": "json"},
+}
+
+_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<turn|>", "<|tool_response>")
+
+
+def known_fields(chat: ChatTemplate | None) -> dict[str, Field]:
+    def first(table: dict[tuple[str, ...], Field]) -> Field:
+        return next(spec for marks, spec in table.items() if all(chat and chat.mentions(m) for m in marks))
+
+    return {"thinking": first(_THINKING), "tool_calls": first(_CALLS), "content": {}}
+
+
+def turn_ends(chat: ChatTemplate | None) -> list[str]:
+    """The tokens with which the assistant hands over. Many checkpoints declare only the end of a text."""
+    return [end for end in _TURN_ENDS if chat and chat.mentions(end)]
