@@ -17,7 +17,7 @@ NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPTS = ["Why is the sky blue?", "Repeat twice: 1234 cafés, 中文 and 😀.\n\n5 more."]
 
 
-def test_ids_and_logprobs_agree_with_transformers(isa):
+def test_ids_and_logprobs_agree_with_transformers():
     model, folder = forerun.load(NAME), locate(NAME)
     reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for prompt in PROMPTS:
@@ -30,11 +30,11 @@ def test_ids_and_logprobs_agree_with_transformers(isa):
             logits = reference(torch.tensor([ids + reply.token_ids[:-1]])).logits[0, len(ids) - 1 :]
         expected = logits.log_softmax(-1)[range(len(logits)), reply.token_ids].numpy()
         gap = np.abs([record.logprob for record in reply.logprobs] - expected).mean()
-        assert gap < (0.03 if isa == "avx512bf16" else 0.003)
+        assert gap < (0.03 if "avx512bf16" in model._parts.run_by else 0.003)
 
 
 @pytest.mark.parametrize("temperature", [0, 0.8])
-def test_drafters_threads_and_company_change_no_bit(isa, temperature):
+def test_drafters_threads_and_company_change_no_bit(temperature):
     settings = {"max_tokens": 16, "temperature": temperature, "seed": 1, "top_logprobs": 3}
     with forerun.load(NAME, threads=1) as model:
         expected = [exact(model.generate(prompt, speculate=False, **settings)) for prompt in PROMPTS]
@@ -44,7 +44,7 @@ def test_drafters_threads_and_company_change_no_bit(isa, temperature):
     assert all(reply.stats.accepted >= 4 for reply in fixed)
 
 
-def test_random_trees_and_prompt_chunks_change_no_bit(isa):
+def test_random_trees_and_prompt_chunks_change_no_bit():
     model = forerun.load(NAME)
     engine, prompt = model._parts.engine, model.tokenize(PROMPTS[0])
     plain = decode(engine, prompt, 16, temperature=0.8)

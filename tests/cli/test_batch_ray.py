@@ -63,6 +63,7 @@ def test_a_local_ray_gives_generates_tokens_though_workers_are_killed(target, tm
     assert records[161:] == generated(target, seeds)
 
 
+@pytest.mark.large
 def test_a_job_moves_between_one_machine_and_a_ray_at_an_address(target, tmp_path, monkeypatch):
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}

@@ -27,7 +27,7 @@ class Model(transformers.LlamaForCausalLM):
 """
 
 
-def saved(folder, kind="gpt2", **fields):
+def saved(folder, kind="gpt_neox", **fields):
     model = build(kind, **fields)
     model.save_pretrained(folder)
     tiny.save_tokenizer(folder)
@@ -40,7 +40,7 @@ def test_auto_turns_to_transformers_and_says_so(tmp_path, caplog, capfd):
     theirs = saved(tmp_path)
     capfd.readouterr()
     model = forerun.load(tmp_path)
-    assert "'gpt2'" in caplog.text
+    assert "'gpt_neox'" in caplog.text
     assert "running it on the transformers engine" in caplog.text
     assert capfd.readouterr() == ("", "")
     reply = model.generate("café", max_tokens=30)
@@ -129,9 +129,9 @@ def test_a_checkpoints_code_runs_only_when_trusted(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
-        ("load(sys.argv[1])", "'gpt2'"),
+        ("load(sys.argv[1])", "'gpt_neox'"),
         ("load(sys.argv[2], engine='transformers')", "engine='transformers'"),
-        ("load(sys.argv[2], draft=sys.argv[1])", "'gpt2'"),
+        ("load(sys.argv[2], draft=sys.argv[1])", "'gpt_neox'"),
     ],
 )
 def test_a_missing_extra_is_named(tmp_path, target, call, cause):

@@ -14,6 +14,10 @@ from forerun.models.hub import locate, transformers_files
 
 pytestmark = [pytest.mark.real, pytest.mark.filterwarnings("ignore:.*suggests num_beams")]
 
+GPT2, FLAN = (
+    ("openai-community/gpt2", "distilbert/distilgpt2"),
+    ("google/flan-t5-base", "google/flan-t5-small"),
+)
 # People reading Jane Austen for LibriVox, from Debian's package pocketsphinx-testdata.
 SPEECH = sorted(Path("/usr/share/pocketsphinx/test/data/librivox").glob("*.wav"))
 ARTICLE = (
@@ -42,27 +46,23 @@ def check(model, expected, tokenizer, prompt=None, **settings):
 
 
 @pytest.mark.parametrize(
-    ("name", "draft", "prompts", "beams"),
+    ("name", "draft", "prompt", "beams"),
     [
-        ("openai-community/gpt2", "distilbert/distilgpt2", ["The sky is blue because", ARTICLE], 1),
-        ("openai-community/gpt2", "distilbert/distilgpt2", ["The sky is blue because"], 3),
-        (
-            "google/flan-t5-base",
-            "google/flan-t5-small",
-            [f"translate English to German: {ARTICLE[:95]}", f"summarize: {ARTICLE}"],
-            1,
-        ),
-        pytest.param("facebook/bart-large-cnn", "lookup", [ARTICLE], 1, marks=pytest.mark.large),
+        (*GPT2, "The sky is blue because", 1),
+        (*FLAN, f"translate English to German: {ARTICLE[:95]}", 1),
+        pytest.param(*GPT2, ARTICLE, 1, marks=pytest.mark.large),
+        pytest.param(*GPT2, "The sky is blue because", 3, marks=pytest.mark.large),
+        pytest.param(*FLAN, f"summarize: {ARTICLE}", 1, marks=pytest.mark.large),
+        pytest.param("facebook/bart-large-cnn", "lookup", ARTICLE, 1, marks=pytest.mark.large),
     ],
-    ids=["gpt2", "gpt2 with beams", "flan-t5", "bart"],
+    ids=["gpt2", "flan-t5", "gpt2 after an article", "gpt2 with beams", "flan-t5 summary", "bart"],
 )
-def test_text_equals_generate_in_fewer_passes(name, draft, prompts, beams):
+def test_text_equals_generate_in_fewer_passes(name, draft, prompt, beams):
     loader = transformers.AutoModelForCausalLM if "gpt2" in name else transformers.AutoModelForSeq2SeqLM
     (theirs, tokenizer), length = original(name, loader), 32 if "gpt2" in name else 90
     with forerun.load(name, draft=draft, engine="transformers") as model:
-        for prompt in prompts:
-            expected = reference(theirs, tokenizer.encode(prompt), length, num_beams=beams)
-            check(model, expected, tokenizer, prompt, max_tokens=length, num_beams=beams)
+        expected = reference(theirs, tokenizer.encode(prompt), length, num_beams=beams)
+        check(model, expected, tokenizer, prompt, max_tokens=length, num_beams=beams)
 
 
 @pytest.mark.large
@@ -73,7 +73,8 @@ def test_barts_own_beam_search():
 
 
 @pytest.mark.skipif(not SPEECH, reason="needs the recordings of Debian's pocketsphinx-testdata")
-def test_whisper_equals_generate_in_fewer_passes():
+@pytest.mark.parametrize("count", [1, pytest.param(3, marks=pytest.mark.large)])
+def test_whisper_equals_generate_in_fewer_passes(count):
     theirs, processor = original("openai/whisper-base", transformers.AutoModelForSpeechSeq2Seq)
     earlier = "Sense and Sensibility, by Jane Austen."
     asked = [
@@ -82,7 +83,7 @@ def test_whisper_equals_generate_in_fewer_passes():
         (SPEECH[3], earlier, {"prompt_ids": processor.get_prompt_ids(earlier, return_tensors="pt")}),
     ]
     with forerun.load("openai/whisper-base", draft="openai/whisper-tiny") as model:
-        for path, prompt, flags in asked:
+        for path, prompt, flags in asked[:count]:
             features = processor(soundfile.read(path)[0], sampling_rate=16_000, return_tensors="pt")
             ids = theirs.generate(**features, **flags, return_dict_in_generate=True).sequences[0].tolist()
             expected = ids[ids.index(theirs.generation_config.no_timestamps_token_id) + 1 :]
@@ -90,7 +91,7 @@ def test_whisper_equals_generate_in_fewer_passes():
         assert "leisure to consider" in model.generate(audio=soundfile.read(SPEECH[0])).text
 
 
-@pytest.mark.parametrize("temperature", [0, 0.7])
+@pytest.mark.parametrize("temperature", [0, pytest.param(0.7, marks=pytest.mark.large)])
 def test_gpt2_drafts_for_smollm2_through_text(temperature):
     prompt, settings = "Why is the sky blue?", {"temperature": temperature, "seed": 1, "logprobs": True}
     with forerun.load("HuggingFaceTB/SmolLM2-135M-Instruct", draft="openai-community/gpt2") as model:

@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from forerun.errors import ForerunError
+from forerun.text.known_formats import turn_ends
 from forerun.text.template import ChatTemplate
 from forerun.text.tokenizer import require_characters
 
@@ -14,13 +15,14 @@ class TransformersTokenizer:
         self._spellings = {token: spelling for spelling, token in tokenizer.get_vocab().items()}
         added = {token for token, entry in tokenizer.added_tokens_decoder.items() if entry.special}
         self.special_token_ids = frozenset(added | set(tokenizer.all_special_ids))
-        self.end_token_ids: frozenset[int] = frozenset({tokenizer.eos_token_id} - {None})
         self.response_template: object = tokenizer.response_template
         templates = tokenizer.chat_template
         self.chat_template: ChatTemplate | None = None
         if templates:
             named = templates if isinstance(templates, dict) else {"default": templates}
             self.chat_template = ChatTemplate(named, tokenizer.special_tokens_map)
+        ends = {tokenizer.eos_token_id, *map(self.vocabulary().get, turn_ends(self.chat_template))}
+        self.end_token_ids: frozenset[int] = frozenset(ends - {None})
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         require_characters(text)

@@ -76,7 +76,7 @@ def find_target(loading: Mapping[str, Any], progress: Progress) -> Target:
     """Checks the model's files, and fetches those that are missing, but loads nothing."""
     name, revision, machine = loading["model"], loading["revision"], start_machine(1)
     finder = Finder(machine, 1, loading["trust_remote_code"], progress)
-    native = finder.find(name, loading["engine"], revision, loading["context_length"]).native
+    native = finder.find(name, loading["engine"], revision, loading["context_length"]).graph is not None
     model = digest_model(locate(name, revision=revision, files=_WEIGHTS))
     return Target(model, "cpu", machine.instruction_set) if native else Target(model, "transformers", None)
 
