@@ -73,7 +73,7 @@ void Program::run(const std::vector<Rows>& batch, float* logits, size_t rows, si
   std::map<Cache*, size_t> before;
   size_t total = 0;
   for (const auto& [cache, tokens, parents, wanted] : batch) {
-    require(cache && cache->machine == machine_ && cache->shape == shape_,
+    require(cache && cache->machine == machine_ && *cache->shape == *shape_,
             "the cache belongs to another model");
     require(before.emplace(cache, cache->parents().size()).second, "a cache comes twice in one pass");
     require(tokens.size() == parents.size(), "each row needs a token and a parent");

@@ -73,7 +73,7 @@ class Program {
 
   Buffer& read(Name name);
   Buffer& write(Name name, int width, int copies = 1);
-  // For an operation that adds a layer. Caches that are open keep the old shape, and no pass takes them.
+  // For an operation that adds a layer. Caches that are open keep the old shape.
   CacheShape& grow_shape();
   void check(const std::shared_ptr<Matrix>& matrix, int inputs) const;
   template <class Work>

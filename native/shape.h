@@ -12,23 +12,27 @@ namespace forerun {
 struct Shelf {
   int window;
   size_t page_bytes = 0;
+  bool operator==(const Shelf&) const = default;
 };
 
 struct AttentionLayer {
   int shelf, heads, head_size;
   size_t offset;  // in each page
   size_t head_bytes() const { return 2 * sizeof(uint16_t) * kPageSlots * round_up(head_size, kGroup); }
+  bool operator==(const AttentionLayer&) const = default;
 };
 
 // A recurrent layer has one state for all kept tokens. Each row since then leaves a record, from
 // which `keep` advances that state. Offsets are in floats.
 struct Recurrent {
   size_t state, record;
+  bool operator==(const Recurrent&) const = default;
 };
 
 // The state is the last taps - 1 inputs, the oldest first. A record is one input.
 struct ConvolutionLayer : Recurrent {
   int width, taps;
+  bool operator==(const ConvolutionLayer&) const = default;
 };
 
 // The state is [value head][panel of the value][key element][column]. No column depends on
@@ -48,6 +52,7 @@ struct DeltaLayer : Recurrent {
   size_t strength(int head) const { return decay(value_heads) + head; }
   size_t overlap(int key_head) const { return strength(value_heads) + key_head; }  // of key and query
   size_t record_floats() const { return overlap(key_heads); }
+  bool operator==(const DeltaLayer&) const = default;
 };
 
 struct CacheShape {
@@ -63,6 +68,7 @@ struct CacheShape {
     state_floats += round_up(state, kGroup), record_floats += round_up(record, kGroup);
     return place;
   }
+  bool operator==(const CacheShape&) const = default;
 };
 
 }  // namespace forerun

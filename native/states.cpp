@@ -23,8 +23,7 @@ void States::keep(const std::vector<int>& path, Machine& machine) {
     for (const DeltaLayer& layer : shape_->deltas) advance(layer, path, floats(next), machine);
     state_ = next;
   }
-  // A round's tree finds its blocks again, and a prompt's many leave.
-  blocks_.resize(std::min<size_t>(blocks_.size(), 2));
+  blocks_.clear();
 }
 
 void States::advance(const ConvolutionLayer& layer, const std::vector<int>& path, float* next) const {

@@ -16,7 +16,6 @@ from forerun import ForerunError
 from forerun.api import drafters
 from forerun.api.finding import Progress
 from forerun.api.loading import load_parts
-from forerun.engines.cpu import engine as cpu
 
 
 @pytest.fixture(scope="module")
@@ -144,10 +143,8 @@ def test_auto_takes_the_sibling_or_goes_on_without_it(tmp_path, target, monkeypa
 
 
 def test_auto_goes_on_when_only_the_sibling_does_not_fit(target, monkeypatch):
-    free = iter([10**9, 0])
-    forerun.load(target)
     monkeypatch.setattr(drafters, "sibling", lambda config: str(target))
-    monkeypatch.setattr(cpu, "free_memory", lambda: next(free))
+    monkeypatch.setattr(drafters, "free_memory", lambda: 100_000)
     with pytest.warns(UserWarning, match="Drafting without.*memory"):
         assert len(forerun.load(target).generate("hi", max_tokens=9).token_ids) == 9
 

@@ -31,13 +31,19 @@ def test_a_turn_that_rewrites_the_last_reply_goes_on_from_near_its_prompts_end(n
     assert cached(name, [first], [first[:-5] + text(1, 50)])[1] in range(216, 296)
 
 
-def test_a_shared_opening_serves_from_the_third_prompt_on():
-    prompts = [[text(0, 200) + text(seed, 200)] for seed in (1, 2, 3)]
-    assert cached("qwen3.5", *prompts, max_tokens=2) == [0, 0, 144]
+@pytest.mark.parametrize("length", [30, 200])
+def test_a_shared_opening_serves_from_the_third_prompt_on(length):
+    prompts = [[text(0, length) + text(seed, 100)] for seed in range(1, 25)]
+    assert cached("qwen3.5", *prompts, max_tokens=2) == [0, 0, *[length] * 22]
 
 
-def test_prompts_that_come_together_read_their_opening_once():
-    prompts = [text(0, 200) + text(seed, 200) for seed in (1, 2, 3)]
-    first, *others = cached("qwen3.5", prompts, max_tokens=2)
-    assert first == 0
-    assert all(144 <= count <= 200 for count in others)
+@pytest.mark.parametrize("length", [30, 200])
+def test_prompts_that_come_together_read_their_opening_once(length):
+    prompts = [text(0, length) + text(seed, 10) for seed in (1, 2, 3)]
+    assert cached("qwen3.5", prompts, max_tokens=2) == [0, length, length]
+
+
+def test_only_rows_that_are_not_yet_kept_are_charged_for_their_records():
+    engine = forerun.load(families.saved("qwen3.5"))._parts.engine
+    idle, round_, beams = (engine.cache_bytes(512, rows) for rows in (0, 80, 400))
+    assert beams - idle == 5 * (round_ - idle) > 0

@@ -98,8 +98,10 @@ def test_bad_uses_of_a_cache_are_refused():
     cache = made.open()
     with pytest.raises(ValueError, match="twice"):
         made.run([(cache, [1], [-1], 0)] * 2, floats(0, 8))
+    other = program()
+    other.remember(0, "x", "x", 4, None)
     with pytest.raises(ValueError, match="another model"):
-        program().run([(cache, [1], [-1], 0)], floats(0, 8))
+        other.run([(cache, [1], [-1], 0)], floats(0, 8))
     made.run([(cache, [1, 2, 3], [-1, 0, 0], 0)], floats(0, 8))
     for path in ([1], [0, 1, 2], [0, 3], [-1]):
         with pytest.raises(ValueError, match="path"):

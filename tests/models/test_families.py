@@ -43,11 +43,35 @@ def test_the_older_spelling_and_the_defaults_give_the_same_model(name, tmp_path)
     assert logits(older).tobytes() == logits(families.saved(name)).tobytes()
 
 
-@pytest.mark.parametrize("name", families.TEXT_ONLY)
+@pytest.mark.parametrize("name", [name for name in families.TEXT_ONLY if name != "gemma4 moe"])
 def test_a_config_alone_tells_the_tensors(name):
+    """But for Gemma's stacks of experts, which it expects one by one."""
     checkpoint = read_checkpoint(families.saved(name))
-    sizes = [np.prod(shape) for shape in expected_tensors(checkpoint.config).values()]
-    assert sum(sizes) == sum(np.prod(tensor.shape) for tensor in checkpoint.tensors.values())
+    assert expected_tensors(checkpoint.config) == {
+        key: each.shape for key, each in checkpoint.tensors.items()
+    }
+
+
+def test_yarn_opens_its_context(tmp_path):
+    config = families.ALL["qwen2"] | {"max_position_embeddings": 250}
+    assert forerun.load(families.edited("qwen2", tmp_path, config=config)).context_length == 1000
+
+
+def test_a_prefix_that_a_trainer_repeated_changes_nothing(tmp_path):
+    def nest(tensors):
+        for key in list(tensors):
+            tensors[key.replace("model.", "model.language_model.language_model.", 1)] = tensors.pop(key)
+
+    nested = families.edited("qwen3.5 with eyes", tmp_path, nest)
+    assert logits(nested).tobytes() == logits(families.saved("qwen3.5 with eyes")).tobytes()
+
+
+def test_a_quantized_copy_reads_no_prompt(monkeypatch):
+    model, rows = forerun.load(families.saved("qwen3.5"), draft="quantized"), []
+    small = model._parts.speculation.small
+    monkeypatch.setattr(small, "run", lambda batch, run=small.run: rows.extend(batch[0].tokens) or run(batch))
+    stats = model.generate(TOKENS, max_tokens=20, draft_tokens=3).stats
+    assert len(rows) == stats.drafted > stats.accepted > 3
 
 
 @pytest.mark.parametrize("name", families.TEXT_ONLY)
@@ -99,7 +123,7 @@ def test_a_multimodal_checkpoint_ends_at_its_text_models_end_token(tmp_path):
         ("gpt2", {"activation_function": "relu"}, "activation_function"),
         ("gpt2", {"n_head": 5}, "n_head must divide"),
         ("mistral", {"is_causal": False}, "is_causal"),
-        ("qwen2", {"dual_chunk_attention_config": {"chunk_size": 8}}, "dual_chunk_attention_config"),
+        ("qwen2", {"use_mrope": True}, "use_mrope"),
         ("qwen3 moe", {"num_experts_per_tok": 8}, "num_experts_per_tok.*from 1 to 7"),
         ("qwen3.5", {"attn_output_gate": False}, "attn_output_gate"),
         ("qwen3.5", {"linear_num_key_heads": 3}, "must divide"),

@@ -309,6 +309,10 @@ def test_a_file_is_not_a_model(hub, tmp_path):
         (SMALL | {"pytorch_model.bin": b"x"}, "only .bin weights"),
         ({"tiny-q4.gguf": b"x"}, "only .gguf weights"),
         ({"model.safetensors": b"x"}, "has no config.json"),
+        (
+            dict.fromkeys(["model.safetensors", "config.json", "tekken.json"], b"{}"),
+            "Mistral's own tokenizer",
+        ),
         (SMALL | {INDEX: SHARDED[INDEX]}, "lacks the shard 1.safetensors"),
         (SMALL | {INDEX: b'{"weight_map": {"a": "../w"}}'}, "not inside its folder"),
     ],

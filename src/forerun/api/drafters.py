@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import TypeAlias, cast
 
@@ -15,7 +16,7 @@ from forerun.api.speculation import Guessing
 from forerun.drafting.bridge import Bridge, SameTokens, ThroughText
 from forerun.drafting.function import DraftFunction
 from forerun.engines.cpu.host import free_memory
-from forerun.engines.cpu.lowering import missing_bytes
+from forerun.engines.cpu.lowering import Bits, missing_bytes
 from forerun.engines.ngram import NgramEngine
 from forerun.errors import ForerunError
 from forerun.models.siblings import sibling
@@ -53,7 +54,7 @@ def find_draft(
             raise ForerunError(
                 "draft='quantized' needs a name or folder that the native engine can run; use another draft."
             ) from error
-        return lambda started: _model(started, copy.start(4))
+        return lambda started: replace(_model(started, copy.start(4)), twin=copy is target)
     if isinstance(draft, str) and draft.startswith(("unigram:", "bigram:")):
         kind, _, path = draft.partition(":")
         lines = _read_text(Path(os.path.expanduser(path)))  # noqa: PTH111
@@ -71,20 +72,25 @@ def _automatic(finder: Finder, target: Found) -> Starter:
     def start(started: Started) -> Guessing:
         with _dispensable(name):
             if found is not None:
+                if not _fits(finder, found, 8):
+                    raise ForerunError("It would leave too little memory for the caches.")
                 return _model(started, found.start(8))
         with _dispensable("a quantized copy"):
             if _copy_pays(finder, target, started):
-                return _model(started, target.start(4))
+                return replace(_model(started, target.start(4)), twin=True)
         return _LOOKUP
 
     return start
 
 
 def _copy_pays(finder: Finder, target: Found, started: Started) -> bool:
-    """With experts, checking guesses costs too much for so slow a drafter. The caches need room too."""
-    if target.graph is None or target.graph.mixtures or started.engine.pass_bytes < _WORTH_A_COPY:
-        return False
-    return 2 * missing_bytes(target.graph, finder.machine, 4) <= free_memory()
+    """With experts, checking guesses costs too much for so slow a drafter."""
+    dense = target.graph is not None and not target.graph.mixtures
+    return dense and started.engine.pass_bytes >= _WORTH_A_COPY and _fits(finder, target, 4)
+
+
+def _fits(finder: Finder, drafter: Found, bits: Bits) -> bool:
+    return drafter.graph is None or 2 * missing_bytes(drafter.graph, finder.machine, bits) <= free_memory()
 
 
 @contextmanager

@@ -1,7 +1,7 @@
 """From names to a `Model`."""
 
 import os
-from functools import cache
+from functools import lru_cache
 from typing import Literal
 
 from forerun.api.drafters import Draft, check_draft, find_draft
@@ -87,8 +87,7 @@ def load_parts(
 def _wired(target: Started, guessing: Guessing, finder: Finder, cache_gb: float | None) -> Parts:
     speculation = Speculation(target.engine, guessing)
     limit = _CACHE_SHARE * free_memory() if cache_gb is None else cache_gb * 1e9
-    engines = [engine for engine in (target.engine, guessing.engine) if engine is not None]
-    memory = Memory(int(limit), cache(lambda slots: sum(engine.cache_bytes(slots) for engine in engines)))
+    memory = Memory(int(limit), lru_cache(4096)(speculation.cache_bytes))
     if (longest := memory.longest(target.engine.traits, target.engine.context_length)) < 2:
         raise ForerunError(
             f"{limit / 1e9:.3g} GB hold no request's cache; raise cache_gb, or free some memory."

@@ -7,6 +7,7 @@ from forerun.api.settings import Options
 from forerun.decoding import rules
 from forerun.decoding.beam import BeamDrafter
 from forerun.decoding.engine import Engine
+from forerun.decoding.memory import PAGE
 from forerun.decoding.prefix import PrefixCache
 from forerun.decoding.request import Request
 from forerun.decoding.tree import Drafter
@@ -20,6 +21,7 @@ from forerun.drafting.lookup import Lookup
 from forerun.drafting.planner import DraftModel, Planner
 from forerun.drafting.small_model import SmallModel
 from forerun.drafting.source import Source
+from forerun.drafting.twin import Twin
 from forerun.errors import ForerunError
 
 _REJECTION_GUESSES = 4
@@ -33,6 +35,7 @@ class Guessing:
     engine: Engine | None = None
     bridge: Bridge | None = None
     function: DraftFunction | None = None
+    twin: bool = False  # the engine takes the target's caches
 
 
 class Speculation:
@@ -43,12 +46,21 @@ class Speculation:
         self.target = TimedEngine(target)
         self.small = None if guessing.engine is None else TimedEngine(guessing.engine)
         self.prefixes = None if self.small is None else PrefixCache(self.small)
-        self._bridge, self._function = guessing.bridge, guessing.function
+        self._bridge, self._function, self._twin = guessing.bridge, guessing.function, guessing.twin
+
+    def cache_bytes(self, slots: int, rows: int) -> int:
+        """Of one request. A twin owns only the pages that it writes to."""
+        own = min(slots, rows and rows + 2 * PAGE) if self._twin else slots
+        return self.target.cache_bytes(slots, rows) + (
+            self.small.cache_bytes(own, rows) if self.small and own else 0
+        )
 
     def sources(self, request: Request, prediction: list[int]) -> tuple[Lookup, DraftModel | None]:
         lookup = Lookup(prediction, () if request.source is None else request.source.tokens)
         if self.small is None or self.prefixes is None:
             return lookup, None
+        if self._twin:
+            return lookup, DraftModel(Twin(self.prefixes, request), self.small)
         return lookup, DraftModel(
             SmallModel(self.prefixes, request.sampler, self._bridge, request.source), self.small
         )

@@ -121,8 +121,8 @@ class Engine(Protocol):
     @property
     def traits(self) -> Traits: ...
 
-    def cache_bytes(self, slots: int) -> int:
-        """The most that a cache of so many tokens and rows takes."""
+    def cache_bytes(self, slots: int, rows: int) -> int:
+        """The most that a cache of so many slots takes, of which `rows` are not yet kept."""
 
     def open(self, source: EncoderInput | None = None) -> Cache:
         """`source` is given exactly if the engine has an encoder."""

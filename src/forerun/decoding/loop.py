@@ -101,7 +101,7 @@ class Loop:
         self._shortest_first = len(readers) > 1 and not self._shortest_first
         for run in sorted(readers, key=lengths.__getitem__) if self._shortest_first else readers:
             if left:
-                shares[run] = min(run.unread, left)
+                shares[run] = min(run.stretch, left)
                 left -= shares[run]
         return shares
 

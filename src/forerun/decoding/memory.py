@@ -19,10 +19,12 @@ def slots(length: int, source: EncoderInput | None, traits: Traits) -> int:
 @dataclass(frozen=True)
 class Memory:
     limit: int = 2**62  # in bytes
-    cost: Callable[[int], int] = lambda slots: slots  # of so many in the target and in its drafter
+    # In the target and its drafter, of so many slots, of which so many rows are not yet kept.
+    cost: Callable[[int, int], int] = lambda slots, rows: slots
 
     def longest(self, traits: Traits, context_length: int) -> int:
         """The most tokens of a request that fits alone. It may be negative."""
         beside = ROUND + (traits.encoder_length if traits.encoder else 0)
         sizes = range(PAGE, context_length + beside + PAGE, PAGE)
-        return min(context_length, PAGE * bisect(sizes, self.limit, key=self.cost) - beside)
+        pages = bisect(sizes, self.limit, key=lambda slots: self.cost(slots, max(ROUND, traits.prompt_rows)))
+        return min(context_length, PAGE * pages - beside)

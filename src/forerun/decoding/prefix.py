@@ -37,11 +37,11 @@ class PrefixCache:
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
-        self._entries: list[Entry] = []  # the oldest first
+        self._entries: list[Entry] = []  # the longest unused first
 
     def held(self, memory: Memory) -> int:
         traits = self.engine.traits
-        return sum(memory.cost(slots(entry.cache.length, entry.source, traits)) for entry in self._entries)
+        return sum(memory.cost(slots(entry.cache.length, entry.source, traits), 0) for entry in self._entries)
 
     def shared(self, tokens: Sequence[int], source: EncoderInput | None) -> int:
         """The longest prefix that an entry has, whether or not its cache reaches back there."""
@@ -60,7 +60,10 @@ class PrefixCache:
         if not entries:
             return self.engine.open(source)
         best = max(entries, key=lambda entry: entry.cache.reach(entry.shared(wanted)))
-        return best.cache.fork(best.shared(wanted))
+        cache = best.cache.fork(best.shared(wanted))
+        if cache.length and best in self._entries:
+            self._entries.sort(key=lambda entry: entry is best)
+        return cache
 
     def give(self, cache: Cache, tokens: Sequence[int], source: EncoderInput | None = None) -> None:
         """Take over a cache that has kept a prefix of `tokens`, in place of those that it reaches."""

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.decoding.beam import BeamSearch
-from forerun.decoding.engine import EncoderInput
+from forerun.decoding.engine import Cache, EncoderInput
 from forerun.decoding.rules import Rule, coupled
 from forerun.decoding.sampling import Sampler
 from forerun.decoding.tree import Drafter
@@ -60,5 +60,6 @@ class Request:
     blank: Blank | None = None
     search: BeamSearch | None = None  # takes the place of the drafter and the rule
     after: "Request | None" = None  # it waits until that one has ended
+    cache: Cache | None = None  # the target's, while it runs; its drafter may fork it
     cancelled: bool = False
     ended: bool = False

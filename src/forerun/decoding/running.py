@@ -9,7 +9,7 @@ import numpy as np
 
 from forerun.decoding.beam import BeamSearch
 from forerun.decoding.engine import Cache, Logits, Rows, chain_parents
-from forerun.decoding.memory import ROUND, slots
+from forerun.decoding.memory import ROUND, Memory, slots
 from forerun.decoding.prefix import Entry, PrefixCache, shared_length
 from forerun.decoding.request import Request, Stats
 from forerun.decoding.tree import ROOT, Crowd, Tree
@@ -30,16 +30,16 @@ class Running:
         self.error: BaseException | None = None
         self.rows = 1  # of its last tree
         self._prefixes = prefixes
-        self._cache: Cache | None = None
         self._began: float | None = None
         self._blank = request.blank
         self._tree: Tree | None = None
         self._search: BeamSearch | None = None
         self._lead = 0
         self._passes = 0
-        # Where later prompts will probably branch off. A cache that forgets leaves a fork before each.
+        # A cache that forgets leaves forks: where other prompts have branched off, and at the last
+        # pass's edge before a chat's next turn may.
         self._branches: set[int] = set()
-        self._inherited = 0
+        self._turn = self._inherited = 0
 
     @property
     def started(self) -> bool:
@@ -51,11 +51,22 @@ class Running:
         return 0 if self._search else self._root - self._kept
 
     @property
-    def slots(self) -> int:
-        """The most that its cache can hold after the next pass."""
-        beams = 0 if self.request.search is None else self.request.search.most_rows
-        length = max(len(self.tokens), self._kept) + max(ROUND, beams)
-        return slots(length, self.request.source, self._prefixes.engine.traits)
+    def stretch(self) -> int:
+        """Of the unread tokens, those up to the next branch that is worth a pass's edge."""
+        ahead = [branch - self._kept for branch in self._branches if branch - self._kept >= _WORTH_WAITING]
+        return min([self.unread, *ahead])
+
+    def cost(self, memory: Memory, spare: int = 0) -> int:
+        """The most that its caches can take after the next pass, with so many `spare` slots."""
+        traits, beams = self._prefixes.engine.traits, self.request.search
+        rows = max(ROUND, 0 if beams is None else beams.most_rows)
+        length = max(len(self.tokens), self._kept) + rows + spare
+        reading = traits.prompt_rows if self.unread else 0
+        return memory.cost(slots(length, self.request.source, traits), max(rows, reading))
+
+    @property
+    def _cache(self) -> Cache | None:
+        return self.request.cache
 
     @property
     def _kept(self) -> int:
@@ -86,16 +97,19 @@ class Running:
         live = [
             Entry.of(run._cache, run.tokens, run.request.source) for run in others if run._cache is not None
         ]
-        self._cache = self._prefixes.take(wanted, source, live)
+        cache = self.request.cache = self._prefixes.take(wanted, source, live)
         if self._prefixes.engine.traits.forgets:
-            self._inherited = self._cache.length
-            self._branches = {self._prefixes.shared(wanted[:-1], source), self._root - _TURN_OPENING}
+            self._inherited = cache.length
+            self._branches, self._turn = (
+                {self._prefixes.shared(wanted[:-1], source)},
+                self._root - _TURN_OPENING,
+            )
         if self._began is None:
-            self._began, self.stats = began, replace(self.stats, cached_tokens=self._cache.length)
+            self._began, self.stats = began, replace(self.stats, cached_tokens=cache.length)
 
     def release(self) -> None:
         """Hand over the caches, the drafter's too. If it is not done, it can start again."""
-        cache, self._cache, self._search = self._cache, None, None
+        cache, self.request.cache, self._search = self._cache, None, None
         if cache is not None and self.request.search is not None:
             # Without the memory of the beams' rows.
             cache.keep([])
@@ -118,7 +132,8 @@ class Running:
         self._leave_fork(self._cache, self._kept + lead + (lead == self.unread))
         tokens, parents = self.tokens[self._kept : self._kept + lead], chain_parents(lead)
         reaches = lead == self.unread and (self.request.search is None or self._blank is not None)
-        self._tree = self._guess(crowd) if reaches else None
+        # One that has had to wait first gets its whole cache back, which its drafter may fork.
+        self._tree = self._guess(crowd) if reaches and not (lead and self.stats.new_tokens) else None
         if self._tree is None:
             return Rows(self._cache, tokens, parents, 0)
         self.rows = len(self._tree)
@@ -143,9 +158,8 @@ class Running:
 
     def _leave_fork(self, cache: Cache, end: int) -> None:
         """If the next pass, which runs up to `end`, goes past a branch."""
-        passed = {branch for branch in self._branches if branch < end}
-        self._branches -= passed
-        if self._inherited < cache.length <= max(passed, default=0):
+        passed = any(cache.length <= branch < end for branch in (*self._branches, self._turn))
+        if passed and cache.length > self._inherited:
             self._prefixes.give(cache.fork(cache.length), self.tokens, self.request.source)
 
     def _guess(self, crowd: Crowd) -> Tree:

@@ -43,7 +43,7 @@ class Schedule:
         for run in self.waiting[:_WATCHED]:
             if run.request.after is not None and not run.request.after.ended:
                 continue
-            needed = sum(self._memory.cost(each.slots + PAGE) for each in (*self.running, run))
+            needed = sum(each.cost(self._memory, PAGE) for each in (*self.running, run))
             if self.running and (len(self.running) == MAX_RUNNING or needed > self._memory.limit):
                 break
             self.running.append(run)
@@ -64,4 +64,4 @@ class Schedule:
         self.cache_bytes = held + max(each.held(memory) for each in self._prefixes)
 
     def _held(self) -> int:
-        return sum(self._memory.cost(run.slots) for run in self.running)
+        return sum(run.cost(self._memory) for run in self.running)

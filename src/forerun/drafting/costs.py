@@ -95,8 +95,8 @@ class TimedEngine:
         self._engine = engine
         self._unencoded: WeakKeyDictionary[Cache, int] = WeakKeyDictionary()
 
-    def cache_bytes(self, slots: int) -> int:
-        return self._engine.cache_bytes(slots)
+    def cache_bytes(self, slots: int, rows: int) -> int:
+        return self._engine.cache_bytes(slots, rows)
 
     def open(self, source: EncoderInput | None = None) -> Cache:
         cache = self._engine.open(source)

@@ -17,8 +17,6 @@ from forerun.drafting.source import Source
 
 _MAX_GUESSES = 47
 _MAX_LEVEL = 6  # nodes in one pass of the drafter
-# How often a small model's first, second and third choice is right, until this request shows more.
-_HIT_RATES = (0.66, 0.12, 0.05)
 _EXPECTED_REPLY = 128
 _TOKENS_OF_SPEECH = 3.5  # in a second
 
@@ -61,7 +59,7 @@ class Planner:
         self._free = free
         self._model = model
         self._calibration = Calibration()
-        self._hit_rates = list(_HIT_RATES)
+        self._hit_rates = [] if model is None else list(model.source.hit_rates)
         self._last: tuple[int, Candidates] | None = None
         # Recent expected tokens, and their cost in plain passes.
         self._tokens, self._passes = 2.0, 1.0
@@ -125,7 +123,7 @@ class Planner:
             catching_up, retry = 0.0, False
         if spent:
             # Calibrated chances tell of a hopeless drafter much sooner than its hits and misses do.
-            chances = [*candidates.model_chances(), *[0.0] * len(_HIT_RATES)]
+            chances = [*candidates.model_chances(), *[0.0] * len(self._hit_rates)]
             self._hit_rates = [
                 0.85 * old + 0.15 * new for old, new in zip(self._hit_rates, chances, strict=False)
             ]

@@ -22,6 +22,8 @@ _CANDIDATES = 8
 class SmallModel:
     """It runs nothing until it is asked, and then catches up on all that it has missed."""
 
+    hit_rates = (0.66, 0.12, 0.05)  # how often its first, second and third choice is usually right
+
     def __init__(
         self,
         prefixes: PrefixCache,
@@ -125,10 +127,13 @@ class SmallModel:
             self._lengths[node] = self._lengths[self._tree.parents[node]] + len(own)
         return self._lengths[node] <= self._engine.context_length
 
+    def _open(self) -> Cache:
+        return self._prefixes.take(self._view, self._source)
+
     def _run(self, nodes: Sequence[int]) -> tuple[Logits, list[int]]:
         """Also gives each node's row among the logits."""
         if self._cache is None:
-            self._cache = self._prefixes.take(self._view, self._source)
+            self._cache = self._open()
         cache, tree, most = self._cache, self._tree, self._engine.traits.prompt_rows
         while not self._rows and self.unread > most:
             self._engine.run([Rows(cache, self._view[cache.length :][:most], chain_parents(most), 0)])
@@ -160,10 +165,16 @@ class SmallModel:
             self._sampler.imitate(ids, np.array(list(pooled.values()), np.float32), history) - top.log_total
         )
         rest = max(1e-4, 1 - float(np.exp(top.logits - top.log_total).sum()))
+        if not math.isfinite(scores.max()):
+            return {}
+        odds = self._fitted(scores, rest)
+        return {token: value for token, value in zip(pooled, odds.tolist(), strict=True) if value > -math.inf}
+
+    def _fitted(self, scores: NDArray[np.float64], rest: float) -> NDArray[np.float64]:
+        """The log-odds of its best few tokens, from their scores and the probability of all others."""
         # The hotter the sampling, the more often noise lifts a token from the rest.
         heat = self._sampler.settings.temperature
-        odds = 1.1 * scores - 1.15 * math.log(rest) + 0.6 - 1.7 * heat * max(1.0, heat)
-        return {token: value for token, value in zip(pooled, odds.tolist(), strict=True) if value > -math.inf}
+        return 1.1 * scores - 1.15 * math.log(rest) + 0.6 - 1.7 * heat * max(1.0, heat)
 
 
 def _abridged(tokens: Sequence[int], limit: int) -> list[int]:

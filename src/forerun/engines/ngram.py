@@ -47,7 +47,7 @@ class NgramEngine:
         self._followers = pairs % vocab_size
         self._starts = np.searchsorted(pairs, np.arange(vocab_size + 1) * vocab_size)
 
-    def cache_bytes(self, slots: int) -> int:
+    def cache_bytes(self, slots: int, rows: int) -> int:
         return 0
 
     def open(self, source: EncoderInput | None = None) -> Cache:

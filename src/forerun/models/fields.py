@@ -20,7 +20,8 @@ _INERT = frozenset({
     "_attn_implementation_autoset", "_name_or_path", "_num_labels", "architectures", "attention_dropout",
     "bos_token_id", "cache_implementation", "dtype", "eos_token_id", "id2label", "initializer_range",
     "is_llama_config", "label2id", "model_type", "pad_token_id", "pretraining_tp", "task_specific_params",
-    "torch_dtype", "transformers.js_config", "transformers_version", "use_cache",
+    "torch_dtype", "transformers.js_config", "transformers_version", "unsloth_fixed", "unsloth_version",
+    "use_cache",
 })  # fmt: skip
 
 

@@ -164,6 +164,10 @@ def _list_files(name: str, revision: str, files: Files) -> tuple[dict[str, int],
         raise no_weights_error(name, list(sizes))
     if CONFIG_FILE not in sizes:
         raise ForerunError(f"{name} has no {CONFIG_FILE}; use a whole model as transformers saves it.")
+    if "tekken.json" in sizes and "tokenizer.json" not in sizes:
+        raise ForerunError(
+            f"{name} has only Mistral's own tokenizer; use a copy of it with a tokenizer.json."
+        )
     return sizes, first
 
 

@@ -51,7 +51,6 @@ class Net:
     gain_offset: float = 0  # some families store a norm's gain less one
     _operations: list[op.Operation] = field(default_factory=list)
     _angles: dict[Rope, str] = field(default_factory=dict)
-    _table: op.Weight | None = None
 
     @classmethod
     def read(cls, config: Fields, tensors: Tensors, function: op.Function | None = None) -> Self:
@@ -71,8 +70,7 @@ class Net:
         self._operations += operations
 
     def embed(self, name: str = "model.embed_tokens") -> None:
-        self._table = self.tensors.take(f"{name}.weight", self.vocab_size, self.width)
-        self.add(op.Embed(self._table, "stream"))
+        self.add(op.Embed(self.tensors.take(f"{name}.weight", self.vocab_size, self.width), "stream"))
 
     def norm(self, name: str, x: str = "stream", out: str = "normed", size: int | None = None) -> None:
         gain = computed(
@@ -124,9 +122,9 @@ class Net:
 
     def logits(self, cap: float | None = None) -> op.Graph:
         """Ends the list, from "normed". Past the last write to the cache, only the wanted rows go on."""
-        table = self._table
+        table = next(each.table for each in self._operations if isinstance(each, op.Embed))
         # As in transformers, an output layer that was saved counts, even where the config ties it.
-        if table is None or "lm_head.weight" in self.tensors or not self.tied:
+        if "lm_head.weight" in self.tensors or not self.tied:
             table = self.tensors.take("lm_head.weight", self.vocab_size, self.width)
         self.add(op.Linear("normed", [op.Projection(table, "logits")]))
         if cap is not None:
@@ -135,7 +133,8 @@ class Net:
             )
         end = 1 + max(i for i, each in enumerate(self._operations) if isinstance(each, op.Remembering))
         operations = [*self._operations[:end], op.Narrow(), *self._operations[end:]]
-        return op.Graph(operations, self.vocab_size, self.context_length)
+        context = max([self.context_length, *(rope.reach for rope in self._angles)])
+        return op.Graph(operations, self.vocab_size, context)
 
 
 def _expert(index: int, outputs: slice, stack: Array) -> Array:

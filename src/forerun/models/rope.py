@@ -17,6 +17,7 @@ _KINDS = ("default", "linear", "llama3", "proportional", "yarn")
 class Rope:
     frequencies: tuple[float, ...]
     gain: float = 1.0
+    reach: int = 0  # the context that YaRN opens, which max_position_embeddings need not say
 
 
 def read_rope(
@@ -55,7 +56,8 @@ def scaled_rope(
         gain = fields.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
     fields.ignore("mrope_section", "mrope_interleaved")  # text has one position for all three axes
     fields.finish()
-    return Rope(tuple((frequencies * (unscaled + (1 - unscaled) / factor)).tolist()), gain)
+    reach = int(min(trained * factor, 2**24)) if kind == "yarn" else 0
+    return Rope(tuple((frequencies * (unscaled + (1 - unscaled) / factor)).tolist()), gain, reach)
 
 
 def _share(fields: Fields, default: float | None) -> float | None:

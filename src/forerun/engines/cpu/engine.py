@@ -76,8 +76,8 @@ class CpuEngine:
         """Only load each weight from memory, with no arithmetic. The time of this is the floor."""
         self._program.read_weights()
 
-    def cache_bytes(self, slots: int) -> int:
-        return self._program.cache_bytes(slots, self.traits.prompt_rows)
+    def cache_bytes(self, slots: int, rows: int) -> int:
+        return self._program.cache_bytes(slots, rows)
 
     def open(self, source: EncoderInput | None = None) -> Cache:
         return self._program.open()

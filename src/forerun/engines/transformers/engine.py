@@ -49,7 +49,7 @@ class TransformersEngine:
         sample.run([0], chain_parents(1), 1)
         self._token_bytes = sample.attention_bytes
 
-    def cache_bytes(self, slots: int) -> int:
+    def cache_bytes(self, slots: int, rows: int) -> int:
         return slots * self._token_bytes
 
     def open(self, source: EncoderInput | None = None) -> Cache:

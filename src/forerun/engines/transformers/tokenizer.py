@@ -22,7 +22,7 @@ class TransformersTokenizer:
             named = templates if isinstance(templates, dict) else {"default": templates}
             self.chat_template = ChatTemplate(named, tokenizer.special_tokens_map)
         ends = {tokenizer.eos_token_id, *map(self.vocabulary().get, turn_ends(self.chat_template))}
-        self.end_token_ids: frozenset[int] = frozenset(ends - {None})
+        self.end_token_ids = frozenset(token for token in ends if token is not None)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         require_characters(text)

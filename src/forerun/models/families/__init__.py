@@ -29,7 +29,8 @@ _FAMILIES: dict[str, Callable[[Fields, Tensors], Graph]] = {
 _MULTIMODAL = {kind.removesuffix("_text"): kind for kind in _FAMILIES if kind.endswith("_text")}
 _MULTIMODAL["mistral3"] = "mistral"
 _GENERATES = re.compile(r"\w+(ForCausalLM|ForConditionalGeneration|LMHeadModel)")
-_TEXT_MODEL = re.compile(r"^(model\.language_model|language_model\.model)\.")
+# Some trainers save the prefix several times, and the vision model below it.
+_TEXT_MODEL = re.compile(r"^(model(\.language_model)++|language_model\.model)\.(?!visual\.)")
 
 
 def expected_tensors(config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:

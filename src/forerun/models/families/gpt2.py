@@ -9,6 +9,7 @@ from forerun.models.net import MAX_LAYERS, Net, read_function
 _INERT = (
     "attn_pdrop", "embd_pdrop", "resid_pdrop", "n_ctx", "reorder_and_upcast_attn", "summary_activation",
     "summary_first_dropout", "summary_proj_to_labels", "summary_type", "summary_use_proj",
+    "n_special", "predict_special_tokens",
 )  # fmt: skip
 
 

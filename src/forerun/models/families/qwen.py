@@ -12,7 +12,6 @@ from forerun.models.net import Mixture, Net
 def qwen2(config: Fields, tensors: Tensors) -> op.Graph:
     config.assume(max_position_embeddings=32_768, num_key_value_heads=32)
     config.only("use_mrope", False)
-    config.only("dual_chunk_attention_config")
     net, attention = read_parts(config, tensors)
     return stack(net, _layers(config, net, replace(attention, bias=True, out_bias=False)), dense(config, net))
 
@@ -51,6 +50,7 @@ def routed(net: Net, layer: int, mixture: Mixture) -> None:
 
 def _layers(config: Fields, net: Net, attention: Attention, first: int = 28) -> list[Attention]:
     config.assume(sliding_window=4096)
+    config.ignore("dual_chunk_attention_config")  # as transformers does
     window, first = config.optional_size("sliding_window"), config.size("max_window_layers", first, least=0)
     window = window if config.flag("use_sliding_window") else None
     return with_windows(config, net, attention, window, lambda layer: layer >= first)
