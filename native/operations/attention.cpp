@@ -145,8 +145,7 @@ void Program::attend(int index, Name queries, float scale, Name out) {
   steps_.push_back([=, this] {
     std::vector<Attention> tiles = tile_queries(layer, *from, scale, *to);
     const int slots = std::ranges::max_element(tiles, {}, &Attention::slots)->slots;
-    const int threads = machine_->pool.threads();
-    const bool starved = threads > 1 && int(tiles.size()) < 2 * threads && slots > 2 * kPageSlots;
+    const bool starved = int(tiles.size()) < machine_->pool.threads() && slots > 2 * kPageSlots;
     (starved ? attend_by_stage : attend_by_tile)(*machine_, tiles, slots, scratch_);
   });
 }
