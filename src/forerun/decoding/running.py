@@ -100,10 +100,8 @@ class Running:
         cache = self.request.cache = self._prefixes.take(wanted, source, live)
         if self._prefixes.engine.traits.forgets:
             self._inherited = cache.length
-            self._branches, self._turn = (
-                {self._prefixes.shared(wanted[:-1], source)},
-                self._root - _TURN_OPENING,
-            )
+            self._branches = {self._prefixes.shared(wanted[:-1], source)}
+            self._turn = self._root - _TURN_OPENING
         if self._began is None:
             self._began, self.stats = began, replace(self.stats, cached_tokens=cache.length)
 

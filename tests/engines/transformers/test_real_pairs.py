@@ -32,9 +32,8 @@ ARTICLE = (
 
 def original(name, loader):
     folder = locate(name, files=transformers_files(with_code=False))
-    return loader.from_pretrained(folder, dtype=torch.float32), transformers.AutoProcessor.from_pretrained(
-        folder
-    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    return loader.from_pretrained(folder, dtype=torch.float32), tokenizer
 
 
 def check(model, expected, tokenizer, prompt=None, **settings):
@@ -75,7 +74,8 @@ def test_barts_own_beam_search():
 @pytest.mark.skipif(not SPEECH, reason="needs the recordings of Debian's pocketsphinx-testdata")
 @pytest.mark.parametrize("count", [1, pytest.param(3, marks=pytest.mark.large)])
 def test_whisper_equals_generate_in_fewer_passes(count):
-    theirs, processor = original("openai/whisper-base", transformers.AutoModelForSpeechSeq2Seq)
+    theirs, tokenizer = original("openai/whisper-base", transformers.AutoModelForSpeechSeq2Seq)
+    processor = transformers.WhisperProcessor(transformers.WhisperFeatureExtractor(), tokenizer)
     earlier = "Sense and Sensibility, by Jane Austen."
     asked = [
         (SPEECH[0], None, {}),
