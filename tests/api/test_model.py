@@ -168,7 +168,7 @@ def test_auto_takes_a_quantized_copy_where_that_pays(monkeypatch, name, least, f
 def test_a_quantized_copy_shares_its_models_table(target):
     tasks = []
     progress = Progress(task=lambda description, total: tasks.append(total) or (lambda done: None))
-    [parts] = load_parts(target, ["quantized"], "cpu", 1, None, None, False, None, progress)
+    [parts] = load_parts(target, ["quantized"], "cpu", 1, None, None, None, False, None, progress)
     assert tasks == [parts.engine.pass_bytes + 259 * 70 * 2, parts.speculation.small.pass_bytes]
 
 

@@ -16,9 +16,10 @@ from forerun.api.speculation import Guessing
 from forerun.drafting.bridge import Bridge, SameTokens, ThroughText
 from forerun.drafting.function import DraftFunction
 from forerun.engines.cpu.host import free_memory
-from forerun.engines.cpu.lowering import Bits, missing_bytes
+from forerun.engines.cpu.lowering import missing_bytes
 from forerun.engines.ngram import NgramEngine
 from forerun.errors import ForerunError
+from forerun.models.graph import Bits
 from forerun.models.siblings import sibling
 
 Draft: TypeAlias = Name | LoadedModel | DraftFunction

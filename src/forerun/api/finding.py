@@ -14,11 +14,11 @@ from forerun.decoding.engine import Engine
 from forerun.engines.cpu import _native
 from forerun.engines.cpu.engine import CpuEngine
 from forerun.engines.cpu.host import free_memory
-from forerun.engines.cpu.lowering import Bits, missing_bytes
+from forerun.engines.cpu.lowering import missing_bytes
 from forerun.errors import ForerunError, UnsupportedError, one_line
 from forerun.models.checkpoint import end_token_ids, read_checkpoint, read_config
 from forerun.models.families import expected_tensors, read_graph
-from forerun.models.graph import Graph
+from forerun.models.graph import Bits, Graph
 from forerun.models.hub import locate, transformers_files
 from forerun.text.tokenizer import FileTokenizer, Tokenizer
 
@@ -26,6 +26,7 @@ Name: TypeAlias = str | os.PathLike[str]
 
 # For models whose positions have no end.
 _USUAL_CONTEXT, _LONGEST_CONTEXT = 4096, 2**24
+_QUANTIZED: dict[str | None, Bits] = {"int8": 8, "int4": 4}
 
 
 class LoadedModel(Protocol):
@@ -79,7 +80,13 @@ class Finder:
         engine: str = "auto",
         revision: str | None = None,
         context_length: int | None = None,
+        quantize: str | None = None,
     ) -> Found:
+        if quantize is not None:
+            if not isinstance(quantize, str) or quantize not in _QUANTIZED:
+                raise ForerunError(f"quantize is {quantize!r:.60}, but must be 'int8' or 'int4'.")
+            if engine not in ("auto", "cpu") or is_loaded(model):
+                raise ForerunError("quantize needs a name or a path, on the cpu engine; leave it out.")
         if not isinstance(model, str | os.PathLike):
             if engine == "cpu" or revision is not None:
                 raise ForerunError(
@@ -91,16 +98,18 @@ class Finder:
                 model, revision, context_length, "engine='transformers' needs torch"
             )
         try:
-            return self._native(model, revision, context_length)
+            return self._native(model, revision, context_length, _QUANTIZED.get(quantize))
         except UnsupportedError as error:
             cause = str(error)
+            if quantize is not None:
+                raise ForerunError(f"{cause}; leave quantize out, or use another model.") from error
             if engine == "cpu":
                 raise ForerunError(f"{cause}; leave the engine to 'auto', or use another model.") from error
         found = self._for_transformers(model, revision, context_length, cause)
         self.progress.say(f"{cause}; running it on the transformers engine.")
         return found
 
-    def _native(self, name: Name, revision: str | None, context_length: int | None) -> Found:
+    def _native(self, name: Name, revision: str | None, context_length: int | None, asked: Bits) -> Found:
         def vet(folder: Path) -> None:
             expected_tensors(read_config(folder))
 
@@ -110,12 +119,12 @@ class Finder:
         if not (folder / "tokenizer.json").exists():
             raise UnsupportedError(f"{_short(name)} has no tokenizer.json, which the native engine needs")
         graph, tokenizer, machine = read_graph(checkpoint), FileTokenizer(folder), self.machine
-        graph = replace(graph, context_length=_context(context_length, graph.context_length))
+        graph = replace(graph, context_length=_context(context_length, graph.context_length), bits=asked)
 
         def start(bits: Bits) -> Started:
             advance = self.progress.task(f"Loading {_short(name)}", missing_bytes(graph, machine, bits))
             return Started(
-                _short(name) + (f" at {bits} bits" if bits else ""),
+                _short(name) + (f" at {bits or asked} bits" if bits or asked else ""),
                 CpuEngine(graph, machine, bits, advance),
                 tokenizer,
                 checkpoint.generation_config,

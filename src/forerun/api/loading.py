@@ -31,6 +31,7 @@ def load(
     threads: int | None = None,
     context_length: int | None = None,
     revision: str | None = None,
+    quantize: Literal["int8", "int4"] | None = None,
     trust_remote_code: bool = False,
     cache_gb: float | None = None,
 ) -> Model:
@@ -39,9 +40,19 @@ def load(
     `draft` is "auto" (a small sibling or a quantized copy, and lookup), "lookup", "quantized" (a 4-bit
     copy of the model), "unigram:FILE" or "bigram:FILE" (counts of a text), another model, or a function
     from the token ids so far to guessed ids. Under the default rule it changes only the speed.
+    `quantize` rounds the model's own weights, which does change its replies.
     """
     [parts] = load_parts(
-        model, [draft], engine, threads, context_length, revision, trust_remote_code, cache_gb, Progress()
+        model,
+        [draft],
+        engine,
+        threads,
+        context_length,
+        revision,
+        quantize,
+        trust_remote_code,
+        cache_gb,
+        Progress(),
     )
     return Model(parts)
 
@@ -53,6 +64,7 @@ def load_parts(
     threads: int | None,
     context_length: int | None,
     revision: str | None,
+    quantize: str | None,
     trust_remote_code: bool,
     cache_gb: float | None,
     progress: Progress,
@@ -75,7 +87,7 @@ def load_parts(
     finder = Finder(start_machine(threads), threads, trust_remote_code, progress)
 
     # Every file is found and checked before any weight is read.
-    found = finder.find(model, engine, revision, context_length)
+    found = finder.find(model, engine, revision, context_length, quantize)
     starters = [find_draft(draft, finder, model, revision, found) for draft in drafts]
     target = found.start(None)
     if target.engine.traits.guesses == "none":

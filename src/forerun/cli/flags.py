@@ -35,6 +35,7 @@ class TargetFlags:
     threads: Annotated[int | None, _model("By default, all usable cores.")] = None
     context_length: Annotated[int | None, _model("By default, the model's own.")] = None
     revision: Annotated[str | None, _model("A branch, tag or commit.")] = None
+    quantize: Annotated[str | None, _model("int8 or int4. This changes the model's replies.")] = None
     trust_remote_code: Annotated[
         bool, _model("Run code that a checkpoint brings.", "--trust-remote-code")
     ] = False

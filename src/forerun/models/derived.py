@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.models.graph import Weight
+from forerun.models.graph import BLOCK_TYPES, Weight
 
 Array = NDArray[Any]
 
@@ -18,17 +18,23 @@ class Derived:
     shape: tuple[int, ...]
     nbytes: int
     read: Callable[[], Array]
+    dtype: str = "F32"
 
 
 def floats(weight: Weight) -> NDArray[np.float32]:
     array = weight.read()
-    if array.dtype == np.uint16:
+    if weight.dtype in BLOCK_TYPES:
+        import gguf
+
+        return gguf.dequantize(array, gguf.GGMLQuantizationType[weight.dtype])
+    if weight.dtype == "BF16":
         return (array.astype(np.uint32) << 16).view(np.float32)
     return array.astype(np.float32)
 
 
 def constant(values: Array) -> Derived:
-    return Derived(values.shape, values.nbytes, lambda: values)
+    dtype = {"uint16": "BF16", "float16": "F16"}.get(values.dtype.name, "F32")
+    return Derived(values.shape, values.nbytes, lambda: values, dtype)
 
 
 def filled(size: int, value: float = 1) -> Derived:
@@ -41,9 +47,14 @@ def computed(source: Weight, function: Callable[[Array], Array]) -> Derived:
 
 
 def part(source: Weight, shape: tuple[int, ...], pick: Callable[[Array], Array]) -> Derived:
-    """Some of the values as they are stored, in another order."""
+    """Some of the values as they are stored, in another order. Of blocks, `pick` must take whole rows."""
     nbytes = source.nbytes * math.prod(shape) // math.prod(source.shape)
-    return Derived(shape, nbytes, lambda: np.ascontiguousarray(pick(source.read())).reshape(shape))
+    return Derived(
+        shape,
+        nbytes,
+        lambda: np.ascontiguousarray(pick(source.read())).reshape(*shape[:-1], -1),
+        source.dtype,
+    )
 
 
 def rows(source: Weight, first: int, count: int) -> Derived:

@@ -13,6 +13,11 @@ from numpy.typing import NDArray
 
 Function = Literal["silu", "gelu", "sigmoid", "tanh"]
 """gelu is its approximation by tanh."""
+Bits = Literal[4, 8] | None
+"""How far matrices are quantized at load. None keeps them as they are stored."""
+
+BLOCK_TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS")
+"""GGUF's quantized types that a matrix or a table may keep."""
 
 
 class Weight(Protocol):
@@ -24,8 +29,12 @@ class Weight(Protocol):
     @property
     def nbytes(self) -> int: ...
 
+    @property
+    def dtype(self) -> str:
+        """F32, F16, BF16, or one of `BLOCK_TYPES`."""
+
     def read(self) -> NDArray[Any]:
-        """In float32, float16, or uint16 for the bits of bf16."""
+        """In float32, float16, or uint16 for the bits of bf16. Blocks come as a last axis of bytes."""
 
     def __hash__(self) -> int: ...
 
@@ -214,6 +223,7 @@ class Graph:
     operations: Sequence[Operation]
     vocab_size: int
     context_length: int
+    bits: Bits = None  # as the user asked
 
     @property
     def mixtures(self) -> list[Experts]:

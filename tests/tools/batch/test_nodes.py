@@ -32,7 +32,7 @@ def test_a_node_with_other_kernels_or_another_release_is_refused():
 
 def test_a_worker_with_another_model_at_the_same_path_is_refused(tmp_path, isa):
     loading = {"model": tiny.save(tmp_path), "engine": "auto", "revision": None}
-    loading |= {"trust_remote_code": False, "context_length": None}
+    loading |= {"trust_remote_code": False, "context_length": None, "quantize": None}
     target = find_target(loading, Progress())
     assert target.instruction_set == isa
     tiny.save(tmp_path, seed=1)

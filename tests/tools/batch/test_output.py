@@ -115,7 +115,7 @@ def test_another_job_is_refused_until_the_output_is_deleted(source, tmp_path, ot
 @pytest.mark.parametrize("rejection", [False, True])
 def test_the_drafter_counts_only_under_rejection(rejection):
     def job(draft, **settings):
-        loading = {"draft": draft, "context_length": None}
+        loading = {"draft": draft, "context_length": None, "quantize": None}
         return identify(JOB.target, loading, Defaults(settings), rejection=rejection)
 
     assert bool(job("lookup").difference(job("quantized"))) == rejection
@@ -162,7 +162,7 @@ def test_format_1_is_still_resumed(tmp_path):
     settings = {"max_tokens": 3, "temperature": 0.5, "logit_bias": {9: 1.0, 10: -2.0}, "stop": ("x",)}
     identity = identify(
         Target(digest_model(model), "cpu", "portable"),
-        {"draft": "lookup", "context_length": 64},
+        {"draft": "lookup", "context_length": 64, "quantize": None},
         Defaults(settings, "Be brief."),
         rejection=True,
     )

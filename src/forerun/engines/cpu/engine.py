@@ -11,9 +11,9 @@ from numpy.typing import NDArray
 from forerun.decoding.engine import PROMPT_ROWS, Cache, EncoderInput, Logits, Rows, Top, Traits
 from forerun.engines.cpu import _native
 from forerun.engines.cpu.host import free_memory
-from forerun.engines.cpu.lowering import Bits, lower, missing_bytes, packed_bytes
+from forerun.engines.cpu.lowering import lower, missing_bytes, packed_bytes
 from forerun.errors import EngineError, ForerunError
-from forerun.models.graph import Graph
+from forerun.models.graph import Bits, Graph
 
 
 @dataclass(frozen=True)

@@ -2,15 +2,13 @@
 
 import math
 from collections.abc import Callable
-from typing import Literal, assert_never
+from typing import assert_never
 from weakref import WeakValueDictionary
 
 from forerun.engines.cpu import _native
 from forerun.models import graph as op
 from forerun.models.derived import floats
-
-Bits = Literal[4, 8] | None
-"""How far a drafter's matrices are quantized. None keeps them as they are stored."""
+from forerun.models.graph import Bits
 
 _STORED = {"float32": _native.Format.F32, "float16": _native.Format.F16, "uint16": _native.Format.BF16}
 _QUANTIZED = {8: _native.Format.Q8, 4: _native.Format.Q4}

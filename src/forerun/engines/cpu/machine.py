@@ -11,7 +11,6 @@ from forerun.decoding.engine import Rows, chain_parents
 from forerun.engines.cpu import _native
 from forerun.engines.cpu.engine import CpuEngine
 from forerun.engines.cpu.host import usable_cores
-from forerun.engines.cpu.lowering import Bits
 from forerun.errors import ForerunError
 from forerun.models import graph as op
 from forerun.models.derived import constant, filled
@@ -20,7 +19,7 @@ from forerun.models.derived import constant, filled
 _TOLERANCE = 0.03
 # Each row count up to a full tile is a function of its own. Together these pass the edge of a cache page.
 _TILES = range(1, 17)
-_FORMATS: list[tuple[DTypeLike, Bits]] = [
+_FORMATS: list[tuple[DTypeLike, op.Bits]] = [
     (np.float32, None), (np.float16, None), (np.uint16, None), (np.float32, 8), (np.float32, 4)
 ]  # fmt: skip
 

@@ -65,7 +65,8 @@ class Identity:
 
 def identify(target: Target, loading: Mapping[str, Any], defaults: Defaults, *, rejection: bool) -> Identity:
     """Only what was given is stored, so that a later release may add settings."""
-    given = {**defaults.settings, "system": defaults.system, "context_length": loading["context_length"]}
+    given = {**defaults.settings, "system": defaults.system}
+    given |= {name: loading[name] for name in ("context_length", "quantize")}
     given["logit_bias"] = dict(sorted((given.get("logit_bias") or {}).items())) or None
     settings = {name: value for name, value in given.items() if value is not None}
     drafting = {name: settings.pop(name) for name in _SPECULATION if name in settings}
@@ -76,7 +77,8 @@ def find_target(loading: Mapping[str, Any], progress: Progress) -> Target:
     """Checks the model's files, and fetches those that are missing, but loads nothing."""
     name, revision, machine = loading["model"], loading["revision"], start_machine(1)
     finder = Finder(machine, 1, loading["trust_remote_code"], progress)
-    native = finder.find(name, loading["engine"], revision, loading["context_length"]).graph is not None
+    found = finder.find(name, loading["engine"], revision, loading["context_length"], loading["quantize"])
+    native = found.graph is not None
     model = digest_model(locate(name, revision=revision, files=_WEIGHTS))
     return Target(model, "cpu", machine.instruction_set) if native else Target(model, "transformers", None)
 
