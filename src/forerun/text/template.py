@@ -21,8 +21,11 @@ _REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 class ChatTemplate:
     """A model's templates by name: `default`, and perhaps `tool_use` for requests with tools."""
 
-    def __init__(self, sources: Mapping[str, str], special_tokens: Mapping[str, str]) -> None:
-        self._sources = dict(sources)
+    def __init__(
+        self, sources: Mapping[str, str], special_tokens: Mapping[str, str], start: str = ""
+    ) -> None:
+        """A conversation begins with `start` once, whether or not the template writes it."""
+        self._sources, self._start = dict(sources), start
         self._defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **special_tokens}
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, object]) -> str:
@@ -32,11 +35,12 @@ class ChatTemplate:
         source = self._source(with_tools=variables.get("tools") is not None)
         context = {**self._defaults, **variables, "messages": [_normalized(message) for message in messages]}
         try:
-            return _compile(source).render(context)
+            return self._start + _compile(source).render(context).removeprefix(self._start)
         except jinja2.TemplateSyntaxError as error:
             raise ForerunError(
                 f"The chat template is broken at line {error.lineno}: {one_line(error)}. "
-                "Repair it in chat_template.jinja or tokenizer_config.json, or pass a string with raw=True."
+                "Repair it in chat_template.jinja, tokenizer_config.json or the GGUF file, "
+                "or pass a string with raw=True."
             ) from error
         except Exception as error:  # A template is a program, and can raise anything.
             raise ForerunError(

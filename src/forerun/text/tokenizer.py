@@ -46,32 +46,26 @@ def require_characters(text: str) -> None:
         )
 
 
-class FileTokenizer:
-    """From tokenizer.json and the files beside it, with no need of transformers."""
+class LibraryTokenizer:
+    """One that the tokenizers library runs."""
 
-    def __init__(self, folder: Path) -> None:
-        config = read_config(folder)
-        path = folder / "tokenizer.json"
-        description = with_class_rules(read_object(path), config) | {
-            "truncation": None,
-            "padding": None,
-        }
-        with reading(path):
-            self._backend = tokenizers.Tokenizer.from_str(json.dumps(description))
-
-        self._backend.add_tokens(config.added_tokens)
-        added = {token.content for token in self._backend.get_added_tokens_decoder().values()}
-        self._backend.add_special_tokens([token for token in config.special_tokens if token not in added])
-
-        ends = filter(None, [config.end_token, *turn_ends(config.chat_template)])
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        end_tokens: Iterable[str],
+        chat_template: ChatTemplate | None,
+        response_template: object = None,
+    ) -> None:
+        self._backend = backend
+        ends = [*end_tokens, *turn_ends(chat_template)]
         self.end_token_ids: frozenset[int] = frozenset(
-            token for token in map(self._backend.token_to_id, ends) if token is not None
+            token for token in map(backend.token_to_id, ends) if token is not None
         )
         self.special_token_ids: frozenset[int] = frozenset(
-            index for index, token in self._backend.get_added_tokens_decoder().items() if token.special
+            index for index, token in backend.get_added_tokens_decoder().items() if token.special
         )
-        self.chat_template: ChatTemplate | None = config.chat_template
-        self.response_template: object = config.fields.get("response_template")
+        self.chat_template: ChatTemplate | None = chat_template
+        self.response_template: object = response_template
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         require_characters(text)
@@ -86,3 +80,24 @@ class FileTokenizer:
 
     def vocabulary(self) -> dict[str, int]:
         return self._backend.get_vocab(with_added_tokens=True)
+
+
+class FileTokenizer(LibraryTokenizer):
+    """From tokenizer.json and the files beside it, with no need of transformers."""
+
+    def __init__(self, folder: Path) -> None:
+        config = read_config(folder)
+        path = folder / "tokenizer.json"
+        description = with_class_rules(read_object(path), config) | {
+            "truncation": None,
+            "padding": None,
+        }
+        with reading(path):
+            backend = tokenizers.Tokenizer.from_str(json.dumps(description))
+
+        backend.add_tokens(config.added_tokens)
+        added = {token.content for token in backend.get_added_tokens_decoder().values()}
+        backend.add_special_tokens([token for token in config.special_tokens if token not in added])
+
+        ends = [config.end_token] if config.end_token else []
+        super().__init__(backend, ends, config.chat_template, config.fields.get("response_template"))
