@@ -61,11 +61,10 @@ class _GgufTokenizer(LibraryTokenizer):
         last = around("eos", setting(metadata, "tokenizer.ggml.add_eos_token", False))
         self._first, self._last = ([vocabulary.ids[text] for text in texts] for texts in (first, last))
         self._merge = encoder.merge
+        # A chat's first token comes as text, so it must be found whatever type the file gives it.
+        added = dict.fromkeys(first, True) | vocabulary.added
         encoder.backend.add_tokens(
-            [
-                AddedToken(text, special=special, normalized=False)
-                for text, special in vocabulary.added.items()
-            ]
+            [AddedToken(text, special=special, normalized=False) for text, special in added.items()]
         )
         templates = read_templates(metadata)
         # llama.cpp adds the first token to a chat too, so some files' templates have had theirs taken out.

@@ -49,9 +49,9 @@ def read_vocabulary(metadata: Mapping[str, Any], model: str) -> GgufVocabulary:
         if _UNKNOWN <= types[token] <= _USER_DEFINED
     }
     added |= {text: True for text in _ENDS if text in ids}
-    # Qwen and Gemma have it as an HTML tag. llama.cpp reads it whole but in Gemma 4, and even stops at it.
+    # Qwen and Gemma have it as an HTML tag. Except in Gemma 4 llama.cpp reads it whole, and even stops at it.
     if "</s>" in ids and model != "gemma4":
-        added.setdefault("</s>", False)
+        added.setdefault("</s>", named.get("eos_token") == "</s>")
     ends = [named[role] for role in ("eos_token", "eot_token", "eom_token") if role in named]
     ends += [text for text in (*_ENDS, "</s>") if added.get(text)]
     return GgufVocabulary(len(tokens), ids, added, named, ends)
