@@ -299,7 +299,7 @@ def test_a_path_that_does_not_exist_is_not_looked_up(hub, tmp_path):
 
 def test_a_file_is_not_a_model(hub, tmp_path):
     (tmp_path / "model.safetensors").touch()
-    assert "is a file; give the folder" in refusal("model.safetensors")
+    assert "is a file, but not a GGUF one; give the folder" in refusal("model.safetensors")
 
 
 @pytest.mark.parametrize(

@@ -18,6 +18,7 @@ from forerun.engines.cpu.lowering import missing_bytes
 from forerun.errors import ForerunError, UnsupportedError, one_line
 from forerun.models.checkpoint import end_token_ids, read_checkpoint, read_config
 from forerun.models.families import expected_tensors, read_graph
+from forerun.models.gguf.locating import locate_gguf, names_gguf
 from forerun.models.graph import Bits, Graph
 from forerun.models.hub import locate, transformers_files
 from forerun.text.tokenizer import FileTokenizer, Tokenizer
@@ -93,6 +94,10 @@ class Finder:
                     "A loaded model runs as it is, on transformers; leave engine and revision out."
                 )
             return self._loaded(model, context_length)
+        if names_gguf(model):
+            if engine == "transformers":
+                raise ForerunError("A GGUF file runs only on the cpu engine; leave the engine to 'auto'.")
+            return self._gguf(model, revision, context_length, _QUANTIZED.get(quantize))
         if engine == "transformers":
             return self._for_transformers(
                 model, revision, context_length, "engine='transformers' needs torch"
@@ -118,8 +123,28 @@ class Finder:
         checkpoint = read_checkpoint(folder)
         if not (folder / "tokenizer.json").exists():
             raise UnsupportedError(f"{_short(name)} has no tokenizer.json, which the native engine needs")
-        graph, tokenizer, machine = read_graph(checkpoint), FileTokenizer(folder), self.machine
-        graph = replace(graph, context_length=_context(context_length, graph.context_length), bits=asked)
+        graph, tokenizer = _as_asked(read_graph(checkpoint), context_length, asked), FileTokenizer(folder)
+        start = self._starter(name, graph, tokenizer, checkpoint.generation_config, checkpoint.end_token_ids)
+        return Found(checkpoint.config, start, graph)
+
+    def _gguf(self, name: Name, revision: str | None, context_length: int | None, asked: Bits) -> Found:
+        path = locate_gguf(name, revision=revision, announce=self.progress.say)
+        from forerun.models.gguf.model import read_gguf
+        from forerun.text.gguf_tokenizer import gguf_tokenizer
+
+        model = read_gguf(path)
+        graph, tokenizer = _as_asked(model.graph, context_length, asked), gguf_tokenizer(model.metadata, path)
+        return Found(model.config, self._starter(name, graph, tokenizer, model.generation_config), graph)
+
+    def _starter(
+        self,
+        name: Name,
+        graph: Graph,
+        tokenizer: Tokenizer,
+        generation_config: Mapping[str, Any],
+        end_tokens: frozenset[int] = frozenset(),
+    ) -> Callable[[Bits], Started]:
+        machine, asked = self.machine, graph.bits
 
         def start(bits: Bits) -> Started:
             advance = self.progress.task(f"Loading {_short(name)}", missing_bytes(graph, machine, bits))
@@ -127,12 +152,12 @@ class Finder:
                 _short(name) + (f" at {bits or asked} bits" if bits or asked else ""),
                 CpuEngine(graph, machine, bits, advance),
                 tokenizer,
-                checkpoint.generation_config,
-                checkpoint.end_token_ids | tokenizer.end_token_ids,
+                generation_config,
+                end_tokens | tokenizer.end_token_ids,
                 f"{machine.instruction_set}, {machine.threads} threads",
             )
 
-        return Found(checkpoint.config, start, graph)
+        return start
 
     def _for_transformers(
         self, name: Name, revision: str | None, context_length: int | None, why: str
@@ -186,6 +211,10 @@ class Finder:
 
 def _short(name: Name) -> str:
     return Path(name).name or os.fspath(name)
+
+
+def _as_asked(graph: Graph, context_length: int | None, bits: Bits) -> Graph:
+    return replace(graph, context_length=_context(context_length, graph.context_length), bits=bits)
 
 
 def _context(asked: int | None, longest: int | None) -> int:

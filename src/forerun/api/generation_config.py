@@ -34,7 +34,7 @@ def checkpoint_defaults(config: Mapping[str, Any], vocab_size: int) -> dict[str,
         if (penalty := config.get("length_penalty")) is not None:
             defaults["length_penalty"] = real_number("length_penalty", penalty, -10, 10)
     except ForerunError as error:
-        raise ForerunError(f"In generation_config.json, {error}") from error
+        raise ForerunError(f"In the model's generation config, {error}") from error
     early = config.get("early_stopping")
     defaults["early_stopping"] = early if early == "never" else early is True
     return defaults | {"temperature": defaults.get("temperature", 1.0) if config.get("do_sample") else 0.0}

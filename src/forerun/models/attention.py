@@ -34,7 +34,7 @@ class Attention:
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
             raise ForerunError(
-                f"config.json has {self.heads} heads over {self.kv_heads} key-value heads; "
+                f"The model has {self.heads} heads over {self.kv_heads} key-value heads; "
                 "num_key_value_heads must divide num_attention_heads."
             )
 

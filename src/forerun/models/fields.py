@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from forerun.errors import ForerunError, UnsupportedError
+from forerun.models.checkpoint import CONFIG_FILE
 from forerun.models.derived import Derived
 from forerun.models.graph import Weight
 
@@ -26,10 +27,10 @@ _INERT = frozenset({
 
 
 class Fields:
-    """The fields of config.json, or of one object in it. A null counts as absent."""
+    """The fields of a config, or of one object in it. A null counts as absent. Errors name the `source`."""
 
-    def __init__(self, values: Mapping[str, Any], prefix: str = "") -> None:
-        self._values, self._prefix = dict(values), prefix
+    def __init__(self, values: Mapping[str, Any], source: str = CONFIG_FILE, prefix: str = "") -> None:
+        self._values, self.source, self._prefix = dict(values), source, prefix
         self._unread = {name for name in values if name in self}
 
     def __contains__(self, name: str) -> bool:
@@ -53,6 +54,12 @@ class Fields:
             raise self._bad(name, value, f"a whole number from {least} to {most}")
         return value
 
+    def sizes(self, name: str, count: int) -> list[int]:
+        """A list, or one size that stands for all."""
+        if not self.is_list(name):
+            return [self.size(name)] * count
+        return [each.size(name) for each in self._each(name, count)]
+
     def optional_size(self, name: str) -> int | None:
         return self.size(name) if name in self else None
 
@@ -61,6 +68,12 @@ class Fields:
         if type(value) not in (int, float) or not 0 < value < 1e38:
             raise self._bad(name, value, "a positive number")
         return float(value)
+
+    def numbers(self, name: str, count: int) -> list[float]:
+        return [each.number(name) for each in self._each(name, count)]
+
+    def is_list(self, name: str) -> bool:
+        return isinstance(self._values.get(name), list)
 
     def flag(self, name: str) -> bool:
         value = self._read(name, False)
@@ -91,7 +104,7 @@ class Fields:
         value = self._read(name, {})
         if not isinstance(value, dict):
             raise self._bad(name, value, "an object")
-        return Fields(value, f"{self._prefix}{name}.")
+        return Fields(value, self.source, f"{self._prefix}{name}.")
 
     def numbered(self, name: str) -> dict[int, "Fields"]:
         """An object with a group for some of the layers."""
@@ -107,21 +120,28 @@ class Fields:
     def finish(self) -> None:
         """Fields unknown to transformers' own class change nothing there, so they get only a warning."""
         if unknown := sorted(self._prefix + name for name in self._unread - _INERT):
-            warnings.warn(f"Ignoring unknown fields of config.json: {', '.join(unknown)}.", stacklevel=1)
+            warnings.warn(f"Ignoring unknown fields of {self.source}: {', '.join(unknown)}.", stacklevel=1)
 
     def _read(self, name: str, default: object) -> Any:
         self._unread.discard(name)
         return self._values[name] if name in self else default
 
+    def _each(self, name: str, count: int) -> list["Fields"]:
+        values = self._read(name, None)
+        if not isinstance(values, list) or len(values) != count:
+            raise self._bad(name, values, f"a list of {count}")
+        return [Fields({name: value}, self.source, self._prefix) for value in values]
+
     def _unsupported(self, name: str, value: object) -> UnsupportedError:
+        shown = json.dumps(self._prefix + name)[1:-1]  # an unknown name may hold anything
         return UnsupportedError(
-            f"config.json sets {self._prefix}{name} to {json.dumps(value):.200}, which the native engine "
+            f"{self.source} sets {shown:.200} to {json.dumps(value):.200}, which the native engine "
             "does not support"
         )
 
     def _bad(self, name: str, value: object, expected: str) -> ForerunError:
         return ForerunError(
-            f"{self._prefix}{name} in config.json is {json.dumps(value):.200}, but must be {expected}; "
+            f"{self._prefix}{name} in {self.source} is {json.dumps(value):.200}, but must be {expected}; "
             "fix it or download the model again."
         )
 
@@ -130,9 +150,14 @@ class Tensors:
     """A checkpoint's tensors, each of which must be taken with the shape that the config implies.
 
     Without a checkpoint it hands out zeros, so that a family can be tried on a config alone.
+    `converted` tensors keep those changes of llama.cpp's converter that cannot be undone exactly, or not
+    within quantized blocks. A family that has such tensors takes them as they are.
     """
 
-    def __init__(self, tensors: Mapping[str, Weight] | None) -> None:
+    def __init__(
+        self, tensors: Mapping[str, Weight] | None, source: str = CONFIG_FILE, *, converted: bool = False
+    ) -> None:
+        self.source, self.converted = source, converted
         self.taken: dict[str, tuple[int, ...]] = {}
         self._tensors = tensors
         # Older checkpoints store the rotary frequencies, which follow from the config.
@@ -157,7 +182,11 @@ class Tensors:
     def finish(self) -> None:
         for name in sorted(set(self._tensors or ()) - self.taken.keys()):
             if not re.fullmatch("|".join(self._ignored), name):
-                raise self._disagree(f"it has no use for {name!r}")
+                raise self._disagree(f"it has no use for {name!r:.200}")
 
     def _disagree(self, cause: str) -> ForerunError:
-        return ForerunError(f"The weights disagree with config.json: {cause}; use the files of one model.")
+        if self.converted:
+            return ForerunError(
+                f"The weights of {self.source} disagree with its metadata: {cause}; use another file."
+            )
+        return ForerunError(f"The weights disagree with {self.source}: {cause}; use the files of one model.")

@@ -4,7 +4,8 @@ import errno
 import json
 import os
 import shutil
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase as fnmatch
 from functools import partial
@@ -13,7 +14,15 @@ from typing import Any
 
 from forerun.errors import ForerunError
 from forerun.models.checkpoint import CONFIG_FILE, GENERATION_CONFIG_FILE
-from forerun.models.weights import INDEX_FILE, PICKLED_FILES, SINGLE_FILE, no_weights_error, read_index
+from forerun.models.gguf.naming import tags
+from forerun.models.weights import (
+    INDEX_FILE,
+    PICKLED_FILES,
+    SINGLE_FILE,
+    files_in,
+    no_weights_error,
+    read_index,
+)
 
 
 @dataclass(frozen=True)
@@ -74,17 +83,23 @@ def locate(
     if os.path.isdir(path):  # noqa: PTH112
         if revision is not None:
             raise ForerunError(f"{path} is a folder, which has no revisions; leave the revision out.")
+        if files.first_weights(present := files_in(Path(path))) is None and tags(present):
+            raise no_weights_error(path, present)
         return Path(path)
     if os.path.exists(path):  # noqa: PTH110
-        raise ForerunError(f"{path} is a file; give the folder that holds {CONFIG_FILE} and the weights.")
-    if not isinstance(model, str) or name.startswith((".", "/", "~")) or name.endswith("/"):
+        raise ForerunError(f"{path} is a file, but not a GGUF one; give the folder that holds the model.")
+    if not isinstance(model, str) or is_path(name):
         raise ForerunError(f"There is no folder {name!r}; check the path, or give a Hugging Face name.")
     revision = revision or "main"
     return _find_cached(name, revision, vet, files) or _download(name, revision, announce, vet, files)
 
 
-def _find_cached(name: str, revision: str, vet: Callable[[Path], None], files: Files) -> Path | None:
-    """Return the cached snapshot, if it lacks nothing."""
+def is_path(name: str) -> bool:
+    return name.startswith((".", "/", "~")) or name.endswith("/")
+
+
+def cached_snapshot(name: str, revision: str) -> tuple[Path, list[str] | None] | None:
+    """Its folder, and the repository's files if the cache has their listing."""
     # The cache's layout is read here because importing the hub's own look-up brings in its whole
     # HTTP client, which would add half a second to every start.
     from huggingface_hub import constants
@@ -96,14 +111,22 @@ def _find_cached(name: str, revision: str, vet: Callable[[Path], None], files: F
         reference = repository / "refs" / revision
         commit = reference.read_text() if reference.is_file() else revision
         folder = repository / "snapshots" / commit
-        present = {file.name for file in folder.iterdir() if file.is_file()}
-        # Only the repository's listing tells a missing chat template from one that never existed.
-        # Caches that transformers filled file by file have none.
         listing = repository / "trees" / f"{commit}.json"
-        known = os.access(listing, os.R_OK)
-        offered = json.loads(listing.read_bytes())["files"] if known else present
+        listed = list(json.loads(listing.read_bytes())["files"]) if os.access(listing, os.R_OK) else None
+        return (folder, listed) if folder.is_dir() and os.access(folder, os.R_OK | os.X_OK) else None
     except (OSError, ValueError):
         return None
+
+
+def _find_cached(name: str, revision: str, vet: Callable[[Path], None], files: Files) -> Path | None:
+    """Return the cached snapshot, if it lacks nothing."""
+    if (snapshot := cached_snapshot(name, revision)) is None:
+        return None
+    folder, listed = snapshot
+    present = {file.name for file in folder.iterdir() if file.is_file()}
+    # Only the repository's listing tells a missing chat template from one that never existed.
+    # Caches that transformers filled file by file have none.
+    known, offered = listed is not None, listed or present
     first = files.first_weights(offered)
     if first in present and (
         known or all(any(fnmatch(file, each) for file in present) for each in files.essential)
@@ -121,45 +144,58 @@ def _download(
     name: str, revision: str, announce: Callable[[str], None], vet: Callable[[Path], None], files: Files
 ) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
-    from huggingface_hub.utils import httpx, tqdm  # type: ignore[attr-defined]
 
-    # The hub draws its count of files even where stderr is no terminal, and small files need no bar.
-    no_bar: Any = partial(tqdm, disable=True)
-    try:
+    with explained(name, revision):
         sizes, first = _list_files(name, revision, files)
-        folder = Path(hf_hub_download(name, CONFIG_FILE, revision=revision, tqdm_class=no_bar)).parent
+        folder = Path(hf_hub_download(name, CONFIG_FILE, revision=revision, tqdm_class=no_bar())).parent
         commit = folder.name  # A branch may move while the files arrive.
         vet(folder)
         if first.endswith(".json"):
-            hf_hub_download(name, first, revision=commit, tqdm_class=no_bar)
+            hf_hub_download(name, first, revision=commit, tqdm_class=no_bar())
         small, weights = files.small_files(sizes), _weight_files(folder, first)
         if absent := [file for file in weights if file not in sizes]:
             raise ForerunError(f"{name} lacks the shard {absent[0]} that its index names; use another model.")
-        size = sum(sizes[file] for file in small + weights if not (folder / file).is_file())
-        if size > (free := shutil.disk_usage(folder).free):
-            raise ForerunError(
-                f"{name} needs {_format_size(size)}, but the disk has {_format_size(free)} free; "
-                "make room, or set HF_HOME to a folder on another disk."
-            )
-        announce(f"Downloading {name} ({_format_size(size)})")
+        announce_download(name, folder, {file: sizes[file] for file in small + weights}, announce)
         # This call also caches the listing. Its threads outlast Ctrl-C, so the weights go without them.
-        snapshot_download(name, revision=commit, allow_patterns=small, tqdm_class=no_bar)
+        snapshot_download(name, revision=commit, allow_patterns=small, tqdm_class=no_bar())
         for file in weights:
             hf_hub_download(name, file, revision=commit)
-    except (OSError, ValueError, RuntimeError, httpx.HTTPError) as error:
-        raise ForerunError(_explain(error, name, revision)) from error
     return folder
 
 
-def _list_files(name: str, revision: str, files: Files) -> tuple[dict[str, int], str]:
-    """Each file's size, and the weights' file or index, provided that they make up a model."""
+def no_bar() -> Any:
+    """The hub draws its count of files even where stderr is no terminal, and small files need no bar."""
+    from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
+
+    return partial(tqdm, disable=True)
+
+
+def announce_download(
+    name: str, folder: Path, sizes: Mapping[str, int], announce: Callable[[str], None]
+) -> None:
+    """Of those files that the folder lacks, provided that the disk has room for them."""
+    size = sum(size for file, size in sizes.items() if not (folder / file).is_file())
+    if size > (free := shutil.disk_usage(folder).free):
+        raise ForerunError(
+            f"{name} needs {_format_size(size)}, but the disk has {_format_size(free)} free; "
+            "make room, or set HF_HOME to a folder on another disk."
+        )
+    announce(f"Downloading {name} ({_format_size(size)})")
+
+
+def list_sizes(name: str, revision: str) -> dict[str, int]:
     from huggingface_hub import HfApi, RepoFile, constants
 
     api = HfApi()
     # Without a network this request fails at once, where the listing would retry for over 20 seconds.
     commit = api.model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
     entries = api.list_repo_tree(name, revision=commit, recursive=True)
-    sizes = {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+    return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+
+
+def _list_files(name: str, revision: str, files: Files) -> tuple[dict[str, int], str]:
+    """Each file's size, and the weights' file or index, provided that they make up a model."""
+    sizes = list_sizes(name, revision)
     if (first := files.first_weights(sizes)) is None:
         raise no_weights_error(name, list(sizes))
     if CONFIG_FILE not in sizes:
@@ -179,6 +215,16 @@ def _format_size(size: int) -> str:
     if size >= 999.5e6:
         return f"{size / 1e9:.1f} GB"
     return f"{size / 1e6:.0f} MB" if size >= 999.5e3 else f"{size / 1e3:.0f} kB"
+
+
+@contextmanager
+def explained(name: str, revision: str) -> Iterator[None]:
+    from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
+
+    try:
+        yield
+    except (OSError, ValueError, RuntimeError, httpx.HTTPError) as error:
+        raise ForerunError(_explain(error, name, revision)) from error
 
 
 def _explain(error: BaseException, name: str, revision: str) -> str:

@@ -73,9 +73,8 @@ class Net:
         self.add(op.Embed(self.tensors.take(f"{name}.weight", self.vocab_size, self.width), "stream"))
 
     def norm(self, name: str, x: str = "stream", out: str = "normed", size: int | None = None) -> None:
-        gain = computed(
-            self.tensors.take(f"{name}.weight", size or self.width), partial(np.add, self.gain_offset)
-        )
+        offset = 0 if self.tensors.converted else self.gain_offset
+        gain = computed(self.tensors.take(f"{name}.weight", size or self.width), partial(np.add, offset))
         self.add(op.Norm(x, gain, self.epsilon, out))
 
     def projection(self, name: str, outputs: int, inputs: int, out: str, bias: bool = False) -> op.Projection:

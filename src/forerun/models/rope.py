@@ -11,6 +11,7 @@ from forerun.models.fields import Fields
 
 Floats = NDArray[np.float32]
 _KINDS = ("default", "linear", "llama3", "proportional", "yarn")
+_STILL = 1e29  # a divisor that stands for infinity
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,16 @@ def scaled_rope(
     turned = int(head_size * share) // 2 * 2
     if head_size % 2 or not 0 < turned <= head_size or theta <= 1:
         raise ForerunError(
-            f"config.json turns {head_size * share:g} of a head's {head_size} elements, with rope_theta "
+            f"{fields.source} turns {head_size * share:g} of a head's {head_size} elements, with rope_theta "
             f"{theta:g}; the size must be even, and rope_theta above 1."
         )
     # Proportional rope spreads its frequencies over the whole head, and stills the slow ones.
     size = head_size if kind == "proportional" else turned
     frequencies = (1 / theta ** (np.arange(0, size, 2, dtype=np.float32) / size)).astype(np.float32)
     frequencies[turned // 2 :] = 0
+    if "frequency_divisors" in fields:  # GGUF's form of Llama 3's rope and of the proportional one
+        divisors = np.array(fields.numbers("frequency_divisors", size // 2))
+        frequencies = np.where(divisors < _STILL, frequencies / divisors, 0).astype(np.float32)
     trained, gain = fields.size("original_max_position_embeddings", context), 1.0
     unscaled: Floats | float = float(kind == "default")  # each frequency's share that stays as it is
     if kind == "llama3":

@@ -3,20 +3,21 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 from safetensors import SafetensorError, safe_open
 
 from forerun.errors import ForerunError, UnsupportedError
+from forerun.models.gguf.naming import tags
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 PICKLED_FILES = "pytorch_model.bin", "pytorch_model.bin.index.json"
 
 # NumPy has no bf16, and importing a library that adds one would cost every start half a second.
-_DTYPES: dict[str, DTypeLike] = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
+FLOAT_TYPES: dict[str, DTypeLike] = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
 _LENGTH_BYTES = 8  # A file is the header's length, the header in JSON, then the data.
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -34,21 +35,23 @@ class Tensor:
 
     def read(self) -> NDArray[Any]:
         """Map this tensor alone, so that its pages leave with the array. BF16 comes as uint16 bits."""
-        if self.dtype not in _DTYPES:
+        if self.dtype not in FLOAT_TYPES:
             raise ForerunError(
                 f"The tensor {self.name} in {self.file} is {self.dtype}, which Forerun cannot read; "
                 "use a checkpoint in BF16, F16 or F32."
             )
-        dtype = _DTYPES[self.dtype]
+        return self.mapped().view(FLOAT_TYPES[self.dtype]).reshape(self.shape)
+
+    def mapped(self) -> NDArray[np.uint8]:
         if self.nbytes == 0:  # To mmap, a length of zero means the whole file.
-            return np.frombuffer(b"", dtype).reshape(self.shape)
+            return np.frombuffer(b"", np.uint8)
         try:
             data = np.memmap(self.file, np.uint8, "r", self.offset, self.nbytes)
         except (OSError, ValueError) as error:
             raise ForerunError(
                 f"Cannot map {self.name} from {self.file} ({error}); check the file and load the model again."
             ) from error
-        return np.frombuffer(data, dtype).reshape(self.shape)
+        return np.frombuffer(data, np.uint8)
 
 
 def read_tensors(folder: Path) -> dict[str, Tensor]:
@@ -56,7 +59,7 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
     if (folder / SINGLE_FILE).is_file():
         return _read_header(folder / SINGLE_FILE)
     if not (folder / INDEX_FILE).is_file():
-        raise no_weights_error(str(folder), [file.name for file in folder.glob("*")])
+        raise no_weights_error(str(folder), files_in(folder))
     index = read_index(folder)
     shards = {shard: _read_header(folder / shard) for shard in sorted(set(index.values()))}
     for name, shard in index.items():
@@ -89,6 +92,11 @@ def read_index(folder: Path, name: str = INDEX_FILE) -> dict[str, str]:
     return index
 
 
+def files_in(folder: Path) -> list[str]:
+    """And in the folders directly below it, where large GGUF models lie."""
+    return [file.relative_to(folder).as_posix() for pattern in ("*", "*/*") for file in folder.glob(pattern)]
+
+
 def no_weights_error(source: str, files: list[str]) -> ForerunError:
     """Explain why a folder or repository that holds these files has nothing to load."""
     if any(file.endswith(".safetensors") for file in files):
@@ -98,18 +106,22 @@ def no_weights_error(source: str, files: list[str]) -> ForerunError:
         )
     if any(file in PICKLED_FILES for file in files):
         return UnsupportedError(f"{source} has only .bin weights, which the native engine cannot read")
-    if any(file.endswith(".gguf") for file in files):
+    if offered := tags(files):
         return ForerunError(
-            f"{source} has only .gguf weights, which Forerun cannot read; use its safetensors version."
+            f"{source} has only .gguf weights; name one as {source}:TAG, with one of {', '.join(offered)}."
         )
     return ForerunError(f"{source} has no weights; use a model with {SINGLE_FILE} or {INDEX_FILE}.")
+
+
+def refuse_pointer(path: Path, file: BinaryIO) -> None:
+    if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
+        raise ForerunError(f"{path} is a Git LFS pointer; run `git lfs pull` to get the weights.")
 
 
 def _read_header(path: Path) -> dict[str, Tensor]:
     try:
         with path.open("rb") as file:
-            if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
-                raise ForerunError(f"{path} is a Git LFS pointer; run `git lfs pull` to get the weights.")
+            refuse_pointer(path, file)
             # The library checks every shape and range against the file's size, but tells no offsets.
             safe_open(path, "numpy")
             file.seek(0)

@@ -48,14 +48,17 @@ def read_graph(checkpoint: Checkpoint) -> Graph:
             for name, tensor in named.items()
             if _TEXT_MODEL.match(name) or name.endswith("lm_head.weight")
         }
-    tensors = Tensors(named)
-    graph = _graph(checkpoint.config, tensors)
+    return build_graph(checkpoint.config, Tensors(named))
+
+
+def build_graph(config: Mapping[str, Any], tensors: Tensors) -> Graph:
+    graph = _graph(config, tensors)
     tensors.finish()
     return graph
 
 
 def _graph(config: Mapping[str, Any], tensors: Tensors) -> Graph:
-    fields, kind = Fields(config), str(config.get("model_type"))
+    fields, kind = Fields(config, tensors.source), str(config.get("model_type"))
     if kind not in _FAMILIES and kind not in _MULTIMODAL:
         raise UnsupportedError(f"The native engine does not know the architecture {kind!r}")
     declared = config.get("architectures")

@@ -66,7 +66,7 @@ def _layers(config: Fields, net: Net, attention: Attention) -> list[Attention]:
     shared = net.layers - config.size("num_kv_shared_layers", 0, least=0, most=net.layers - 1)
     sources = {kind: layer for layer, kind in enumerate(kinds[:shared])}
     if sources.keys() != set(kinds):
-        raise ForerunError("num_kv_shared_layers in config.json leaves some layers no keys to share.")
+        raise ForerunError(f"num_kv_shared_layers in {config.source} leaves some layers no keys to share.")
 
     # The older spelling gives the full layers' sizes, and the newer each layer's that differ.
     sizes = dict.fromkeys((FULL, SLIDING), (attention.size, attention.kv_heads))

@@ -31,7 +31,7 @@ def gpt2(config: Fields, tensors: Tensors) -> op.Graph:
     width, inner = net.width, config.size("n_inner", 4 * net.width)
     size, rest = divmod(width, config.size("n_head"))
     if rest:
-        raise ForerunError("In config.json, n_head must divide n_embd.")
+        raise ForerunError(f"In {config.source}, n_head must divide n_embd.")
     scale = size**-0.5 if config.flag("scale_attn_weights") else 1
     by_depth = config.flag("scale_attn_by_inverse_layer_idx")
     root = "" if "wte.weight" in tensors else "transformer."
@@ -43,7 +43,12 @@ def gpt2(config: Fields, tensors: Tensors) -> op.Graph:
     def linear(name: str, x: str, inputs: int, outputs: int, *outs: str) -> op.Linear:
         """The tensors hold the projections side by side."""
         total = outputs * len(outs)
-        weight = part(tensors.take(f"{name}.weight", inputs, total), (total, inputs), lambda array: array.T)
+        if tensors.converted:
+            weight = tensors.take(f"{name}.weight", total, inputs)
+        else:
+            weight = part(
+                tensors.take(f"{name}.weight", inputs, total), (total, inputs), lambda array: array.T
+            )
         bias = tensors.take(f"{name}.bias", total)
         spans = {out: (i * outputs, outputs) for i, out in enumerate(outs)}
         return op.Linear(x, [

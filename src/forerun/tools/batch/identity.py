@@ -10,6 +10,7 @@ from typing import Any
 from forerun.api.finding import Finder, Progress
 from forerun.engines.cpu.machine import start_machine
 from forerun.models.checkpoint import CONFIG_FILE
+from forerun.models.gguf.locating import locate_gguf, names_gguf
 from forerun.models.hub import locate, transformers_files
 from forerun.models.weights import read_index
 from forerun.tools.batch.asking import Defaults
@@ -79,7 +80,10 @@ def find_target(loading: Mapping[str, Any], progress: Progress) -> Target:
     finder = Finder(machine, 1, loading["trust_remote_code"], progress)
     found = finder.find(name, loading["engine"], revision, loading["context_length"], loading["quantize"])
     native = found.graph is not None
-    model = digest_model(locate(name, revision=revision, files=_WEIGHTS))
+    if names_gguf(name):
+        model = digest_gguf(locate_gguf(name, revision=revision))
+    else:
+        model = digest_model(locate(name, revision=revision, files=_WEIGHTS))
     return Target(model, "cpu", machine.instruction_set) if native else Target(model, "transformers", None)
 
 
@@ -87,13 +91,23 @@ def digest_model(folder: Path) -> str:
     present = {file.name for file in folder.iterdir()}
     first = _WEIGHTS.first_weights(present) or ""
     weights = sorted(set(read_index(folder, first).values())) if first.endswith(".json") else [first]
-    found = hashlib.sha256()
-    for name in _SMALL_FILES:
-        if name in present:
-            found.update((folder / name).read_bytes())
-    for name in weights:
-        size = (folder / name).stat().st_size
-        with (folder / name).open("rb") as file:
+    small = b"".join((folder / name).read_bytes() for name in _SMALL_FILES if name in present)
+    return _digest(small, [folder / name for name in weights])
+
+
+def digest_gguf(path: Path) -> str:
+    from forerun.models.gguf.parts import read_parts
+
+    parts = read_parts(path)
+    with parts[0].path.open("rb") as file:
+        return _digest(file.read(parts[0].size), [part.path for part in parts])
+
+
+def _digest(whole: bytes, sampled: list[Path]) -> str:
+    found = hashlib.sha256(whole)
+    for path in sampled:
+        size = path.stat().st_size
+        with path.open("rb") as file:
             for sample in range(_SAMPLES):
                 file.seek(size * sample // _SAMPLES)
                 found.update(file.read(_SAMPLE_BYTES))

@@ -1,0 +1,231 @@
+"""From a file's metadata to the config that its family reads.
+
+What the format does not store is as llama.cpp takes it. An unknown key of the architecture is refused.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+from forerun.errors import ForerunError, UnsupportedError
+from forerun.models.attention import FULL, MAX_HEAD_SIZE, SLIDING
+from forerun.models.derived import floats
+from forerun.models.fields import Fields
+from forerun.models.graph import Weight
+from forerun.models.net import MAX_EXPERTS, MAX_LAYERS
+
+Config = dict[str, Any]
+Stored = Mapping[str, Weight]
+
+EMBEDDING, ROPE_DIVISORS = "token_embd.weight", "rope_freqs.weight"
+# Keys that files often spell out, with the values at which they change nothing.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "attention.causal": (True,), "attn_logit_softcapping": (0,), "expert_count": (0,),
+    "expert_feed_forward_length": (0,), "expert_group_count": (0, 1), "expert_group_used_count": (0, 1),
+    "expert_shared_feed_forward_length": (0,), "expert_used_count": (0,), "pooling_type": (0,),
+    "rope.scaling.attn_factor": (1,), "rope.scaling.yarn_attn_factor": (1,),
+    "rope.scaling.yarn_ext_factor": (1,), "tensor_data_layout": ("reference",),
+}  # fmt: skip
+_GEMMA3_27B_LAYERS = 62
+
+
+def read_config(architecture: str, metadata: Mapping[str, Any], stored: Stored, source: str) -> Config:
+    if architecture not in _ARCHITECTURES:
+        raise UnsupportedError(
+            f"{source} has the architecture {architecture!r:.60}, which Forerun does not know"
+        )
+    if EMBEDDING not in stored:
+        raise ForerunError(f"{source} has no tensor {EMBEDDING}; give a file that holds a whole model.")
+    prefix = f"{architecture}."
+    own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
+    keys = Fields(
+        {key: value for key, value in own.items() if value not in _NEUTRAL.get(key, ())}, source, prefix
+    )
+    keys.ignore("vocab_size", "rope.scaling.finetuned")
+    kind, translate = _ARCHITECTURES[architecture]
+    config = translate(keys, stored)
+    keys.refuse_rest()
+    # An output layer counts where the file has one.
+    return config | {
+        "model_type": kind,
+        "vocab_size": stored[EMBEDDING].shape[0],
+        "tie_word_embeddings": True,
+    }
+
+
+def _gpt2(keys: Fields, stored: Stored) -> Config:
+    keys.only("attention.head_count_kv", heads := keys.size("attention.head_count"))
+    return {
+        "n_layer": keys.size("block_count", most=MAX_LAYERS),
+        "n_positions": keys.size("context_length"),
+        "n_embd": keys.size("embedding_length"),
+        "n_inner": keys.size("feed_forward_length"),
+        "n_head": heads,
+        "layer_norm_epsilon": keys.number("attention.layer_norm_epsilon"),
+    }
+
+
+def _shared(keys: Fields, stored: Stored) -> Config:
+    width, heads = keys.size("embedding_length"), keys.size("attention.head_count")
+    size = keys.size("attention.key_length", width // heads, most=MAX_HEAD_SIZE)
+    keys.only("attention.value_length", size)
+    return {
+        "num_hidden_layers": keys.size("block_count", most=MAX_LAYERS),
+        "max_position_embeddings": keys.size("context_length"),
+        "hidden_size": width,
+        "num_attention_heads": heads,
+        "head_dim": size,
+        "rms_norm_eps": keys.number("attention.layer_norm_rms_epsilon"),
+        "attention_bias": _has(stored, ".attn_output.bias"),
+    }
+
+
+def _uniform(keys: Fields, stored: Stored) -> Config:
+    """Of a model whose attention layers all have one shape."""
+    config = _shared(keys, stored)
+    return config | {
+        "num_key_value_heads": keys.size("attention.head_count_kv", config["num_attention_heads"]),
+        "rope_parameters": _rope(keys, stored),
+    }
+
+
+def _dense(keys: Fields, stored: Stored) -> Config:
+    config = _uniform(keys, stored)
+    keys.only("rope.dimension_count", config["head_dim"])
+    return config | {"intermediate_size": keys.size("feed_forward_length")}
+
+
+def _llama(keys: Fields, stored: Stored) -> Config:
+    return _dense(keys, stored) | {"mlp_bias": _has(stored, ".ffn_down.bias")}
+
+
+def _qwen3_moe(keys: Fields, stored: Stored) -> Config:
+    return _dense(keys, stored) | _experts(keys) | {"norm_topk_prob": True}
+
+
+def _qwen3_5(keys: Fields, stored: Stored, *, sparse: bool = False) -> Config:
+    config = _uniform(keys, stored)
+    keys.ignore("rope.dimension_sections")  # text has one position for all the axes
+    blocks, size, heads = config["num_hidden_layers"], config["head_dim"], keys.size("ssm.time_step_rank")
+    layers = blocks - keys.size("nextn_predict_layers", 0, least=0, most=blocks - 1)
+    recurrent = _marks(keys, "attention.recurrent_layers", blocks, keys.size("full_attention_interval", 4))
+    if sparse:
+        keys.ignore("feed_forward_length")
+        config |= _experts(keys)
+        config["shared_expert_intermediate_size"] = keys.size("expert_shared_feed_forward_length")
+    else:
+        config["intermediate_size"] = keys.size("feed_forward_length")
+    return config | {
+        "num_hidden_layers": layers,
+        "mtp_num_hidden_layers": blocks - layers,
+        "layer_types": ["linear_attention" if each else FULL for each in recurrent[:layers]],
+        # The half keeps the product with the size from rounding down.
+        "partial_rotary_factor": (keys.size("rope.dimension_count", size, most=size) + 0.5) / size,
+        "linear_num_key_heads": keys.size("ssm.group_count"),
+        "linear_key_head_dim": keys.size("ssm.state_size"),
+        "linear_num_value_heads": heads,
+        "linear_value_head_dim": keys.size("ssm.inner_size") // heads,
+        "linear_conv_kernel_dim": keys.size("ssm.conv_kernel"),
+    }
+
+
+def _gemma3(keys: Fields, stored: Stored) -> Config:
+    config = _dense(keys, stored)
+    layers, by_width = config["num_hidden_layers"], config["hidden_size"] // config["num_attention_heads"]
+    scalar = by_width if layers == _GEMMA3_27B_LAYERS else config["head_dim"]
+    return config | _gemma(keys, layers, config["rope_parameters"]) | {"query_pre_attn_scalar": scalar}
+
+
+def _gemma4(keys: Fields, stored: Stored) -> Config:
+    config = _shared(keys, stored)
+    layers = config["num_hidden_layers"]
+    config |= _gemma(keys, layers, _rope(keys, stored))
+    sizes = {FULL: config["head_dim"], SLIDING: keys.size("attention.key_length_swa")}
+    keys.only("attention.value_length_swa", sizes[SLIDING])
+    keys.only("rope.dimension_count", sizes[FULL])
+    keys.only("rope.dimension_count_swa", sizes[SLIDING])
+    kinds, inner = config["layer_types"], keys.sizes("feed_forward_length", layers)
+    if kinds[-1] != FULL:
+        raise UnsupportedError(f"{keys.source} ends on a layer with a window, which Gemma 4 does not")
+    kv_heads = keys.sizes("attention.head_count_kv", layers)
+    if "expert_count" in keys:
+        config |= _experts(keys, "top_k_experts") | {"enable_moe_block": True}
+    first_full = f"blk.{kinds.index(FULL)}"
+    return config | {
+        "num_key_value_heads": kv_heads[0],
+        "per_layer_config": {
+            str(layer): {"head_dim": sizes[kind], "num_key_value_heads": kv_heads[layer]}
+            for layer, kind in enumerate(kinds)
+        },
+        "intermediate_size": inner[0],
+        "use_double_wide_mlp": inner[-1] != inner[0],
+        "attention_k_eq_v": not stored.keys()
+        & {f"{first_full}.attn_v.weight", f"{first_full}.attn_qkv.weight"},
+        "num_kv_shared_layers": keys.size("attention.shared_kv_layers", 0, least=0),
+        "hidden_size_per_layer_input": keys.size("embedding_length_per_layer_input", 0, least=0),
+    }
+
+
+def _gemma(keys: Fields, layers: int, rope: Config) -> Config:
+    window, pattern = keys.size("attention.sliding_window", 0, least=0), "attention.sliding_window_pattern"
+    slides = _marks(keys, pattern, layers, 6 if keys.is_list(pattern) else keys.size(pattern, 6))
+    cap = "final_logit_softcapping"
+    return {
+        "sliding_window": window or None,
+        "layer_types": [SLIDING if window and each else FULL for each in slides],
+        "rope_parameters": {FULL: rope, SLIDING: {"rope_theta": keys.number("rope.freq_base_swa", 1e4)}},
+        cap: keys.number(cap) if cap in keys else None,
+    }
+
+
+def _marks(keys: Fields, name: str, layers: int, period: int) -> list[bool]:
+    """One for each layer, as the file lists them, or else for all but the last of each period."""
+    usual = [(layer + 1) % period > 0 for layer in range(layers)]
+    return keys.listed(name, [False, True], usual) if keys.is_list(name) else usual
+
+
+def _experts(keys: Fields, chosen: str = "num_experts_per_tok") -> Config:
+    count = keys.size("expert_count", most=MAX_EXPERTS)
+    return {
+        "num_experts": count,
+        chosen: keys.size("expert_used_count", most=count),
+        "moe_intermediate_size": keys.size("expert_feed_forward_length"),
+    }
+
+
+def _rope(keys: Fields, stored: Stored) -> Config:
+    kind = keys.choice("rope.scaling.type", ["none", "linear", "yarn"], "linear")
+    factor = keys.number("rope.scaling.factor", keys.number("rope.scale_linear", 1))
+    rope: Config = {
+        "rope_type": "default" if kind == "none" else kind,
+        "factor": factor,
+        "rope_theta": keys.number("rope.freq_base", 1e4),
+        "original_max_position_embeddings": keys.optional_size("rope.scaling.original_context_length"),
+    }
+    if kind == "yarn":
+        rope["beta_fast"] = keys.number("rope.scaling.yarn_beta_fast", 32)
+        rope["beta_slow"] = keys.number("rope.scaling.yarn_beta_slow", 1)
+    if (divisors := stored.get(ROPE_DIVISORS)) is not None:
+        if divisors.dtype != "F32" or divisors.nbytes > 2 * MAX_HEAD_SIZE:
+            raise ForerunError(f"{ROPE_DIVISORS} in {keys.source} is damaged; download the model again.")
+        rope["frequency_divisors"] = floats(divisors).tolist()
+    return rope
+
+
+def _has(stored: Stored, ending: str) -> bool:
+    return any(name.endswith(ending) for name in stored)
+
+
+_ARCHITECTURES: dict[str, tuple[str, Callable[[Fields, Stored], Config]]] = {
+    "gemma3": ("gemma3_text", _gemma3),
+    "gemma4": ("gemma4_text", _gemma4),
+    "gpt2": ("gpt2", _gpt2),
+    "llama": ("llama", _llama),
+    "mistral3": ("llama", _llama),
+    "qwen2": ("qwen2", _dense),
+    "qwen3": ("qwen3", _dense),
+    "qwen35": ("qwen3_5_text", _qwen3_5),
+    "qwen35moe": ("qwen3_5_moe_text", partial(_qwen3_5, sparse=True)),
+    "qwen3moe": ("qwen3_moe", _qwen3_moe),
+    "smollm3": ("smollm3", _llama),
+}

@@ -1,0 +1,66 @@
+"""A model in GGUF files, read as far as its graph. No matrix is in memory until its tensor is read."""
+
+import warnings
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from forerun.errors import ForerunError, UnsupportedError
+from forerun.models.families import build_graph
+from forerun.models.fields import Tensors
+from forerun.models.gguf.configs import read_config
+from forerun.models.gguf.expansion import expand
+from forerun.models.gguf.parts import read_parts
+from forerun.models.gguf.tensors import named_tensors
+from forerun.models.graph import Graph
+
+_SIDE_FILES = {"adapter": "a LoRA adapter", "imatrix": "an importance matrix", "mmproj": "a projector"}
+_SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+_UNAPPLIED = ("mirostat", "xtc_probability")
+
+
+@dataclass(frozen=True)
+class GgufModel:
+    config: Mapping[str, Any]
+    generation_config: Mapping[str, Any]
+    metadata: Mapping[str, Any] = field(repr=False)
+    graph: Graph = field(repr=False)
+
+
+def read_gguf(path: Path) -> GgufModel:
+    parts, source = read_parts(path), str(path)
+    metadata, stored = (
+        parts[0].metadata,
+        {name: each for part in parts for name, each in part.tensors.items()},
+    )
+    architecture = str(metadata.get("general.architecture"))
+    if side := _SIDE_FILES.get("mmproj" if architecture == "clip" else str(metadata.get("general.type"))):
+        raise ForerunError(f"{path} is {side}, and no model; give the file of a whole model.")
+    try:
+        config = read_config(architecture, metadata, stored, source)
+        tensors = Tensors(expand(named_tensors(stored, config), source), source, converted=True)
+        graph = build_graph(config, tensors)
+    except UnsupportedError as error:
+        # No other engine reads these files.
+        raise ForerunError(f"{error}; use another model, or this one's safetensors version.") from error
+    return GgufModel(config, _generation_config(metadata, source), metadata, graph)
+
+
+def _generation_config(metadata: Mapping[str, Any], source: str) -> dict[str, Any]:
+    """The format has no switch for sampling, so a file asks for it by giving one of its settings."""
+
+    def setting(key: str) -> Any:
+        value = metadata.get(f"general.sampling.{key}")
+        return float(f"{value:.7g}") if isinstance(value, float) else value  # as it was before float32
+
+    if unapplied := [key for key in _UNAPPLIED if setting(key)]:
+        warnings.warn(
+            f"Not applying these sampling settings of {source}: {', '.join(unapplied)}.", stacklevel=1
+        )
+    sampling = {name: setting(key) for key, name in _SAMPLING.items() if setting(key) is not None}
+    return sampling | {
+        "do_sample": bool(sampling),
+        "repetition_penalty": setting("penalty_repeat"),
+        "suppress_tokens": metadata.get("tokenizer.ggml.suppress_tokens"),
+    }

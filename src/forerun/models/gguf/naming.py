@@ -1,0 +1,67 @@
+"""What the names of GGUF files say: their quantization, and their place among a model's parts."""
+
+import re
+from collections.abc import Iterable
+from pathlib import PurePosixPath
+
+from forerun.errors import ForerunError
+
+MAGIC, SUFFIX = b"GGUF", ".gguf"
+_PART = re.compile(r"-([0-9]{5})-of-([0-9]{5})(?=\.gguf$)", re.IGNORECASE)
+_TAG = re.compile(
+    r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q[0-9](?:_[A-Z0-9]{1,3})*|B?FP?(?:16|32)|(?:MX|NV)FP4(?:_MOE)?)(?![A-Z0-9])"
+)
+# Projectors for images and sound, and heads that draft.
+_SIDE_FILE = re.compile(r"mmproj|^(mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
+
+
+def part_names(file: str) -> list[str]:
+    """Of all the parts of the model that this file belongs to, in order."""
+    if (match := _PART.search(file)) is None or not 0 < int(match[1]) <= int(match[2]):
+        return [file]
+    return [_PART.sub(f"-{part + 1:05}-of-{match[2]}", file) for part in range(int(match[2]))]
+
+
+def choose(source: str, tag: str, files: Iterable[str]) -> list[str]:
+    """The parts of the one model that has this tag, or this file name."""
+    files = sorted(files)
+    models, wanted = _models(files), tag.upper()
+    named = [file for file in files if wanted in (file.upper(), PurePosixPath(file).name.upper())]
+    found = (
+        [first for whole, first in models.items() if whole in {_PART.sub("", file) for file in named}]
+        or [first for first in models.values() if _tag(first) == wanted]
+        or [first for first in models.values() if _tag(first) == f"UD-{wanted}"]
+    )
+    if not models:
+        raise ForerunError(f"{source} has no GGUF model; leave out {':' + tag!r}, or name another source.")
+    if not found:
+        raise ForerunError(f"{source} has no GGUF file tagged {tag!r}; give one of {', '.join(tags(files))}.")
+    if len(found) > 1:
+        raise ForerunError(
+            f"{source} has several files tagged {tag!r}; after the colon, give one of {', '.join(found)}."
+        )
+    parts = part_names(found[0])
+    if absent := sorted(set(parts) - set(files)):
+        raise ForerunError(f"{source} lacks the part {absent[0]}; give another tag, or another source.")
+    return parts
+
+
+def tags(files: Iterable[str]) -> list[str]:
+    """What may follow the colon. A file whose name has no tag goes by that name."""
+    return sorted({_tag(file) or file for file in _models(files).values()})
+
+
+def _models(files: Iterable[str]) -> dict[str, str]:
+    """A file of each model, by its unsplit name. Some repositories hold a model both whole and split."""
+    models: dict[str, str] = {}
+    for file in sorted(files, key=lambda file: (len(file), file)):
+        name = PurePosixPath(file).name.lower()
+        statistics = "imatrix" in name and not _tag(name)
+        if name.endswith(SUFFIX) and not statistics and not _SIDE_FILE.search(name):
+            models.setdefault(_PART.sub("", file), file)
+    return models
+
+
+def _tag(file: str) -> str | None:
+    """The last one counts, so a folder's serves where the file's name has none."""
+    return next(reversed(_TAG.findall(file.upper())), None)

@@ -1,0 +1,121 @@
+"""From a file's tensors to those that the families take. Rows are picked and moved, and no value changes."""
+
+import re
+from collections.abc import Iterator, Mapping
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+from forerun.models.derived import Array, part, rows
+from forerun.models.gguf.configs import ROPE_DIVISORS, Stored
+from forerun.models.graph import Weight
+
+# Whole names, or what comes before ".weight" and ".bias". A name with a leading dot lies within a layer.
+_USUAL = {
+    "token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head",
+    ".attn_norm": "input_layernorm", ".ffn_norm": "post_attention_layernorm",
+    ".attn_q": "self_attn.q_proj", ".attn_k": "self_attn.k_proj", ".attn_v": "self_attn.v_proj",
+    ".attn_q_norm": "self_attn.q_norm", ".attn_k_norm": "self_attn.k_norm",
+    ".attn_output": "self_attn.o_proj",
+    ".ffn_gate": "mlp.gate_proj", ".ffn_up": "mlp.up_proj", ".ffn_down": "mlp.down_proj",
+    ".ffn_gate_inp": "mlp.gate", ".experts": "mlp.experts",
+}  # fmt: skip
+_QWEN3_5 = _USUAL | {
+    ".post_attention_norm": "post_attention_layernorm",
+    ".attn_qkv": "linear_attn.in_proj_qkv", ".attn_gate": "linear_attn.in_proj_z",
+    ".ssm_alpha": "linear_attn.in_proj_a", ".ssm_beta": "linear_attn.in_proj_b",
+    ".ssm_a": "linear_attn.A_log", ".ssm_dt.bias": "linear_attn.dt_bias",
+    ".ssm_conv1d": "linear_attn.conv1d", ".ssm_norm": "linear_attn.norm", ".ssm_out": "linear_attn.out_proj",
+    ".ffn_gate_shexp": "mlp.shared_expert.gate_proj", ".ffn_up_shexp": "mlp.shared_expert.up_proj",
+    ".ffn_down_shexp": "mlp.shared_expert.down_proj", ".ffn_gate_inp_shexp": "mlp.shared_expert_gate",
+}  # fmt: skip
+_GEMMA = _USUAL | {
+    "per_layer_token_embd": "model.embed_tokens_per_layer",
+    "per_layer_model_proj": "model.per_layer_model_projection",
+    "per_layer_proj_norm": "model.per_layer_projection_norm",
+    ".post_attention_norm": "post_attention_layernorm", ".ffn_norm": "pre_feedforward_layernorm",
+    ".post_ffw_norm": "post_feedforward_layernorm", ".pre_ffw_norm_2": "pre_feedforward_layernorm_2",
+    ".post_ffw_norm_1": "post_feedforward_layernorm_1", ".post_ffw_norm_2": "post_feedforward_layernorm_2",
+    ".inp_gate": "per_layer_input_gate", ".proj": "per_layer_projection",
+    ".post_norm": "post_per_layer_input_norm", ".layer_output_scale.weight": "layer_scalar",
+    ".ffn_gate_inp": "router.proj", ".ffn_gate_inp.scale": "router.scale",
+    ".ffn_down_exps.scale": "router.per_expert_scale", ".experts": "experts",
+}  # fmt: skip
+_GPT2 = {
+    "token_embd": "wte", "position_embd": "wpe", "output_norm": "ln_f", "output": "lm_head",
+    ".attn_norm": "ln_1", ".attn_qkv": "attn.c_attn", ".attn_output": "attn.c_proj",
+    ".ffn_norm": "ln_2", ".ffn_up": "mlp.c_fc", ".ffn_down": "mlp.c_proj",
+}  # fmt: skip
+_NAMES = {
+    "gemma3_text": _GEMMA, "gemma4_text": _GEMMA, "gpt2": _GPT2,
+    "qwen3_5_moe_text": _QWEN3_5, "qwen3_5_text": _QWEN3_5,
+}  # fmt: skip
+_INTERLEAVED = ("llama", "smollm3")
+_LAYER = re.compile(r"blk\.(0|[1-9][0-9]{0,8})(\..*)")
+_STACK = re.compile(r"(blk\.[0-9]+)\.ffn_(gate|up|down|gate_up)_exps\.weight")
+
+
+def named_tensors(stored: Stored, config: Mapping[str, Any]) -> dict[str, Weight]:
+    """One that fits no rule keeps its name, so that the family refuses it."""
+    kind, layers = config["model_type"], config.get("num_hidden_layers", 0)
+    names, root = _NAMES.get(kind, _USUAL), "h" if kind == "gpt2" else "model.layers"
+    drafting = range(layers, layers + config.get("mtp_num_hidden_layers", 0))
+    named = {}
+    for name, weight in _separate(stored, config):
+        if not (within := _LAYER.fullmatch(name)):
+            named[_renamed(name, names) or name] = weight
+        elif int(within[1]) not in drafting:
+            new = _renamed(within[2], names)
+            named[f"{root}.{within[1]}.{new}" if new else name] = _restored(within[2], weight, config)
+    if kind != "gpt2":
+        named.pop(ROPE_DIVISORS, None)  # the config has it
+    return named
+
+
+def _renamed(name: str, names: Mapping[str, str]) -> str | None:
+    stem, dot, rest = name[1:].partition(".")
+    stem = name[:1] + stem
+    return names.get(name) or (names[stem] + dot + rest if stem in names else None)
+
+
+def _separate(stored: Stored, config: Mapping[str, Any]) -> Iterator[tuple[str, Weight]]:
+    """With each projection and each expert on its own."""
+    for name, weight in stored.items():
+        at, fused, end = name.partition(".attn_qkv.")
+        output = stored.get(f"{at}.attn_output.weight")
+        if fused and output and config["model_type"] != "gpt2":
+            queries = output.shape[-1] * (2 if "qwen3_5" in config["model_type"] else 1)  # with their gates
+            keys = max(weight.shape[0] - queries, 0) // 2
+            yield f"{at}.attn_q.{end}", rows(weight, 0, weight.shape[0] - 2 * keys)
+            yield f"{at}.attn_k.{end}", rows(weight, queries, keys)
+            yield f"{at}.attn_v.{end}", rows(weight, queries + keys, keys)
+        elif (stack := _STACK.fullmatch(name)) and weight.shape[:-2] == (config.get("num_experts"),):
+            yield from _experts(stack[1], stack[2].split("_"), weight)
+        else:
+            yield name, weight
+
+
+def _experts(at: str, projections: list[str], stack: Weight) -> Iterator[tuple[str, Weight]]:
+    count, outputs, inputs = stack.shape
+    outputs //= len(projections)
+    for expert in range(count):
+        for i, projection in enumerate(projections):
+            pick = itemgetter((expert, slice(i * outputs, (i + 1) * outputs)))
+            yield f"{at}.experts.{expert}.{projection}_proj.weight", part(stack, (outputs, inputs), pick)
+
+
+def _restored(name: str, weight: Weight, config: Mapping[str, Any]) -> Weight:
+    shape = weight.shape
+    if name.startswith((".attn_q.", ".attn_k.")) and config["model_type"] in _INTERLEAVED:
+        return part(weight, shape, partial(_halves, config["head_dim"]))
+    # Axes of one element are dropped on the way into a file.
+    if name == ".ssm_conv1d.weight":
+        return part(weight, (*shape[:-1], 1, shape[-1]), itemgetter(...))
+    if name == ".ffn_gate_inp_shexp.weight" and len(shape) == 1:
+        return part(weight, (1, *shape), itemgetter(...))
+    return weight
+
+
+def _halves(head_size: int, array: Array) -> Array:
+    """The file has the two rows that turn together side by side, where we have them half a head apart."""
+    return array.reshape(len(array) // head_size, head_size // 2, 2, -1).swapaxes(1, 2)
