@@ -7,6 +7,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "blocks.h"
 #include "check.h"
 #include "program.h"
 #include "top.h"
@@ -22,13 +23,12 @@ using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu
 
 void make_matrix(Matrix* self, std::shared_ptr<Machine> machine, Array<const uint8_t, 2> bytes, Format stored,
                  Format format) {
-  require(stored == Format::f32 || stored == Format::f16 || stored == Format::bf16,
-          "the source must hold floats");
-  const size_t size = stored == Format::f32 ? 4 : 2;
-  require(bytes.shape(1) % size == 0, "the source's rows hold no whole number of floats");
-  const Source source{reinterpret_cast<const char*>(bytes.data()), stored, bytes.shape(1),
-                      checked_size(bytes.shape(0), "a matrix has no outputs, or too many"),
-                      checked_size(bytes.shape(1) / size, "a matrix has no inputs, or too many")};
+  const BlockSize size = block_size(stored);
+  require(bytes.shape(1) % size.bytes == 0, "the source's rows hold no whole number of floats or blocks");
+  const Source source{
+      reinterpret_cast<const char*>(bytes.data()), stored, bytes.shape(1),
+      checked_size(bytes.shape(0), "a matrix has no outputs, or too many"),
+      checked_size(bytes.shape(1) / size.bytes * size.weights, "a matrix has no inputs, or too many")};
   nb::gil_scoped_release released;
   new (self) Matrix(machine, source, format);
 }
@@ -56,8 +56,16 @@ NB_MODULE(_native, module) {
       .value("F32", Format::f32)
       .value("F16", Format::f16)
       .value("BF16", Format::bf16)
-      .value("Q8", Format::q8)
-      .value("Q4", Format::q4);
+      .value("Q8_0", Format::q8_0)
+      .value("Q4_0", Format::q4_0)
+      .value("Q4_1", Format::q4_1)
+      .value("Q5_0", Format::q5_0)
+      .value("Q5_1", Format::q5_1)
+      .value("Q4_K", Format::q4_k)
+      .value("Q5_K", Format::q5_k)
+      .value("Q6_K", Format::q6_k)
+      .value("IQ4_NL", Format::iq4_nl)
+      .value("IQ4_XS", Format::iq4_xs);
 
   nb::enum_<Activation>(module, "Activation")
       .value("SILU", Activation::silu)

@@ -7,13 +7,20 @@
 
 namespace forerun {
 
-enum class Format { f32, f16, bf16, q8, q4 };
-constexpr int kFormats = 5;
+enum class Format { f32, f16, bf16, q8_0, q4_0, q4_1, q5_0, q5_1, q4_k, q5_k, q6_k, iq4_nl, iq4_xs };
+constexpr int kFormats = 13;
 
 // A matrix is cut into panels of outputs, and a panel into groups of 32 inputs. A group is eight
 // quads of four inputs, and each quad lies in another stripe of memory: a core that reads eight
 // streams at once keeps more requests in flight than one that reads a single stream.
 constexpr int kGroup = 32, kQuad = 4, kStripes = kGroup / kQuad;
+
+// A quantized weight is its group's scale times its level, perhaps plus the group's bias. Each of
+// those is an fp16. Nested, it is an fp16 that `kNest` groups share, times a byte of the group's own.
+struct Scaling {
+  bool nested, biased;
+};
+constexpr int kNest = 8;
 
 // Where one group of a panel lies. The next group is `step` bytes on.
 struct Panel {
@@ -21,6 +28,7 @@ struct Panel {
   ptrdiff_t stripe;  // bytes from one quad of the group to the next
   ptrdiff_t step;
   char* scales;  // quantized formats only
+  Scaling scaling;
 };
 
 // Up to `tile_rows` rows times `groups` groups of one panel.
@@ -35,7 +43,7 @@ struct Tile {
   ptrdiff_t fetch_step;
 };
 
-// Rows of a checkpoint's tensor, in f32, f16 or bf16.
+// Rows of a checkpoint's tensor.
 struct Source {
   const char* data;
   Format format;
@@ -44,11 +52,14 @@ struct Source {
 };
 
 struct FormatKernels {
+  int stripes;  // the quads', and then those of their levels' upper bits
   int quad_bytes, scale_bytes;
+  Scaling scaling;
   int input_bytes;  // of one row's group
   int tile_rows;
   void (*pack_weights)(const Source& source, Panel panel);
-  void (*read_output)(Panel panel, int output, int inputs, float* out);  // null if quantized
+  void (*round_weights)(const Source& floats, Panel panel);  // only to Q8_0 and Q4_0
+  void (*read_output)(Panel panel, int output, int inputs, float* out);
   void (*pack_input)(const float* x, int inputs, char* packed, ptrdiff_t group_stride);
   void (*multiply)(int rows, const Tile& tile);
 };
@@ -110,6 +121,6 @@ struct Kernels {
                 float* next);
 };
 
-extern const Kernels kPortable, kAvx2, kAvx512Bw, kAvx512, kAvx512Bf16;
+extern const Kernels kPortable, kAvx2, kAvx512Bw, kAvx512, kAvx512Bf16, kNeon, kNeonDot, kNeonBf16;
 
 }  // namespace forerun

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "blocks.h"
 #include "check.h"
 
 namespace forerun {
@@ -31,21 +32,24 @@ Matrix::Matrix(std::shared_ptr<Machine> owner, const Source& source, Format form
       panels_(divide_up(outputs, machine->kernels.panel_width)),
       groups_(divide_up(inputs, kGroup)),
       blocks_(divide_up(groups_, kBlockGroups)) {
-  require(format == source.format || kernels.scale_bytes > 0,
-          "weights are either kept as they are or quantized");
+  const BlockSize size = block_size(source.format);
+  require(format == source.format || (kernels.round_weights && size.weights == 1),
+          "weights are either kept as they are or rounded from floats");
   const auto lock = machine->use();
   const size_t count = size_t(panels_) * groups_;
   // The stripes start evenly spread over the sets of the first-level cache.
   stripe_ = round_up(count * kernels.quad_bytes, 4096) + 4096 / kStripes;
-  memory_ = machine->arena.take(kStripes * stripe_ + count * kernels.scale_bytes);
-  const int width = machine->kernels.panel_width, size = source.format == Format::f32 ? 4 : 2;
+  memory_ = machine->arena.take(kernels.stripes * stripe_ + count * kernels.scale_bytes);
+  const int width = machine->kernels.panel_width;
+  const auto pack = format == source.format ? kernels.pack_weights : kernels.round_weights;
   machine->pool.each(panels_, [&](int index, int) {
     for (int block = 0; block < blocks_; ++block) {
       const int first = first_group(block) * kGroup;
-      const Source part{source.data + index * width * source.stride + size_t(first) * size, source.format,
-                        source.stride, outputs - index * width,
-                        std::min(inputs - first, block_groups(block) * kGroup)};
-      kernels.pack_weights(part, panel(block, index));
+      const Source part{
+          source.data + index * width * source.stride + size_t(first) / size.weights * size.bytes,
+          source.format, source.stride, outputs - index * width,
+          std::min(inputs - first, block_groups(block) * kGroup)};
+      pack(part, panel(block, index));
     }
   });
 }
@@ -53,7 +57,7 @@ Matrix::Matrix(std::shared_ptr<Machine> owner, const Source& source, Format form
 Panel Matrix::panel(int block, int index) const {
   const size_t before = size_t(first_group(block)) * panels_ + size_t(index) * block_groups(block);
   return {memory_.get() + before * kernels.quad_bytes, ptrdiff_t(stripe_), kernels.quad_bytes,
-          memory_.get() + kStripes * stripe_ + before * kernels.scale_bytes};
+          memory_.get() + kernels.stripes * stripe_ + before * kernels.scale_bytes, kernels.scaling};
 }
 
 void Matrix::read_output(int output, float* out) const {
@@ -67,13 +71,19 @@ void Matrix::read_output(int output, float* out) const {
 
 void Matrix::read() const {
   constexpr size_t kShare = 16384, kCacheLine = 64;
-  machine->pool.each(divide_up(stripe_, kShare), [&](int task, int) {
-    for (size_t at = task * kShare; at < std::min(stripe_, (task + 1) * kShare); at += kCacheLine)
-      for (int stripe = 0; stripe < kStripes; ++stripe) {
-        const char* line = memory_.get() + stripe * stripe_ + at;
-        __builtin_prefetch(line + kFetchAhead);
-        (void)*static_cast<const volatile char*>(line);
-      }
+  const size_t count = size_t(panels_) * groups_, bytes = count * kernels.quad_bytes;
+  const auto touch = [](const char* line) {
+    __builtin_prefetch(line + kFetchAhead);
+    (void)*static_cast<const volatile char*>(line);
+  };
+  const char* scales = memory_.get() + kernels.stripes * stripe_;
+  machine->pool.each(divide_up(bytes, kShare), [&](int task, int) {
+    size_t scale = task * kShare / kernels.quad_bytes * kernels.scale_bytes;
+    for (size_t at = task * kShare; at < std::min(bytes, (task + 1) * kShare); at += kCacheLine) {
+      for (int stripe = 0; stripe < kernels.stripes; ++stripe) touch(memory_.get() + stripe * stripe_ + at);
+      for (; scale * kernels.quad_bytes < at * kernels.scale_bytes; scale += kCacheLine)
+        touch(scales + scale);
+    }
   });
 }
 

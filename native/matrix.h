@@ -1,6 +1,7 @@
 // A weight matrix, repacked for one machine's kernels, and its product with some rows.
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <span>
 
@@ -19,10 +20,10 @@ class Matrix {
  public:
   Matrix(std::shared_ptr<Machine> machine, const Source& source, Format format);
 
-  // One output's weights as floats: an embedding. Not for quantized formats.
+  // One output's weights as floats: an embedding.
   void read_output(int output, float* out) const;
 
-  // Loads every cache line of the weights, though not of their scales, and does nothing with them.
+  // Loads every cache line of the weights and their scales, and does nothing with them.
   void read() const;
 
   struct Product {
@@ -44,7 +45,9 @@ class Matrix {
  private:
   // The inputs are cut into blocks, so that many rows' share of one stays in the second-level
   // cache. Memory runs [block][panel][group], in the order of reading.
-  int first_group(int block) const { return int(long(groups_) * block / blocks_); }
+  int first_group(int block) const {
+    return std::min<int>(groups_, divide_up(groups_, kNest) * block / blocks_ * kNest);
+  }
   int block_groups(int block) const { return first_group(block + 1) - first_group(block); }
   Panel panel(int block, int index) const;
 

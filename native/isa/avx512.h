@@ -21,31 +21,40 @@ inline Halves to_halves(Floats x) {
   return Halves(_mm512_maskz_cvtps_ph(0xffff, x, _MM_FROUND_TO_NEAREST_INT));
 }
 
+inline Words look_up(Table table, Words indices) {
+  return Words(_mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, __m128i(table)), __m512i(indices)));
+}
+
 #ifdef __AVX512VNNI__
 constexpr int kByteOffset = 128;  // VNNI multiplies unsigned by signed bytes
+constexpr bool kShortSums = false;
 
-inline Ints dot_bytes(Ints sum, Words weights, Words x) {
+inline Ints dot_bytes(bool, Ints sum, Words weights, Words x) {
   asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(weights), "v"(x));
   return sum;
 }
-inline Ints dot_nibbles(Ints sum, Words weights, Words x) { return dot_bytes(sum, weights, x); }
-inline Ints nibble_total(Ints sum) { return sum; }
+constexpr auto dot_small = dot_bytes;
+inline Ints small_total(Ints sum) { return sum; }
 #else
 // The same steps as in avx2.cpp, which gives the reasons.
 constexpr int kByteOffset = 0;
+constexpr bool kShortSums = true;
 
-inline Ints nibble_total(Ints sum) { return Ints(_mm512_madd_epi16(__m512i(sum), _mm512_set1_epi16(1))); }
+inline Ints small_total(Ints sum) { return Ints(_mm512_madd_epi16(__m512i(sum), _mm512_set1_epi16(1))); }
 
-inline Ints dot_nibbles(Ints sum, Words weights, Words x) {
-  asm volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(_mm512_maddubs_epi16(__m512i(weights), __m512i(x))));
+inline Ints dot_small(bool first, Ints sum, Words weights, Words x) {
+  const Ints pairs = Ints(_mm512_maddubs_epi16(__m512i(weights), __m512i(x)));
+  if (first) return pairs;
+  asm volatile("vpaddw %1, %0, %0" : "+v"(sum) : "v"(pairs));
   return sum;
 }
 
-inline Ints dot_bytes(Ints sum, Words weights, Words x) {
+inline Ints dot_bytes(bool first, Ints sum, Words weights, Words x) {
   const __m512i w = __m512i(weights),
                 turned = _mm512_mask_sub_epi8(__m512i(x), _mm512_movepi8_mask(w), __m512i{}, __m512i(x));
-  const Ints pairs = Ints(_mm512_maddubs_epi16(_mm512_abs_epi8(w), turned));
-  asm volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(nibble_total(pairs)));
+  const Ints quads = small_total(Ints(_mm512_maddubs_epi16(_mm512_abs_epi8(w), turned)));
+  if (first) return quads;
+  asm volatile("vpaddd %1, %0, %0" : "+v"(sum) : "v"(quads));
   return sum;
 }
 #endif

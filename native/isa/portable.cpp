@@ -7,6 +7,7 @@ namespace {
 
 constexpr int kFloatTileRows = 4, kIntegerTileRows = 2;
 constexpr int kByteOffset = 0;
+constexpr bool kShortSums = false;
 
 inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
 inline Floats accumulate(Floats sum, Floats a, Floats b) { return fma(a, b, sum); }
@@ -28,13 +29,19 @@ inline Halves to_halves(Floats x) {
   return __builtin_convertvector(half | (Words(x) >> 16 & 0x8000), Halves);
 }
 
-inline Ints dot_bytes(Ints sum, Words weights, Words x) {
+[[gnu::noinline]] Words look_up(Table table, Words indices) {
+  Table found = Table(indices);
+  for (int i = 0; i < kVectorBytes; ++i) found[i] = table[found[i]];
+  return Words(found);
+}
+
+inline Ints dot_bytes(bool, Ints sum, Words weights, Words x) {
   for (int shift = 0; shift < 32; shift += 8)
     sum += (Ints(weights << shift) >> 24) * (Ints(x << shift) >> 24);
   return sum;
 }
-inline Ints dot_nibbles(Ints sum, Words weights, Words x) { return dot_bytes(sum, weights, x); }
-inline Ints nibble_total(Ints sum) { return sum; }
+constexpr auto dot_small = dot_bytes;
+inline Ints small_total(Ints sum) { return sum; }
 
 }  // namespace
 }  // namespace forerun

@@ -67,7 +67,7 @@ struct Packed {
 inline void multiply_cached(uint16_t* weights, const uint16_t* next, int groups, const float* input, int rows,
                             float* out, bool resume) {
   constexpr int kStep = kStripes * F16::kQuadBytes;
-  multiply<F16>(rows, {{reinterpret_cast<char*>(weights), F16::kQuadBytes, kStep, nullptr},
+  multiply<F16>(rows, {{reinterpret_cast<char*>(weights), F16::kQuadBytes, kStep, nullptr, {}},
                        groups,
                        reinterpret_cast<const char*>(input),
                        out,

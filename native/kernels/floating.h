@@ -14,10 +14,13 @@ inline void prefetch(const char* from, int bytes) {
   FORERUN_UNROLL for (int i = 0; i < bytes; i += kCacheLine) __builtin_prefetch(from + i);
 }
 
+// From the compiler, which would else keep, and spill, a pointer for every stripe.
+inline void hide(const char*& weights, const char*& fetch) { asm("" : "+r"(weights), "+r"(fetch)); }
+
 // `Layout` says how input k of a quad is stored, for one half of the panel.
 template <class Layout>
 struct Floating {
-  static constexpr int kQuadBytes = kQuad * kPanel * Layout::kWeightBytes, kScaleBytes = 0;
+  static constexpr int kQuadBytes = kQuad * kPanel * Layout::kWeightBytes;
   static constexpr int kInputBytes = kGroup * sizeof(float), kTileRows = kFloatTileRows;
 
   static void encode(const Block& block, const Panel& panel) {

@@ -1,5 +1,5 @@
 // The vector types, for an instruction set that has defined FORERUN_LANES. That file then adds
-// fma, accumulate, the fp16 conversions and the byte dot products, and includes table.h.
+// fma, accumulate, the fp16 conversions, look_up and the byte dot products, and includes table.h.
 // Where a tile's sums grow, x86 names the instruction in volatile assembly: given intrinsics, GCC
 // reorders the unrolled tile until its sums spill, and gathers its prefetches into bursts.
 //
@@ -24,6 +24,7 @@ using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
 using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
 using Halves = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
 using Bytes = int8_t __attribute__((vector_size(kVectorBytes / 4)));
+using Table = int8_t __attribute__((vector_size(16)));
 
 // Through memcpy, GCC would hold a float vector as an integer, and spill the copies that this takes.
 template <class T>

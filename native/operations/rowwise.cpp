@@ -8,7 +8,6 @@ namespace forerun {
 
 void Program::embed(std::shared_ptr<Matrix> table, bool by_position, Name out) {
   require(table && table->machine == machine_, "the table belongs to another machine");
-  require(table->kernels.read_output, "an embedding table cannot be quantized");
   if (by_position)
     require(table->outputs >= shape_->context_length, "the table of positions is shorter than the context");
   else

@@ -230,10 +230,14 @@ class Graph:
         return [operation for operation in self.operations if isinstance(operation, Experts)]
 
     @property
+    def projections(self) -> list[Projection]:
+        linear = [operation for operation in self.operations if isinstance(operation, Linear)]
+        return [projection for operation in linear for projection in operation.projections]
+
+    @property
     def matrices(self) -> list[Weight]:
         """The weights that a pass of one row reads whole, if it chooses the first experts."""
-        linear = [operation for operation in self.operations if isinstance(operation, Linear)]
-        dense = [projection.weight for operation in linear for projection in operation.projections]
+        dense = [projection.weight for projection in self.projections]
         return dense + [weight for each in self.mixtures for weight in each.matrices(each.chosen)]
 
     @property

@@ -10,8 +10,16 @@ class Format(enum.Enum):
     F32 = 0
     F16 = 1
     BF16 = 2
-    Q8 = 3
-    Q4 = 4
+    Q8_0 = 3
+    Q4_0 = 4
+    Q4_1 = 5
+    Q5_0 = 6
+    Q5_1 = 7
+    Q4_K = 8
+    Q5_K = 9
+    Q6_K = 10
+    IQ4_NL = 11
+    IQ4_XS = 12
 
 class Activation(enum.Enum):
     SILU = 0

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from forerun.decoding.engine import PROMPT_ROWS, Cache, EncoderInput, Logits, Rows, Top, Traits
 from forerun.engines.cpu import _native
 from forerun.engines.cpu.host import free_memory
-from forerun.engines.cpu.lowering import lower, missing_bytes, packed_bytes
+from forerun.engines.cpu.lowering import lower, missing_bytes, pass_bytes
 from forerun.errors import EngineError, ForerunError
 from forerun.models.graph import Bits, Graph
 
@@ -56,7 +56,7 @@ class CpuEngine:
         self.vocab_size = graph.vocab_size
         self.context_length = graph.context_length
         self.machine = machine
-        self.pass_bytes = sum(packed_bytes(weight, bits) for weight in graph.matrices)
+        self.pass_bytes = pass_bytes(graph, bits)
         self.pass_weights = sum(math.prod(weight.shape) for weight in graph.matrices)
         self.traits = _traits(graph)
         self.prompt_multiply_adds = graph.prompt_multiply_adds

@@ -7,39 +7,70 @@ from weakref import WeakValueDictionary
 
 from forerun.engines.cpu import _native
 from forerun.models import graph as op
-from forerun.models.derived import floats
+from forerun.models.derived import constant, floats
 from forerun.models.graph import Bits
 
-_STORED = {"float32": _native.Format.F32, "float16": _native.Format.F16, "uint16": _native.Format.BF16}
-_QUANTIZED = {8: _native.Format.Q8, 4: _native.Format.Q4}
+Entry = tuple[op.Weight, str]
+"""A matrix, and the type that it has in memory."""
+
+# Each type with its bytes for 32 weights.
+_ROUNDED = {8: ("Q8_0", 34), 4: ("Q4_0", 18)}
+_WORTH_ROUNDING = 1.25  # times the bytes that it would leave
 # So that a model and its quantized copy share their tables. A matrix keeps its machine, and so its id, alive.
-_packed: WeakValueDictionary[tuple[int, op.Weight, Bits], _native.Matrix] = WeakValueDictionary()
+_packed: WeakValueDictionary[tuple[int, op.Weight, str], _native.Matrix] = WeakValueDictionary()
 
 
-def packed_bytes(weight: op.Weight, bits: Bits) -> int:
-    """A quantized group of 32 has a 16-bit scale."""
-    return weight.nbytes if bits is None else math.prod(weight.shape) * (2 * bits + 1) // 16
+def pass_bytes(graph: op.Graph, bits: Bits) -> int:
+    types = _matrix_types(graph, bits)
+    return sum(_bytes(weight, types[weight]) for weight in graph.matrices)
 
 
 def missing_bytes(graph: op.Graph, machine: _native.Machine, bits: Bits) -> int:
     """What lowering this graph would add to the memory in use."""
-    return sum(
-        packed_bytes(*entry) for entry in _weights(graph, bits) if (id(machine), *entry) not in _packed
-    )
+    return sum(_bytes(*entry) for entry in _entries(graph, bits) if (id(machine), *entry) not in _packed)
 
 
-def _weights(graph: op.Graph, bits: Bits) -> list[tuple[op.Weight, Bits]]:
+def _bytes(weight: op.Weight, dtype: str) -> int:
+    if dtype == weight.dtype:
+        return weight.nbytes
+    return math.prod(weight.shape) * dict(_ROUNDED.values())[dtype] // 32
+
+
+def _type(weight: op.Weight, bits: Bits) -> str:
+    if bits is None or weight.nbytes < _WORTH_ROUNDING * _bytes(weight, _ROUNDED[bits][0]):
+        return weight.dtype
+    return _ROUNDED[bits][0]
+
+
+def _table_type(graph: op.Graph, table: op.Weight) -> str:
+    return _type(table, graph.bits and 8)
+
+
+def _matrix_types(graph: op.Graph, bits: Bits) -> dict[op.Weight, str]:
+    """`bits` are a drafter's. A target's output layer keeps 8 bits, and every router all of its own."""
+    scores = {mixture.scores for mixture in graph.mixtures}
+    types = {
+        weight: _type(weight, bits or graph.bits) for each in graph.mixtures for weight in each.matrices()
+    }
+    for each in graph.projections:
+        spared = bits is None and each.weight.shape[0] == graph.vocab_size
+        wanted = None if each.out in scores else graph.bits and 8 if spared else bits or graph.bits
+        types[each.weight] = _type(each.weight, wanted)
+    return types
+
+
+def _entries(graph: op.Graph, bits: Bits) -> list[Entry]:
     """A weight is in memory twice while it is packed, so the largest, the vocabulary's, go first."""
-    experts = [weight for each in graph.mixtures for weight in each.matrices()]
-    entries: list[tuple[op.Weight, Bits]] = [(table, None) for table in graph.tables]
-    entries += [(weight, bits) for weight in [*graph.matrices, *experts]]
+    entries = [(table, _table_type(graph, table)) for table in graph.tables]
+    entries += _matrix_types(graph, bits).items()
     return sorted(dict.fromkeys(entries), key=lambda entry: entry[0].shape[0] != graph.vocab_size)
 
 
-def _pack(weight: op.Weight, machine: _native.Machine, bits: Bits) -> _native.Matrix:
-    array = weight.read()
-    stored = _STORED[array.dtype.name]
-    return _native.Matrix(machine, array.view("uint8"), stored, _QUANTIZED[bits] if bits else stored)
+def _pack(weight: op.Weight, dtype: str, machine: _native.Machine) -> _native.Matrix:
+    if weight.dtype in op.BLOCK_TYPES and dtype != weight.dtype:
+        weight = constant(floats(weight))
+    rows = weight.read().view("uint8")
+    return _native.Matrix(machine, rows, _native.Format[weight.dtype], _native.Format[dtype])
 
 
 def _values(weight: op.Weight) -> list[float]:
@@ -53,17 +84,18 @@ def lower(
 ) -> _native.Program:
     """`advance` hears of each matrix's share of `missing_bytes` when it has been packed."""
     held = {}
-    for weight, form in _weights(graph, bits):
-        if (matrix := _packed.get((id(machine), weight, form))) is None:
-            matrix = _packed[id(machine), weight, form] = _pack(weight, machine, form)
-            advance(packed_bytes(weight, form))
-        held[weight, form] = matrix
+    for entry in _entries(graph, bits):
+        if (matrix := _packed.get((id(machine), *entry))) is None:
+            matrix = _packed[id(machine), *entry] = _pack(*entry, machine)
+            advance(_bytes(*entry))
+        held[entry] = matrix
+    matrices = {entry[0]: held[entry] for entry in _matrix_types(graph, bits).items()}
 
     program = _native.Program(machine, graph.context_length)
     for operation in graph.operations:
         match operation:
             case op.Embed(table, out, by_position):
-                program.embed(held[table, None], by_position, out)
+                program.embed(held[table, _table_type(graph, table)], by_position, out)
             case op.Norm(x, gain, epsilon, out, centered):
                 program.norm(x, _values(gain), epsilon, centered, out)
             case op.AddBias(x, bias):
@@ -77,12 +109,12 @@ def lower(
             case op.Activate(function, x, out, times):
                 program.activate(_native.Activation[function.upper()], x, times, out)
             case op.Linear(x, projections):
-                program.linear(x, [(held[each.weight, bits], each.out, each.add) for each in projections])
+                program.linear(x, [(matrices[each.weight], each.out, each.add) for each in projections])
                 for each in projections:
                     if each.bias is not None:
                         program.add_bias(each.out, _values(each.bias))
             case op.Experts(x, scores, chosen, normalize, scales, function, gates, ups, downs, out):
-                gate, up, down = ([held[weight, bits] for weight in part] for part in (gates, ups, downs))
+                gate, up, down = ([matrices[weight] for weight in part] for part in (gates, ups, downs))
                 activation = _native.Activation[function.upper()]
                 program.experts(
                     x, scores, chosen, normalize, _values(scales), activation, gate, up, down, out

@@ -1,0 +1,23 @@
+// How checkpoints store their weights: as floats, or in GGUF's quantized blocks.
+#pragma once
+
+#include "kernels.h"
+
+namespace forerun {
+
+struct BlockSize {
+  int weights, bytes;
+};
+BlockSize block_size(Format format);
+
+// One output's group of a quantized format, in the terms of `Scaling`.
+struct StoredGroup {
+  uint8_t levels[kGroup];  // signed in Q8_0, and indices into a table in the IQ4 types
+  uint16_t halves[2];
+  int8_t factors[2];
+};
+
+// The first `count` groups of a row's blocks.
+void read_groups(Format format, const char* blocks, int count, StoredGroup* groups);
+
+}  // namespace forerun

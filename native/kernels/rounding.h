@@ -1,0 +1,48 @@
+// Quantizing floats to Q8_0 or Q4_0.
+#pragma once
+
+#include "kernels/floating.h"
+
+namespace forerun {
+namespace {
+
+// The weight of the largest magnitude, with its sign, for each output.
+inline Floats extreme(const Block& block, int half) {
+  Floats found{};
+  for (const auto& input : block) found = magnitude(input[half]) > magnitude(found) ? input[half] : found;
+  return found;
+}
+
+inline Floats reciprocal(Floats x) { return magnitude(x) > 0x1p-126f ? 1 / x : Floats{}; }
+
+struct ToBytes {
+  static constexpr int kZero = 0;
+  static Floats level(Floats x) { return nearest(clamp(x, -127, 127)); }
+  static Floats scale(const Block& block, int half) { return extreme(block, half) / 127; }
+};
+
+struct ToNibbles {
+  static constexpr int kZero = 8;
+  static Floats level(Floats x) { return nearest(clamp(x, -8, 7)); }
+
+  // Tries several grids, fits each one's scale by least squares, and takes the best fit.
+  static Floats scale(const Block& block, int half) {
+    const Floats inverse = reciprocal(extreme(block, half));
+    Floats best{}, most_explained{};
+    for (float reach = -7; reach > -9.5f; reach -= 0.25f) {
+      Floats products{}, squares{};
+      for (const auto& input : block) {
+        const Floats q = level(input[half] * (inverse * reach));
+        products = fma(q, input[half], products);
+        squares = fma(q, q, squares);
+      }
+      const Floats fit = products * reciprocal(squares), explained = fit * products;
+      best = explained > most_explained ? fit : best;
+      most_explained = at_least(most_explained, explained);
+    }
+    return best;
+  }
+};
+
+}  // namespace
+}  // namespace forerun
