@@ -8,7 +8,7 @@ import warnings
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
-from support import tiny
+from support import gguf_files, tiny
 from support.batch import generated, read, seeded, under_way, write
 from support.command import COMMAND
 
@@ -158,6 +158,7 @@ def test_a_finished_job_is_left_as_it_is_and_another_is_refused(batch, target, t
         "--top-k=4": "without --top-k",
         "--system=Hi": "without --system",
         "--context-length=30": "without --context-length",
+        "--quantize=int8": "without --quantize",
         "--stop=y": 'with --stop ["zz"]',
         f"--model={tiny.save(tmp_path / 'other', seed=1)}": "by another model",
     }
@@ -165,6 +166,32 @@ def test_a_finished_job_is_left_as_it_is_and_another_is_refused(batch, target, t
         status, err = batch(*flags, flag)
         assert (status, cause in err) == (2, True)
     assert (tmp_path / "out").read_bytes() == whole
+
+
+def test_a_quantized_job_is_answered_and_resumed_only_so(batch, target, tmp_path):
+    write(tmp_path / "in", rows := seeded(3, 9))
+    assert batch("--quantize=int4")[0] == 0
+    model = library.load(target, quantize="int4", threads=1)
+    settings = [{key: row[key] for key in row.keys() - {"id"}} for row in rows]
+    assert [line["text"] for line in read(tmp_path / "out")] == [
+        model.generate(**each).text for each in settings
+    ]
+    for flag, cause in {
+        "--quantize=int8": 'with --quantize "int4"',
+        "--quantize=q4": "must be 'int8'",
+    }.items():
+        status, err = batch(flag)
+        assert (status, cause in err) == (2, True)
+
+
+def test_a_gguf_job_goes_by_the_files_contents(batch, target, tmp_path):
+    write(tmp_path / "in", rows := seeded(3, 9))
+    assert batch("-m", gguf_files.save(tmp_path / "a.gguf", target))[0] == 0
+    assert read(tmp_path / "out") == generated(tmp_path / "a.gguf", rows)
+    gguf_files.save(tmp_path / "b-F32.gguf", target)
+    assert batch("-m", ".:F32") == (0, "out already has all 3 lines.\n")
+    gguf_files.save(tmp_path / "a.gguf", target, metadata={"llama.rope.freq_base": 501.0})
+    assert "by another model" in batch("-m", "a.gguf")[1]
 
 
 def test_a_line_under_rejection_ties_the_job_to_its_drafter(batch, tmp_path):

@@ -35,8 +35,9 @@ def load(
     trust_remote_code: bool = False,
     cache_gb: float | None = None,
 ) -> Model:
-    """Load a Hugging Face name, a folder or a model of transformers. A cached model loads with no network.
+    """Load a Hugging Face name, a folder, a GGUF file or a model of transformers.
 
+    "owner/model:Q4_K_M" names a repository's GGUF file. A cached model loads with no network.
     `draft` is "auto" (a small sibling or a quantized copy, and lookup), "lookup", "quantized" (a 4-bit
     copy of the model), "unigram:FILE" or "bigram:FILE" (counts of a text), another model, or a function
     from the token ids so far to guessed ids. Under the default rule it changes only the speed.
@@ -74,7 +75,7 @@ def load_parts(
         raise ForerunError(f"There is no engine {engine!r}; use 'auto', 'cpu' or 'transformers'.")
     if not isinstance(model, str | os.PathLike) and not is_loaded(model):
         raise ForerunError(
-            f"The model is {model!r:.60}, but must be a Hugging Face name, a folder or a loaded model."
+            f"The model is {model!r:.60}, but must be a Hugging Face name, a path or a loaded model."
         )
     for draft in drafts:
         check_draft(draft)

@@ -30,7 +30,9 @@ _structure = _flag("Structure")
 
 @dataclass(frozen=True)
 class TargetFlags:
-    model: Annotated[str, _model("A Hugging Face name or a folder.", "--model", "-m")] = DEFAULT_MODEL
+    model: Annotated[
+        str, _model("A Hugging Face name, a folder, a GGUF file or NAME:Q4_K_M.", "--model", "-m")
+    ] = DEFAULT_MODEL
     engine: Annotated[str, _model("auto, cpu or transformers.")] = "auto"
     threads: Annotated[int | None, _model("By default, all usable cores.")] = None
     context_length: Annotated[int | None, _model("By default, the model's own.")] = None

@@ -129,4 +129,5 @@ def _absolute(name: str) -> str:
         return name
     kind = next((kind for kind in ("unigram:", "bigram:") if name.startswith(kind)), "")
     path = Path(os.path.expanduser(name.removeprefix(kind)))  # noqa: PTH111
-    return f"{kind}{path.absolute()}" if path.exists() else name
+    folder = str(path).rpartition(":")[0]  # with a GGUF file's tag
+    return f"{kind}{path.absolute()}" if path.exists() or (folder and Path(folder).is_dir()) else name
