@@ -140,8 +140,9 @@ class Fields:
         )
 
     def _bad(self, name: str, value: object, expected: str) -> ForerunError:
+        shown = "missing" if value is None else json.dumps(value)
         return ForerunError(
-            f"{self._prefix}{name} in {self.source} is {json.dumps(value):.200}, but must be {expected}; "
+            f"{self._prefix}{name} in {self.source} is {shown:.200}, but must be {expected}; "
             "fix it or download the model again."
         )
 

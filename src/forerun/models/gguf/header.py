@@ -111,13 +111,13 @@ class _Walk:
 
     def _strings(self, count: int) -> list[str]:
         data, at, unpack, strings = self.data, self.at, _LENGTH.unpack_from, []
-        end = len(data)
+        end, skip = len(data), _LENGTH.size
         for _ in range(count):
-            start = at + _LENGTH.size
+            start = at + skip
             at = start + unpack(data, at)[0]
             if at > end:
                 raise _damaged(self.path, f"a text of {at - start:,} bytes does not fit in its header")
-            strings.append(data[start:at].decode(errors="replace"))
+            strings.append(data[start:at].decode("utf-8", "replace"))
         self.at = at
         return strings
 
