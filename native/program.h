@@ -44,7 +44,7 @@ class Program {
   void attend(int layer, Name queries, float scale, Name out);
   void convolve(Name x, Vector weights);
   void delta_rule(Name queries, Name keys, Name values, Name steps, Name strengths, Vector rates,
-                  int key_size, Name out);
+                  int key_size, bool tiled, Name out);
 
   // Loads the weights that a pass of one row loads, with no arithmetic: the benchmark's floor.
   void read_weights() const;

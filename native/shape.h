@@ -39,11 +39,12 @@ struct ConvolutionLayer : Recurrent {
 // another, so each such panel is a task of its own.
 struct DeltaLayer : Recurrent {
   int key_heads, key_size, value_heads, value_size, panel_width;
+  bool tiled;  // the value heads take the key heads in turn
 
   int panels() const { return divide_up(value_size, panel_width); }
   int tasks() const { return value_heads * panels(); }
   size_t task_floats() const { return size_t(key_size) * panel_width; }
-  int key_head(int head) const { return head / (value_heads / key_heads); }
+  int key_head(int head) const { return tiled ? head % key_heads : head / (value_heads / key_heads); }
 
   // A record's parts, from its start. The changes are what each panel of the state learns for the key.
   size_t change(int task) const { return size_t(task) * panel_width; }

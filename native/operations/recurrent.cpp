@@ -98,14 +98,14 @@ void Program::convolve(Name x, Vector weights) {
 }
 
 void Program::delta_rule(Name queries, Name keys, Name values, Name steps, Name strengths, Vector rates,
-                         int key_size, Name out) {
+                         int key_size, bool tiled, Name out) {
   Buffer *q = &read(queries), *k = &read(keys), *v = &read(values), *a = &read(steps), *b = &read(strengths);
   const int heads = a->width;
   require(b->width == heads && rates.size() == size_t(heads) && v->width % heads == 0 && key_size > 0 &&
               q->width == k->width && k->width % key_size == 0 && heads % (k->width / key_size) == 0,
           "the delta rule's inputs do not fit its heads");
   Buffer* to = &write(out, v->width);
-  DeltaLayer layer{{}, k->width / key_size, key_size, heads, v->width / heads, kernels_.panel_width};
+  DeltaLayer layer{{}, k->width / key_size, key_size, heads, v->width / heads, kernels_.panel_width, tiled};
   CacheShape& shape = grow_shape();
   static_cast<Recurrent&>(layer) = shape.reserve(layer.tasks() * layer.task_floats(), layer.record_floats());
   shape.deltas.push_back(layer);

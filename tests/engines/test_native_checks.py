@@ -46,7 +46,7 @@ BAD_OPERATIONS = {
     "queries": lambda p: (p.remember(0, "x", "x", 4, 2), p.slice("x", 0, 4, "q"), p.attend(0, "q", 1, "y")),
     "gate": lambda p: (p.angles([1.0], 1, "a"), p.activate(Activation.SILU, "x", "a", "y")),
     "taps": lambda p: p.convolve("x", [1] * 17),
-    "delta rule": lambda p: p.delta_rule("x", "x", "x", "x", "x", [1] * 8, 3, "y"),
+    "delta rule": lambda p: p.delta_rule("x", "x", "x", "x", "x", [1] * 8, 3, False, "y"),
     "scores": lambda p: experts(p, count=7),
     "chosen": lambda p: experts(p, chosen=9),
     "not alike": lambda p: experts(p, down=(9, 5)),

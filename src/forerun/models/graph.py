@@ -194,6 +194,7 @@ class DeltaRule:
         S *= exp(-rate * softplus(step));  S += outer(key, (value - key @ S) * sigmoid(strength))
 
     and gives query @ S. Neighbouring heads share a key and a query where there are fewer of those.
+    If `tiled`, the heads take them in turn instead.
     """
 
     queries: str
@@ -204,6 +205,7 @@ class DeltaRule:
     rates: Weight
     key_size: int
     out: str
+    tiled: bool = False
 
 
 @dataclass(frozen=True)

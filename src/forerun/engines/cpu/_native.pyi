@@ -89,6 +89,7 @@ class Program:
         strengths: str,
         rates: Sequence[float],
         key_size: int,
+        tiled: bool,
         out: str,
         /,
     ) -> None: ...

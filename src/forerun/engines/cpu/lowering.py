@@ -129,8 +129,10 @@ def lower(
                 program.attend(layer, queries, scale, out)
             case op.Convolve(x, weights):
                 program.convolve(x, _values(weights))
-            case op.DeltaRule(queries, keys, values, steps, strengths, rates, key_size, out):
-                program.delta_rule(queries, keys, values, steps, strengths, _values(rates), key_size, out)
+            case op.DeltaRule(queries, keys, values, steps, strengths, rates, key_size, out, tiled):
+                program.delta_rule(
+                    queries, keys, values, steps, strengths, _values(rates), key_size, tiled, out
+                )
             case op.Narrow():
                 program.narrow()
             case _:

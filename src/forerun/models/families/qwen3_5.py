@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from forerun.errors import ForerunError, UnsupportedError
+from forerun.errors import ForerunError
 from forerun.models import graph as op
 from forerun.models.attention import FULL, MAX_HEAD_SIZE, Attention
 from forerun.models.derived import computed, filled, rows
@@ -87,8 +87,6 @@ class _GatedDelta:
 
     def write(self, net: Net, layer: int) -> None:
         at, take, width = f"model.layers.{layer}.linear_attn", net.tensors.take, net.width
-        if net.tensors.converted and self.heads != self.key_heads:
-            raise UnsupportedError(f"{net.tensors.source} has tiled value heads, which Forerun cannot run")
         keys, values = self.key_heads * self.key_size, self.heads * self.size
         parts = {"queries": (0, keys), "keys": (keys, keys), "values": (2 * keys, values)}
         matrix = take(f"{at}.in_proj_qkv.weight", 2 * keys + values, width)
@@ -107,9 +105,21 @@ class _GatedDelta:
         # Keys get a length of one, and queries that over the root of their size.
         for name, gain in (("keys", self.key_size**-0.5), ("queries", 1 / self.key_size)):
             net.add(op.Norm(name, filled(self.key_size, gain), _L2_EPSILON / self.key_size, name))
-        rates = computed(take(f"{at}.A_log", self.heads), np.negative if net.tensors.converted else np.exp)
+        # Converted, the rates are negated and no logarithms, and the heads are tiled.
+        converted = net.tensors.converted
+        rates = computed(take(f"{at}.A_log", self.heads), np.negative if converted else np.exp)
         net.add(
-            op.DeltaRule("queries", "keys", "values", "steps", "strengths", rates, self.key_size, "recalled"),
+            op.DeltaRule(
+                "queries",
+                "keys",
+                "values",
+                "steps",
+                "strengths",
+                rates,
+                self.key_size,
+                "recalled",
+                tiled=converted,
+            ),
             op.Norm("recalled", take(f"{at}.norm.weight", self.size), net.epsilon, "recalled"),
             op.Activate("silu", "delta gate", "recalled", times="recalled"),
             op.Linear("recalled", [net.projection(f"{at}.out_proj", width, values, "stream")]),
