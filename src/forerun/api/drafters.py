@@ -16,7 +16,7 @@ from forerun.api.speculation import Guessing
 from forerun.drafting.bridge import Bridge, SameTokens, ThroughText
 from forerun.drafting.function import DraftFunction
 from forerun.engines.cpu.host import free_memory
-from forerun.engines.cpu.lowering import missing_bytes
+from forerun.engines.cpu.lowering import missing_bytes, pass_bytes
 from forerun.engines.ngram import NgramEngine
 from forerun.errors import ForerunError
 from forerun.models.graph import Bits
@@ -27,6 +27,7 @@ Starter: TypeAlias = Callable[[Started], Guessing]
 
 _LOOKUP = Guessing("lookup")
 _WORTH_A_COPY = 10**9  # bytes that a pass reads
+_COPY_SHARE = 0.4  # of those, the most that a copy may read
 _MAX_CHARACTERS = 50_000_000
 _LINES_AT_ONCE = 1000  # a tokenizer takes some hundred bytes for each token of one call
 
@@ -86,8 +87,10 @@ def _automatic(finder: Finder, target: Found) -> Starter:
 
 def _copy_pays(finder: Finder, target: Found, started: Started) -> bool:
     """With experts, checking guesses costs too much for so slow a drafter."""
-    dense = target.graph is not None and not target.graph.mixtures
-    return dense and started.engine.pass_bytes >= _WORTH_A_COPY and _fits(finder, target, 4)
+    if target.graph is None or target.graph.mixtures:
+        return False
+    whole, copy = started.engine.pass_bytes, pass_bytes(target.graph, 4)
+    return whole >= _WORTH_A_COPY and copy <= _COPY_SHARE * whole and _fits(finder, target, 4)
 
 
 def _fits(finder: Finder, drafter: Found, bits: Bits) -> bool:
