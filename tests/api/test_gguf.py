@@ -36,6 +36,11 @@ def test_speculation_changes_no_token(dtype, source, tmp_path):
         assert reply(path, draft, draft_tokens=3, **settings) == plain
 
 
+def test_a_drafter_that_stays_as_it_is_stored_is_named_so(source, tmp_path):
+    small = gguf_files.save(tmp_path / "small.gguf", source, "Q4_0")
+    assert "drafted by small.gguf and lookup" in forerun.load(source, draft=small, threads=1)._parts.summary
+
+
 def test_a_type_without_a_kernel_gets_one_warning(source, tmp_path):
     with pytest.warns(
         UserWarning, match=r"in MXFP4, which are expanded to float32: .* 0.000411 GB"

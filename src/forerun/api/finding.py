@@ -14,7 +14,7 @@ from forerun.decoding.engine import Engine
 from forerun.engines.cpu import _native
 from forerun.engines.cpu.engine import CpuEngine
 from forerun.engines.cpu.host import free_memory
-from forerun.engines.cpu.lowering import missing_bytes
+from forerun.engines.cpu.lowering import missing_bytes, pass_bytes
 from forerun.errors import ForerunError, UnsupportedError, one_line
 from forerun.models.checkpoint import end_token_ids, read_checkpoint, read_config
 from forerun.models.families import expected_tensors, read_graph
@@ -144,12 +144,13 @@ class Finder:
         generation_config: Mapping[str, Any],
         end_tokens: frozenset[int] = frozenset(),
     ) -> Callable[[Bits], Started]:
-        machine, asked = self.machine, graph.bits
+        machine = self.machine
 
         def start(bits: Bits) -> Started:
             advance = self.progress.task(f"Loading {_short(name)}", missing_bytes(graph, machine, bits))
+            rounded = pass_bytes(graph, bits) < sum(weight.nbytes for weight in graph.matrices)
             return Started(
-                _short(name) + (f" at {bits or asked} bits" if bits or asked else ""),
+                _short(name) + (f" at {bits or graph.bits} bits" if rounded else ""),
                 CpuEngine(graph, machine, bits, advance),
                 tokenizer,
                 generation_config,
