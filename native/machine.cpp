@@ -2,7 +2,27 @@
 
 #include "check.h"
 
+#if defined(FORERUN_ARM) && defined(__APPLE__)
+#include <sys/sysctl.h>
+#elif defined(FORERUN_ARM)
+#include <sys/auxv.h>
+#endif
+
 namespace forerun {
+
+#if defined(FORERUN_ARM) && defined(__APPLE__)
+static bool has(const char* feature) {
+  int present = 0;
+  size_t size = sizeof present;
+  return sysctlbyname(feature, &present, &size, nullptr, 0) == 0 && present;
+}
+static bool has_dot_product() { return has("hw.optional.arm.FEAT_DotProd"); }
+static bool has_bf16() { return has("hw.optional.arm.FEAT_BF16"); }
+#elif defined(FORERUN_ARM)
+// HWCAP_ASIMDDP and HWCAP2_BF16, which the headers of older systems lack.
+static bool has_dot_product() { return getauxval(AT_HWCAP) >> 20 & 1; }
+static bool has_bf16() { return getauxval(AT_HWCAP2) >> 14 & 1; }
+#endif
 
 std::vector<const Kernels*> instruction_sets() {
   std::vector<const Kernels*> found;
@@ -16,6 +36,10 @@ std::vector<const Kernels*> instruction_sets() {
   if (avx512) found.push_back(&kAvx512);
   if (avx512bw) found.push_back(&kAvx512Bw);
   if (avx2) found.push_back(&kAvx2);
+#elif defined(FORERUN_ARM)
+  if (has_dot_product() && has_bf16()) found.push_back(&kNeonBf16);
+  if (has_dot_product()) found.push_back(&kNeonDot);
+  found.push_back(&kNeon);
 #endif
   found.push_back(&kPortable);
   return found;

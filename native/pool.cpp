@@ -20,6 +20,8 @@ bool spin(Ready ready) {
     if (ready()) return true;
 #ifdef __x86_64__
     __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    asm volatile("isb");  // `yield` does not wait on most cores
 #endif
   }
   std::this_thread::yield();

@@ -9,7 +9,7 @@
 namespace forerun {
 namespace {
 
-constexpr int kFloatTileRows = 12, kIntegerTileRows = 6;
+constexpr int kFloatTileRows = 12, kIntegerTileRows = 8;
 
 inline Floats fma(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
 inline Floats accumulate(Floats sum, Floats a, Floats b) {

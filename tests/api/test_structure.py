@@ -247,7 +247,7 @@ def test_only_a_grammar_needs_llguidance(tmp_path, monkeypatch):
     monkeypatch.delitem(sys.modules, "forerun.text.grammar", raising=False)
     with forerun.load(scripted.save(tmp_path)) as model:
         assert model.generate("Hi", tools=[WEATHER]).finish_reason == "tool_calls"
-        with pytest.raises(ForerunError, match=r'pip install "\.\[server\]"'):
+        with pytest.raises(ForerunError, match=r'pip install "forerun\[server\]"'):
             model.generate("Hi", schema={})
 
 

@@ -240,4 +240,4 @@ def test_ray_may_stand_anywhere_and_says_so_if_it_is_not_installed(tmp_path, wor
     script = f"import sys; sys.modules['ray'] = None; {COMMAND[2]}"
     done = subprocess.run([*COMMAND[:2], script, "batch", *words.split()], cwd=tmp_path, capture_output=True)
     assert done.returncode == 2
-    assert b'pip install ".[ray]"' in done.stderr
+    assert b'pip install "forerun[ray]"' in done.stderr

@@ -1,17 +1,23 @@
 """A row's logits are the same bits however it is run."""
 
+from itertools import cycle
+from pathlib import Path
+
 import ml_dtypes
 import numpy as np
 import pytest
 from support import families, tiny
+from support.blocks import random_blocks
 from support.table import RandomTrees, decode, finish, request
 
 from forerun.decoding.engine import Rows, chain_parents
 from forerun.decoding.loop import Loop
 from forerun.engines.cpu.engine import CpuEngine
 from forerun.engines.cpu.machine import start_machine
-from forerun.models.checkpoint import read_checkpoint
-from forerun.models.families import read_graph
+from forerun.models.checkpoint import Checkpoint, read_checkpoint
+from forerun.models.derived import filled
+from forerun.models.families import expected_tensors, read_graph
+from forerun.models.graph import BLOCK_TYPES
 
 VARIANTS = {
     "bf16": ({}, None),
@@ -28,8 +34,20 @@ def family(request):
     return families.saved(request.param)
 
 
-def engine(folder, threads=1, bits=None):
-    return CpuEngine(read_graph(read_checkpoint(folder)), start_machine(threads), bits)
+def engine(source, threads=1, bits=None):
+    checkpoint = source if isinstance(source, Checkpoint) else read_checkpoint(source)
+    return CpuEngine(read_graph(checkpoint), start_machine(threads), bits)
+
+
+def in_blocks(types):
+    """A Llama whose matrices take these types in turn."""
+    sizes = {"hidden_size": 256, "intermediate_size": 256, "num_attention_heads": 8, "head_dim": 32}
+    config, turns = tiny.CONFIG | sizes | {"num_hidden_layers": 1 + (len(types) > 1)}, cycle(types)
+    tensors = {
+        name: random_blocks(next(turns), *shape, seed) if len(shape) > 1 else filled(*shape)
+        for seed, (name, shape) in enumerate(expected_tensors(config).items())
+    }
+    return Checkpoint(Path(), config, {}, tensors)
 
 
 def last_logits(model, cache, tokens):
@@ -42,6 +60,15 @@ def last_logits(model, cache, tokens):
 def test_no_format_changes_a_bit(tmp_path, isa, variant):
     fields, bits = VARIANTS[variant]
     check_trees_threads_chunks_and_company(tiny.save(tmp_path, **fields), bits)
+
+
+@pytest.mark.parametrize("dtype", BLOCK_TYPES)
+def test_no_block_type_changes_a_bit(dtype):
+    check_trees_threads_chunks_and_company(in_blocks([dtype]))
+
+
+def test_no_mix_of_block_types_changes_a_bit(isa):
+    check_trees_threads_chunks_and_company(in_blocks(BLOCK_TYPES))
 
 
 def test_no_family_changes_a_bit(family, isa):

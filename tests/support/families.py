@@ -1,14 +1,13 @@
 """A tiny random checkpoint of each family, saved by transformers. The fields are in the older spelling."""
 
 import json
+import os
 import shutil
 import tempfile
 from copy import deepcopy
 from functools import cache
 from pathlib import Path
 
-import torch
-import transformers
 from safetensors.numpy import load_file, save_file
 from support import tiny
 
@@ -108,6 +107,9 @@ _FOLDER = tempfile.TemporaryDirectory()
 
 @cache
 def original(name):
+    import torch
+    import transformers
+
     fields = deepcopy(ALL[name])
     fields.get("text_config", fields).update(eos_token_id=None, bos_token_id=2, pad_token_id=1)
     multimodal = "text_config" in fields
@@ -131,9 +133,11 @@ def original(name):
 
 @cache
 def saved(name):
-    folder = Path(_FOLDER.name) / name
-    original(name).save_pretrained(folder)
-    tiny.save_tokenizer(folder)
+    """An emulated CPU has no torch, and finds them in the folder where its host has saved them."""
+    folder = Path(os.environ.get("FORERUN_TEST_FAMILIES", _FOLDER.name)) / name
+    if not folder.exists():
+        original(name).save_pretrained(folder)
+        tiny.save_tokenizer(folder)
     return folder
 
 

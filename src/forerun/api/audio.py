@@ -23,8 +23,7 @@ def read_audio(audio: object) -> NDArray[np.float32]:
         import soxr
     except (ImportError, OSError) as error:
         raise ForerunError(
-            f'Sound needs soundfile and soxr ({one_line(error)}); run `pip install ".[transformers]"` '
-            "in the Forerun folder."
+            f'Sound needs soundfile and soxr ({one_line(error)}); run `pip install "forerun[transformers]"`.'
         ) from error
 
     if isinstance(audio, str | os.PathLike):

@@ -230,5 +230,5 @@ def _require_extra(why: str) -> None:
     except ImportError as error:
         raise ForerunError(
             f"{why}, and the transformers engine is not installed ({one_line(error)}); "
-            'run `pip install ".[transformers]"` in the Forerun folder.'
+            'run `pip install "forerun[transformers]"`.'
         ) from error

@@ -90,7 +90,7 @@ class Structure:
             from forerun.text.grammar import Grammar, Vocabulary
         except ImportError as error:
             raise ForerunError(
-                'A schema or an enforced tool call needs llguidance; run pip install ".[server]".'
+                'A schema or an enforced tool call needs llguidance; run `pip install "forerun[server]"`.'
             ) from error
         with self._lock:
             if self._vocabulary is None:

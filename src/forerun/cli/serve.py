@@ -36,8 +36,7 @@ def serve(
         from forerun.server.app import Access, create_app
     except ImportError as error:
         raise ForerunError(
-            f"The server is not installed ({one_line(error)}); "
-            'run `pip install ".[server]"` in the Forerun folder.'
+            f'The server is not installed ({one_line(error)}); run `pip install "forerun[server]"`.'
         ) from error
     if api_key is not None and not api_key.strip():
         raise ForerunError("--api-key is empty; give a key, or leave the flag out.")

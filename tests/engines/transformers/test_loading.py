@@ -141,7 +141,7 @@ def test_a_missing_extra_is_named(tmp_path, target, call, cause):
     error = done.stderr.splitlines()[-1]
     assert error.startswith("forerun.errors.ForerunError")
     assert cause in error
-    assert 'pip install ".[transformers]"' in error
+    assert 'pip install "forerun[transformers]"' in error
 
 
 @pytest.mark.parametrize(

@@ -13,15 +13,17 @@ from forerun.engines.cpu.engine import CpuEngine
 from forerun.engines.cpu.host import usable_cores
 from forerun.errors import ForerunError
 from forerun.models import graph as op
-from forerun.models.derived import constant, filled
+from forerun.models.derived import Derived, constant, filled
 
 # Of the largest logit. Rounding the input to bf16 stays far below it, and a wrong lane does not.
 _TOLERANCE = 0.03
 # Each row count up to a full tile is a function of its own. Together these pass the edge of a cache page.
 _TILES = range(1, 17)
-_FORMATS: list[tuple[DTypeLike, op.Bits]] = [
+_FLOATS: list[tuple[DTypeLike, op.Bits]] = [
     (np.float32, None), (np.float16, None), (np.uint16, None), (np.float32, 8), (np.float32, 4)
 ]  # fmt: skip
+# The layouts that rounding does not reach, with the bytes of 256 weights.
+_BLOCKS = {"Q4_K": 144, "Q5_K": 176, "Q6_K": 210, "IQ4_XS": 136}
 
 
 def start_machine(threads: int | None = None) -> _native.Machine:
@@ -44,8 +46,7 @@ def start_machine(threads: int | None = None) -> _native.Machine:
 def kernels_agree(name: str) -> bool:
     """In every format: with the portable kernels closely, and alone or in a tile bit for bit."""
     chosen, portable = _native.Machine(name, 1), _native.Machine("portable", 1)
-    for dtype, bits in _FORMATS:
-        graph = _probe(dtype)
+    for graph, bits in [*((_probe(dtype), bits) for dtype, bits in _FLOATS), (_block_probe(), None)]:
         engine = CpuEngine(graph, chosen, bits)
         logits, expected = _logits(engine, _TILES), _logits(CpuEngine(graph, portable, bits), _TILES)
         if not np.abs(logits - expected).max() <= _TOLERANCE * np.abs(expected).max():
@@ -80,6 +81,20 @@ def _probe(dtype: DTypeLike) -> op.Graph:
         op.Linear("x", [project(width, "attended", add=True)]),
         op.Linear("attended", [project(vocab, "logits")]),
     ]
+    return op.Graph(operations, vocab, context_length=vocab)
+
+
+def _block_probe() -> op.Graph:
+    """Random blocks, in which every pair of bytes is a small scale."""
+    rng, vocab = np.random.default_rng(0), sum(_TILES) + 1
+    operations: list[op.Operation] = [
+        op.Embed(constant(rng.normal(0, 1, (vocab, 256)).astype(np.float32)), "x")
+    ]
+    for dtype, size in _BLOCKS.items():
+        blocks = rng.integers(0, 256, (vocab, size), np.uint8)
+        blocks[:, 1::2] = blocks[:, 1::2] & 0x83 | 0x04
+        weight = Derived((vocab, 256), blocks.nbytes, blocks.copy, dtype)
+        operations.append(op.Linear("x", [op.Projection(weight, "logits", add=len(operations) > 1)]))
     return op.Graph(operations, vocab, context_length=vocab)
 
 

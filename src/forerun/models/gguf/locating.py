@@ -54,7 +54,7 @@ def _require_extra(name: str) -> None:
     except ImportError as error:
         raise ForerunError(
             f"{name} needs the gguf package, which is not installed ({one_line(error)}); "
-            'run `pip install ".[gguf]"` in the Forerun folder.'
+            'run `pip install "forerun[gguf]"`.'
         ) from error
 
 

@@ -19,5 +19,5 @@ def import_ray(address: str) -> None:
         import_module("forerun.tools.batch.cluster")
     except ImportError as error:
         raise ForerunError(
-            f'Ray is not installed ({one_line(error)}); run `pip install ".[ray]"` in the Forerun folder.'
+            f'Ray is not installed ({one_line(error)}); run `pip install "forerun[ray]"`.'
         ) from error

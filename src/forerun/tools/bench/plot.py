@@ -17,7 +17,7 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 def check_plot(path: Path) -> None:
     """Call this before the benchmark, so that no run is lost to a mistake here."""
     if find_spec("matplotlib") is None:
-        raise ForerunError('A plot needs matplotlib; run `pip install ".[plot]"` in the Forerun folder.')
+        raise ForerunError('A plot needs matplotlib; run `pip install "forerun[plot]"`.')
     if path.suffix.lower() not in _SUFFIXES or not path.parent.is_dir():
         raise ForerunError(
             f"Cannot plot to {path}; name a {' or '.join(_SUFFIXES)} file in a folder that exists."

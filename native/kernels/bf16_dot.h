@@ -1,16 +1,11 @@
-// AVX-512 with the bf16 dot product, which doubles the arithmetic on bf16 weights.
-// It rounds their input to bf16, as transformers does.
-#include "isa/avx512.h"
+// For an instruction set with a bf16 dot product, `dot_pairs`, which doubles the arithmetic on bf16
+// weights. It rounds their input to bf16, as transformers does.
+#pragma once
 
-#include "kernels/table.h"
+#include "kernels/floating.h"
 
 namespace forerun {
 namespace {
-
-inline Floats dot_pairs(Floats sum, Words a, Words b) {
-  asm volatile("vdpbf16ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
-  return sum;
-}
 
 struct Bf16Dot : Bf16 {
   static constexpr int kInputBytes = kGroup * 2;
@@ -35,7 +30,4 @@ struct Bf16Dot : Bf16 {
 };
 
 }  // namespace
-
-constinit const Kernels kAvx512Bf16 = table<Bf16Dot>("avx512bf16");
-
 }  // namespace forerun

@@ -1,0 +1,5 @@
+#include "isa/neon.h"
+
+#include "kernels/table.h"
+
+constinit const forerun::Kernels forerun::kNeonDot = table<Bf16>("neondot");
