@@ -45,7 +45,7 @@ class LlamaCpp:
             )
             with tarfile.open(folder / f"{PACKAGE}-{VERSION}.tar.gz") as archive:
                 archive.extractall(folder, filter="data")
-        targets = ["llama-quantize", "llama-server"]
+        targets = ["llama-perplexity", "llama-quantize", "llama-server", "llama-tokenize"]
         if not all((self._programs / target).exists() for target in targets):
             options = [
                 "-DCMAKE_BUILD_TYPE=Release",
@@ -66,6 +66,11 @@ class LlamaCpp:
                 _run(self._programs / "llama-quantize", self.gguf(model, "BF16"), partial, kind)
             partial.rename(path)
         return path
+
+    def output(self, program: str, *arguments: object) -> str:
+        """Of stdout and stderr."""
+        command = [str(word) for word in (self._programs / program, *arguments)]
+        return subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, errors="replace")
 
     @contextlib.contextmanager
     def server(

@@ -1,7 +1,8 @@
 """Forerun beside llama.cpp and transformers: the same weights, prompts and cores, greedy, in turns.
 
-    pip install ".[plot]" torch transformers sentencepiece cmake
+    pip install ".[gguf,plot]" torch transformers sentencepiece cmake
     python benchmarks/peers.py --prompts FILE --limit 12 --plot peers.png
+    python benchmarks/peers.py --prompts FILE --limit 12 --gguf Q4_K_M
 
 All peers are in memory at once, unless --only leaves one out. The first run builds llama.cpp
 and converts the weights.
@@ -27,23 +28,21 @@ from forerun.tools.bench.summary import summarize
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 SETTINGS = {"max_tokens": 128, "temperature": 0.0, "seed": 1}
+LLAMA, LLAMA_DRAFTED = "llama.cpp, plain", "llama.cpp, speculative"
+# Each speculative column, and the plain one whose replies it should leave alone.
+PAIRS = {SPECULATIVE: PLAIN, LLAMA_DRAFTED: LLAMA, "transformers, assisted": "transformers"}
 # llama.cpp's candidates: drafter, format, kinds of speculation, most guesses, least chance.
 DRAFTING = [
     (SMALL, "Q8_0", "draft-simple", 2, 0),
     (SMALL, "Q8_0", "draft-simple", 3, 0),
     (SMALL, "Q8_0", "draft-simple", 7, 0.5),
     (SMALL, "Q8_0", "ngram-mod,draft-simple", 3, 0),
+    (SMALL, "Q4_0", "draft-simple", 3, 0.75),
     (MEDIUM, "Q4_0", "draft-simple", 3, 0),
 ]
-# Each speculative column, and the plain one whose replies it should leave alone.
-PAIRS = {
-    SPECULATIVE: PLAIN,
-    "llama.cpp bf16, speculative": "llama.cpp bf16",
-    "transformers, assisted": "transformers",
-}
 
 
-def best_drafting(llama: LlamaCpp, cases: list[Case]) -> list[object]:
+def best_drafting(llama: LlamaCpp, target: Path, cases: list[Case]) -> list[object]:
     """The flags that decode fastest. The candidates take turns, as the columns do."""
     flags, trial = {}, {}
     with ExitStack() as servers:
@@ -52,9 +51,7 @@ def best_drafting(llama: LlamaCpp, cases: list[Case]) -> list[object]:
             name = " ".join(map(str, candidate))
             flags[name] = ["--spec-type", types, "-md", llama.gguf(model, kind)]
             flags[name] += ["--spec-draft-n-max", most, "--spec-draft-p-min", least]
-            url = servers.enter_context(
-                llama.server(llama.gguf(DEFAULT_MODEL, "BF16"), usable_cores(), flags[name])
-            )
+            url = servers.enter_context(llama.server(target, usable_cores(), flags[name]))
             trial[name] = Server(url, DEFAULT_MODEL, SETTINGS | {"max_tokens": 48})
             trial[name].warm_up()
         timings = interleave(trial, cases, 1, lambda done: None)
@@ -67,15 +64,14 @@ def best_drafting(llama: LlamaCpp, cases: list[Case]) -> list[object]:
     return flags[max(speeds, key=speeds.get)]
 
 
-def llama_cpp_columns(folder: Path, cases: list[Case], servers: ExitStack) -> dict[str, Column]:
-    llama, columns = LlamaCpp(folder), {}
+def llama_cpp_columns(llama: LlamaCpp, kind: str, cases: list[Case], servers: ExitStack) -> dict[str, Column]:
+    target, columns = llama.gguf(DEFAULT_MODEL, kind), {}
     shortest = sorted(cases, key=lambda case: len(str(case.prompt)))[:3]
-    for name, kind, flags in [
-        ("llama.cpp bf16", "BF16", []),
-        ("llama.cpp bf16, speculative", "BF16", best_drafting(llama, shortest)),
-        ("llama.cpp Q4_0", "Q4_0", []),
-    ]:
-        url = servers.enter_context(llama.server(llama.gguf(DEFAULT_MODEL, kind), usable_cores(), flags))
+    runs = {LLAMA: (target, []), LLAMA_DRAFTED: (target, best_drafting(llama, target, shortest))}
+    if kind == "BF16":
+        runs["llama.cpp, Q4_0"] = llama.gguf(DEFAULT_MODEL, "Q4_0"), []
+    for name, (file, flags) in runs.items():
+        url = servers.enter_context(llama.server(file, usable_cores(), flags))
         columns[name] = Server(url, DEFAULT_MODEL, SETTINGS)
         columns[name].warm_up()
     return columns
@@ -88,6 +84,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=Path, default=BUILT_IN)
     parser.add_argument("--limit", type=int)
     parser.add_argument("--only", choices=["llama.cpp", "transformers"], help="leave the other peer out")
+    parser.add_argument("--gguf", metavar="TYPE", help="Forerun and llama.cpp both run one file of this type")
     parser.add_argument(
         "--folder", type=Path, default=Path("build/peers"), help="for llama.cpp and its files"
     )
@@ -99,14 +96,18 @@ def main() -> None:
         check_plot(arguments.plot)
 
     with ExitStack() as stack:
-        peers = {} if arguments.only == "transformers" else llama_cpp_columns(arguments.folder, cases, stack)
-        if arguments.only != "llama.cpp":
+        peers, model, kind = {}, DEFAULT_MODEL, arguments.gguf or "BF16"
+        if arguments.only != "transformers":
+            llama = LlamaCpp(arguments.folder)
+            peers = llama_cpp_columns(llama, kind, cases, stack)
+            model = str(llama.gguf(model, kind)) if arguments.gguf else model
+        if arguments.only != "llama.cpp" and not arguments.gguf:
             import transformers_peer
 
             peers |= transformers_peer.columns(DEFAULT_MODEL, SMALL, SETTINGS["max_tokens"])
             for column in (transformers_peer.PLAIN, transformers_peer.ASSISTED):
                 peers[column](Case(0, "", "Say hello."))
-        parts = ModelFlags().load()
+        parts = ModelFlags(model).load()
         columns = own_columns(parts, SETTINGS, cases) | peers
         advance = stack.enter_context(terminal.bars())("Timing", len(cases) * len(columns))
         timings = interleave(columns, cases, 1, advance)
@@ -126,7 +127,7 @@ def main() -> None:
             json.dumps({"setup": setup, "changed": changed, **asdict(summary)}, indent=1)
         )
     if arguments.plot:
-        ours = {PLAIN: "Forerun bf16, plain", SPECULATIVE: "Forerun bf16"}
+        ours = {PLAIN: "Forerun, plain", SPECULATIVE: "Forerun"}
         bars = {ours.get(name, name): figures for name, figures in summary.total.items()}
         plot({"": bars}, setup.replace("; ", "\n"), arguments.plot)
 
