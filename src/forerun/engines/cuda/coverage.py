@@ -1,0 +1,25 @@
+"""Which graphs this engine runs. It needs neither torch nor a GPU to tell."""
+
+from forerun.errors import ForerunError, UnsupportedError
+from forerun.models import graph as op
+
+_MAX_HEAD_SIZE = 512
+
+
+def require_covered(graph: op.Graph) -> None:
+    """An `UnsupportedError` means that the transformers engine may run it."""
+    if graph.bits is not None:
+        raise ForerunError("The cuda engine does not quantize; leave quantize out, or use engine='cpu'.")
+    if blocks := {weight.dtype for weight in (*graph.matrices, *graph.tables)} & {*op.BLOCK_TYPES}:
+        raise ForerunError(
+            f"The cuda engine cannot read {', '.join(sorted(blocks))} weights; "
+            "use a model in BF16 or F16, or engine='cpu'."
+        )
+    for operation in graph.operations:
+        match operation:
+            case op.Experts() | op.Add(times=str()):
+                raise UnsupportedError("The cuda engine runs no mixtures of experts")
+            case op.Convolve() | op.DeltaRule():
+                raise UnsupportedError("The cuda engine runs no recurrent layers")
+            case op.Remember(head_size=size) if size > _MAX_HEAD_SIZE:
+                raise UnsupportedError(f"The cuda engine runs no heads of more than {_MAX_HEAD_SIZE} values")
