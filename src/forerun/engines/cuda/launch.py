@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-PADDED_ROWS = (8, 32, 64, 128, 256)
+PADDED_ROWS = (1, 8, 16, 32, 64, 128, 256)
 """Each has a CUDA graph. A pass replays the smallest that holds it."""
 MAX_ROWS = PADDED_ROWS[-1]
 MULTIPROCESSORS = 132

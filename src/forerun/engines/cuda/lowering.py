@@ -102,6 +102,9 @@ class Program:
 
     def _multiply(self, x: str, projections: Sequence[op.Projection], gate: op.Activate | None = None) -> None:
         given, first, widths = self._read(x), projections[0], [each.weight.shape[0] for each in projections]
+        if given.dtype != self.layout.dtype:
+            exact, given = given, self._workspace.get("rounded", *given.shape, dtype=self.layout.dtype)
+            self.launches.append(rowwise.combine(self._count, exact, given))
         matrix, bias = self._matrix([each.weight for each in projections], woven=gate is not None), None
         if any(each.bias is not None for each in projections):
             biases = [

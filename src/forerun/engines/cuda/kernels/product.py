@@ -39,7 +39,7 @@ def _product(
     for step in range(steps * split // SPLITS, steps * (split + 1) // SPLITS):
         block = tl.load(weights + step * (OUTPUTS * INPUTS))
         given = tl.load(values + step * INPUTS, live & (step * INPUTS + element < inputs), 0)
-        turned = tl.dot(block, tl.trans(given.to(block.dtype)), turned)
+        turned = tl.dot(block, tl.trans(given), turned)
     sums = tl.trans(turned)
 
     if SPLITS > 1:
