@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 from support import tiny
@@ -7,6 +8,9 @@ from forerun.engines.cpu import _native
 
 # Tests run side by side. There, torch's threads would wait for each other, and Ray's polite workers for ever.
 os.environ |= {"OMP_NUM_THREADS": "1", "RAY_worker_niceness": "0"}
+# Triton reads this when it is first imported, which transformers may do for any test.
+if shutil.which("nvidia-smi") is None:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 
 @pytest.fixture(scope="session")

@@ -1,4 +1,4 @@
-"""Compiles every launch of some published shapes for a card that need not be there, and prints a JSON line each.
+"""Compiles every launch of some published shapes for a card that need not be there. Each prints a line.
 
     python ahead_of_time.py CAPABILITY BF16|F16 SHAPE...
 
@@ -61,7 +61,9 @@ def _stack_bytes(binary):
     with tempfile.NamedTemporaryFile() as file:
         file.write(binary)
         file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True
+        )
     return int(re.findall(r"STACK:(\d+)", usage)[0])
 
 

@@ -16,7 +16,9 @@ def quick_interpreter(monkeypatch):
     builder = interpreter.interpreter_builder
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
     monkeypatch.setattr(
-        interpreter.InterpretedFunction, "__call__", lambda self, *args, **named: self.rewrite()(*args, **named)
+        interpreter.InterpretedFunction,
+        "__call__",
+        lambda self, *args, **named: self.rewrite()(*args, **named),
     )
 
 

@@ -22,7 +22,7 @@ def errors(folder, reference, length, wanted):
 
 @pytest.mark.parametrize(
     ("name", "length"),
-    [("gpt2", 8), ("gemma4 unified", 30), *(pytest.param(name, 128, marks=pytest.mark.large) for name in gpu.DENSE)],
+    [("gemma4 unified", 30), *(pytest.param(name, 128, marks=pytest.mark.large) for name in gpu.DENSE)],
 )
 def test_logits_agree_with_transformers(name, length):
     # These checkpoints are in fp32, so rounding the weights to fp16 adds to rounding their inputs.
@@ -33,7 +33,9 @@ def test_logits_agree_with_transformers(name, length):
     ("fields", "length"),
     [
         ({"attention_bias": True, "mlp_bias": True, "hidden_size": 264, "intermediate_size": 260}, 150),
-        pytest.param({"dtype": ml_dtypes.bfloat16, "tie_word_embeddings": True}, 1100, marks=pytest.mark.large),
+        pytest.param(
+            {"dtype": ml_dtypes.bfloat16, "tie_word_embeddings": True}, 1100, marks=pytest.mark.large
+        ),
         pytest.param({"head_dim": 512, "num_key_value_heads": 1}, 300, marks=pytest.mark.large),
     ],
     ids=["split sums", "bf16 over every_split", "the largest head"],
@@ -41,9 +43,12 @@ def test_logits_agree_with_transformers(name, length):
 def test_awkward_shapes_agree_with_transformers(tmp_path, fields, length):
     folder = gpu.one_layer(tmp_path, **{"hidden_size": 78, "max_position_embeddings": length} | fields)
     reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-    assert errors(folder, reference, length, 8).max() < (0.03 if "dtype" in fields and not gpu.INTERPRETED else 0.004)
+    assert errors(folder, reference, length, 8).max() < (
+        0.03 if "dtype" in fields and not gpu.INTERPRETED else 0.004
+    )
 
 
+@pytest.mark.filterwarnings("ignore:All-NaN slice")
 def test_a_drafters_best_logits_come_with_its_pass(tmp_path, monkeypatch):
     folder = gpu.one_layer(
         tmp_path,

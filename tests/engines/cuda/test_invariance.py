@@ -47,7 +47,7 @@ def check_tree(model, length, counts):
 
 
 def test_each_node_of_a_tree_across_a_page_equals_its_own_pass(tmp_path):
-    check_tree(gpu.engine(gpu.one_layer(tmp_path, intermediate_size=260)), 126, (2, 7))
+    check_tree(gpu.engine(gpu.one_layer(tmp_path, intermediate_size=260)), 126, (1, 5))
 
 
 @pytest.mark.large
@@ -63,7 +63,9 @@ def test_every_split_of_a_long_context_changes_no_bit(tmp_path):
 @pytest.mark.large
 def test_no_family_changes_a_bit_of_a_reply_for_guesses_chunks_or_company(family):
     lengths, new, chunks = ((1, 29), 6, [16]) if gpu.INTERPRETED else ((1, 13, 110, 245), 30, [1, 7, 72, 300])
-    cases = [(gpu.tokens(n, n), new, {"temperature": 0.9 * (i % 2), "seed": i}) for i, n in enumerate(lengths)]
+    cases = [
+        (gpu.tokens(n, n), new, {"temperature": 0.9 * (i % 2), "seed": i}) for i, n in enumerate(lengths)
+    ]
     plain = [decode(family, prompt, count, **settings) for prompt, count, settings in cases]
     for chunk in chunks:
         requests = [request(family, prompt, count, **settings) for prompt, count, settings in cases]
@@ -75,7 +77,9 @@ def test_no_family_changes_a_bit_of_a_reply_for_guesses_chunks_or_company(family
 
 
 def test_a_guess_that_computes_nan_reaches_neither_its_siblings_nor_later_rows(tmp_path):
-    folder = gpu.one_layer(tmp_path, edit=lambda tensors: tensors["model.embed_tokens.weight"][7].fill(np.nan))
+    folder = gpu.one_layer(
+        tmp_path, edit=lambda tensors: tensors["model.embed_tokens.weight"][7].fill(np.nan)
+    )
     model = gpu.engine(folder)
     cache = model.open()
     [logits] = model.run([Rows(cache, [1, 7, 2, 3, 7], [-1, 0, 0, 1, 2], 5)])

@@ -74,7 +74,8 @@ def open_device() -> Device:
         )
     if not torch.cuda.is_available():
         raise ForerunError(
-            "engine='cuda' finds no NVIDIA GPU; check the driver and CUDA_VISIBLE_DEVICES, or use engine='cpu'."
+            "engine='cuda' finds no NVIDIA GPU; check the driver and CUDA_VISIBLE_DEVICES, "
+            "or use engine='cpu'."
         )
     name, (major, minor) = torch.cuda.get_device_name(0), torch.cuda.get_device_capability(0)
     if (major, minor) < _OLDEST:

@@ -58,7 +58,9 @@ class CudaEngine:
                 for (cache, first), share in zip(before.items(), batch, strict=True):
                     cache.extend(share.parents)
                     unwanted = len(share.tokens) - share.wanted
-                    rows += [Row(cache, first + i, token, i >= unwanted) for i, token in enumerate(share.tokens)]
+                    rows += [
+                        Row(cache, first + i, token, i >= unwanted) for i, token in enumerate(share.tokens)
+                    ]
                 if rows:
                     self._replay(rows, found)
         except BaseException:

@@ -22,8 +22,8 @@ def weight_bytes(graph: Graph) -> int:
 def start_engine(graph: Graph, device: Device, advance: Callable[[int], None], *, drafts: bool) -> CudaEngine:
     needed, free = weight_bytes(graph), device.free_memory()
     too_large = (
-        f"The model needs over {needed / 1e9:.1f} GB on the {device.name}, which has {free / 1e9:.1f} GB free; "
-        "close other programs on it, or use a smaller model or engine='cpu'."
+        f"The model needs over {needed / 1e9:.1f} GB on the {device.name}, which has {free / 1e9:.1f} GB "
+        "free; close other programs on it, or use a smaller model or engine='cpu'."
     )
     if needed > free:
         raise ForerunError(too_large)

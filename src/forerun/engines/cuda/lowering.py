@@ -25,7 +25,9 @@ class Program:
     """A Llama layer takes nine launches: a step's projections are one product, which also applies their
     bias, gate or sum, and a rotation waits for the kernel that reads its heads."""
 
-    def __init__(self, graph: op.Graph, device: Device, advance: Callable[[int], None], *, ranks: bool) -> None:
+    def __init__(
+        self, graph: op.Graph, device: Device, advance: Callable[[int], None], *, ranks: bool
+    ) -> None:
         """`advance` hears of each matrix's bytes once it is on the device."""
         self.launches: list[Launch] = []
         self.plan = Plan(device, graph.context_length)
@@ -67,7 +69,11 @@ class Program:
                 given, gains = read(x), self._vector(floats(gain))
                 emit(rowwise.norm(count, given, gains, epsilon, centered, self._write(out, given.shape[1])))
             case op.AddBias(x, bias):
-                emit(rowwise.combine(count, read(x), read(x), plus=self._vector(floats(bias)).expand_as(read(x))))
+                emit(
+                    rowwise.combine(
+                        count, read(x), read(x), plus=self._vector(floats(bias)).expand_as(read(x))
+                    )
+                )
             case op.Scale(x, factor):
                 number = factor if isinstance(factor, float | int) else floats(factor).item()
                 emit(rowwise.combine(count, read(x), read(x), factor=number))
@@ -100,7 +106,9 @@ class Program:
             case _:
                 raise ValueError(f"there is no kernel for {type(operation).__name__}")
 
-    def _multiply(self, x: str, projections: Sequence[op.Projection], gate: op.Activate | None = None) -> None:
+    def _multiply(
+        self, x: str, projections: Sequence[op.Projection], gate: op.Activate | None = None
+    ) -> None:
         given, first, widths = self._read(x), projections[0], [each.weight.shape[0] for each in projections]
         if given.dtype != self.layout.dtype:
             exact, given = given, self._workspace.get("rounded", *given.shape, dtype=self.layout.dtype)
@@ -151,7 +159,9 @@ def _gate(linear: op.Linear, after: op.Operation) -> op.Activate | None:
     """`after`, if it turns the step's two projections into one in place."""
     if not isinstance(after, op.Activate) or after.out != after.x:
         return None
-    return after if [each.out for each in linear.projections if not each.add] == [after.x, after.times] else None
+    return (
+        after if [each.out for each in linear.projections if not each.add] == [after.x, after.times] else None
+    )
 
 
 def _only_multiplied(graph: op.Graph) -> set[str]:
@@ -174,6 +184,8 @@ def _shelve(graph: op.Graph, device: Device) -> tuple[Layout, dict[int, heads.La
     shelves, layers = [Shelf(*kind) for kind in order], {}
     for operation, kind in kinds.items():
         shelf = shelves[index := order.index(kind)]
-        layers[operation.layer] = heads.Layer(shelf, index, len(order), shelf.layers, operation.head_size, dtype)
+        layers[operation.layer] = heads.Layer(
+            shelf, index, len(order), shelf.layers, operation.head_size, dtype
+        )
         shelf.layers += 1
     return Layout(shelves, dtype, device.place, graph.context_length), layers

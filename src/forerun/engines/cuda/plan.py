@@ -21,7 +21,7 @@ class Row(NamedTuple):
 
 
 class Tile(NamedTuple):
-    """Neighbouring rows of one cache, which attend together. Its paths lead from the kept tokens to all of them."""
+    """Neighbouring rows of one cache that attend together, and the paths from the kept tokens to them."""
 
     first: int
     rows: int
@@ -71,7 +71,9 @@ class Plan:
                 lists += cache.addresses()
             paths, own = _cover(cache, places)
             kept, lowest, depth = cache.length, min(cache.positions[i] for i in places), max(map(len, paths))
-            tiles.append(Tile(len(owners), len(own), kept, lowest, tables[cache], len(lists), len(paths), depth))
+            tiles.append(
+                Tile(len(owners), len(own), kept, lowest, tables[cache], len(lists), len(paths), depth)
+            )
             owners += own
             for path in paths:
                 lists += [kept + place for place in path] + [-1] * (depth - len(path))

@@ -103,7 +103,9 @@ def _merge(
     parts = tl.load(blends + share[:, :, None] * PADDED + element[:, None, :], met[:, :, None], 0)
     weights = tl.exp(peak - tl.max(peak, 1)[:, None])
     total = tl.sum(weights * tl.load(totals + share, met, 0), 1)[:, None]
-    tl.store(out + line * SIZE + element, tl.sum(parts * weights[:, :, None], 1) / total, live & (element < SIZE))
+    tl.store(
+        out + line * SIZE + element, tl.sum(parts * weights[:, :, None], 1) / total, live & (element < SIZE)
+    )
 
 
 def tile_rows(layer: Layer, queries: torch.Tensor) -> int:
@@ -138,7 +140,8 @@ def attend(
         ),
         {
             **layer.constants, **blocks, "PAIRS": queries.pairs, "SHARING": sharing,
-            "QUERIES": max(LEAST_DOT, power_of_two(height * sharing)), "num_warps": 4 if layer.padded <= 128 else 8,
+            "QUERIES": max(LEAST_DOT, power_of_two(height * sharing)),
+            "num_warps": 4 if layer.padded <= 128 else 8,
         },
     )  # fmt: skip
     arguments = count, plan.positions, window, *partials, out, heads

@@ -57,11 +57,19 @@ class Layer:
     @property
     def constants(self) -> dict[str, object]:
         dtype = tl.bfloat16 if self.dtype == torch.bfloat16 else tl.float16
-        return {"HEADS": self.heads, "SIZE": self.head_size, "PADDED": self.padded, "PAGE": PAGE, "DTYPE": dtype}
+        return {
+            "HEADS": self.heads,
+            "SIZE": self.head_size,
+            "PADDED": self.padded,
+            "PAGE": PAGE,
+            "DTYPE": dtype,
+        }
 
 
 @triton.jit
-def read_heads(x, stride, angles, row, head, live, SIZE: tl.constexpr, PADDED: tl.constexpr, PAIRS: tl.constexpr):
+def read_heads(
+    x, stride, angles, row, head, live, SIZE: tl.constexpr, PADDED: tl.constexpr, PAIRS: tl.constexpr
+):
     element = tl.arange(0, PADDED)[None, :]
     at = x + row * stride + head * SIZE
     values = tl.load(at + element, live & (element < SIZE), 0).to(tl.float32)
@@ -75,7 +83,9 @@ def read_heads(x, stride, angles, row, head, live, SIZE: tl.constexpr, PADDED: t
 
 
 @triton.jit
-def slot_keys(table, shelves, offset, slot, live, WIDTH: tl.constexpr, PAGE: tl.constexpr, DTYPE: tl.constexpr):
+def slot_keys(
+    table, shelves, offset, slot, live, WIDTH: tl.constexpr, PAGE: tl.constexpr, DTYPE: tl.constexpr
+):
     """Pointers to the keys of a column of slots. Their values lie WIDTH further."""
     page = tl.load(table + slot // PAGE * shelves, live, 0).to(tl.pointer_type(DTYPE))
     return tl.multiple_of(page, (16, 16)) + offset + slot % PAGE * (2 * WIDTH)
@@ -103,5 +113,11 @@ def remember(plan: Parts, layer: Layer, keys: Rotated, values: torch.Tensor) -> 
     arguments = plan.counts, plan.slots, plan.tables, plan.lists, *keys.arguments, *strided(values)
     # Each element of a key comes with its partner, a cosine and a sine.
     return by_lines(
-        _remember, layer.heads, 4 * layer.padded, *arguments, *layer.arguments, PAIRS=keys.pairs, **layer.constants
+        _remember,
+        layer.heads,
+        4 * layer.padded,
+        *arguments,
+        *layer.arguments,
+        PAIRS=keys.pairs,
+        **layer.constants,
     )

@@ -88,10 +88,11 @@ def product(
     if splits > 1:
         partials = workspace.get("partial sums", MAX_ROWS * tiles * splits * TILE_OUTPUTS)
         arrivals = workspace.get("arrivals", MAX_ROWS // _TILE_ROWS * tiles, dtype=torch.int32)
+    sizes = matrix.inputs, matrix.outputs
     return Launch(
         _product,
         lambda rows: (divide_up(rows, _TILE_ROWS), tiles, splits),
-        (count, *strided(x), matrix.tiles, bias, *strided(out), partials, arrivals, matrix.inputs, matrix.outputs),
+        (count, *strided(x), matrix.tiles, bias, *strided(out), partials, arrivals, *sizes),
         {
             "ROWS": _TILE_ROWS, "OUTPUTS": TILE_OUTPUTS, "INPUTS": TILE_INPUTS,
             "SPLITS": splits, "GATE": gate, "ADD": add, "num_stages": _STAGES,

@@ -65,7 +65,9 @@ def embed(count: torch.Tensor, indices: torch.Tensor, table: Matrix, out: torch.
 @triton.jit
 def _angles(pairs, count, positions, frequencies, gain, out, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     row, column, live, inside = _block(count, pairs, ROWS, COLUMNS)
-    angle = tl.load(positions + row, live, 0).to(tl.float32) * tl.load(frequencies + column, column < pairs, 0)
+    angle = tl.load(positions + row, live, 0).to(tl.float32) * tl.load(
+        frequencies + column, column < pairs, 0
+    )
     tl.store(out + row * 2 * pairs + column, gain * tl.cos(angle), inside)
     tl.store(out + row * 2 * pairs + pairs + column, gain * tl.sin(angle), inside)
 
@@ -74,7 +76,9 @@ def angles(
     count: torch.Tensor, positions: torch.Tensor, frequencies: torch.Tensor, gain: float, out: torch.Tensor
 ) -> Launch:
     # Sines are long code, so each thread gets only a few.
-    return _by_blocks(_angles, len(frequencies), count, positions, frequencies, float(gain), out, num_warps=16)
+    return _by_blocks(
+        _angles, len(frequencies), count, positions, frequencies, float(gain), out, num_warps=16
+    )
 
 
 @triton.jit
@@ -138,7 +142,12 @@ def _norm(
 
 
 def norm(
-    count: torch.Tensor, x: torch.Tensor, gain: torch.Tensor, epsilon: float, centered: bool, out: torch.Tensor
+    count: torch.Tensor,
+    x: torch.Tensor,
+    gain: torch.Tensor,
+    epsilon: float,
+    centered: bool,
+    out: torch.Tensor,
 ) -> Launch:
     size, runs = len(gain), x.shape[1] // len(gain)
     arguments = count, *strided(x), gain, float(epsilon), *strided(out), runs
