@@ -50,6 +50,8 @@ def find_draft(
     if draft == "auto":
         return _automatic(finder, target)
     if draft == "quantized":
+        if finder.gpu is not None:
+            raise ForerunError("The cuda engine makes no quantized copy; use another draft, or engine='cpu'.")
         try:
             copy = target if target.graph else finder.find(model, "cpu", revision)
         except ForerunError as error:
@@ -87,13 +89,15 @@ def _automatic(finder: Finder, target: Found) -> Starter:
 
 def _copy_pays(finder: Finder, target: Found, started: Started) -> bool:
     """With experts, checking guesses costs too much for so slow a drafter."""
-    if target.graph is None or target.graph.mixtures:
+    if finder.gpu is not None or target.graph is None or target.graph.mixtures:
         return False
     whole, copy = started.engine.pass_bytes, pass_bytes(target.graph, 4)
     return whole >= _WORTH_A_COPY and copy <= _COPY_SHARE * whole and _fits(finder, target, 4)
 
 
 def _fits(finder: Finder, drafter: Found, bits: Bits) -> bool:
+    if finder.gpu is not None and drafter.graph is not None:
+        return finder.gpu.has_room(drafter.graph)
     return drafter.graph is None or 2 * missing_bytes(drafter.graph, finder.machine, bits) <= free_memory()
 
 

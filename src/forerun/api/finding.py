@@ -5,16 +5,19 @@ import os
 import sys
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
 from typing import Any, Protocol, TypeAlias
 
+from forerun.api.gpu import Gpu
 from forerun.api.settings import whole_number
 from forerun.decoding.engine import Engine
 from forerun.engines.cpu import _native
 from forerun.engines.cpu.engine import CpuEngine
 from forerun.engines.cpu.host import free_memory
 from forerun.engines.cpu.lowering import missing_bytes, pass_bytes
+from forerun.engines.cuda.coverage import require_covered
 from forerun.errors import ForerunError, UnsupportedError, one_line
 from forerun.models.checkpoint import end_token_ids, read_checkpoint, read_config
 from forerun.models.families import expected_tensors, read_graph
@@ -56,11 +59,14 @@ class Started:
 
 @dataclass(frozen=True)
 class Found:
-    """Its files have been checked, though none of its weights read. Only the native engine heeds bits."""
+    """Its files have been checked, though none of its weights read. A drafter is started with bits.
+
+    Only the cpu engine rounds to them.
+    """
 
     config: Mapping[str, Any]
     start: Callable[[Bits], Started]
-    graph: Graph | None = None  # if the native engine runs it
+    graph: Graph | None = None  # if the cpu or the cuda engine runs it
 
 
 def is_loaded(model: object) -> bool:
@@ -73,6 +79,7 @@ class Finder:
     threads: int | None
     trust_remote_code: bool
     progress: Progress
+    gpu: Gpu | None = None  # it takes the cpu engine's place, for the target and its drafters
     handovers: set[Callable[[], None]] = field(default_factory=set)  # for the runner, of all that started
 
     def find(
@@ -89,7 +96,7 @@ class Finder:
             if engine not in ("auto", "cpu") or is_loaded(model):
                 raise ForerunError("quantize needs a name or a path, on the cpu engine; leave it out.")
         if not isinstance(model, str | os.PathLike):
-            if engine == "cpu" or revision is not None:
+            if engine in ("cpu", "cuda") or revision is not None:
                 raise ForerunError(
                     "A loaded model runs as it is, on transformers; leave engine and revision out."
                 )
@@ -97,7 +104,10 @@ class Finder:
         if names_gguf(model):
             if engine == "transformers":
                 raise ForerunError("A GGUF file runs only on the cpu engine; leave the engine to 'auto'.")
-            return self._gguf(model, revision, context_length, _QUANTIZED.get(quantize))
+            try:
+                return self._gguf(model, revision, context_length, _QUANTIZED.get(quantize))
+            except UnsupportedError as error:
+                raise ForerunError(f"{error}; run this GGUF file with engine='cpu'.") from error
         if engine == "transformers":
             return self._for_transformers(
                 model, revision, context_length, "engine='transformers' needs torch"
@@ -144,19 +154,21 @@ class Finder:
         generation_config: Mapping[str, Any],
         end_tokens: frozenset[int] = frozenset(),
     ) -> Callable[[Bits], Started]:
-        machine = self.machine
+        machine, gpu = self.machine, self.gpu
+        if gpu is not None:
+            require_covered(graph)
 
         def start(bits: Bits) -> Started:
-            advance = self.progress.task(f"Loading {_short(name)}", missing_bytes(graph, machine, bits))
-            rounded = pass_bytes(graph, bits) < sum(weight.nbytes for weight in graph.matrices)
-            return Started(
-                _short(name) + (f" at {bits or graph.bits} bits" if rounded else ""),
-                CpuEngine(graph, machine, bits, advance),
-                tokenizer,
-                generation_config,
-                end_tokens | tokenizer.end_token_ids,
-                f"{machine.instruction_set}, {machine.threads} threads",
-            )
+            title, task = _short(name), partial(self.progress.task, f"Loading {_short(name)}")
+            if gpu is not None:
+                engine, run_by = gpu.start(graph, task, drafts=bits is not None)
+            else:
+                if pass_bytes(graph, bits) < sum(weight.nbytes for weight in graph.matrices):
+                    title += f" at {bits or graph.bits} bits"
+                engine = CpuEngine(graph, machine, bits, task(missing_bytes(graph, machine, bits)))
+                run_by = f"{machine.instruction_set}, {machine.threads} threads"
+            ends = end_tokens | tokenizer.end_token_ids
+            return Started(title, engine, tokenizer, generation_config, ends, run_by)
 
         return start
 

@@ -1,12 +1,14 @@
 """From names to a `Model`."""
 
 import os
+from dataclasses import replace
 from functools import lru_cache
 from typing import Literal
 
 from forerun.api.drafters import Draft, check_draft, find_draft
 from forerun.api.finding import Finder, LoadedModel, Name, Progress, Started, is_loaded
 from forerun.api.generation_config import checkpoint_defaults
+from forerun.api.gpu import find_gpu
 from forerun.api.inputs import inputs_for
 from forerun.api.model import Model
 from forerun.api.parts import Parts
@@ -27,7 +29,7 @@ def load(
     model: Name | LoadedModel,
     *,
     draft: Draft = "auto",
-    engine: Literal["auto", "cpu", "transformers"] = "auto",
+    engine: Literal["auto", "cpu", "cuda", "transformers"] = "auto",
     threads: int | None = None,
     context_length: int | None = None,
     revision: str | None = None,
@@ -41,7 +43,8 @@ def load(
     `draft` is "auto" (a small sibling or a quantized copy, and lookup), "lookup", "quantized" (a 4-bit
     copy of the model), "unigram:FILE" or "bigram:FILE" (counts of a text), another model, or a function
     from the token ids so far to guessed ids. Under the default rule it changes only the speed.
-    `quantize` rounds the model's own weights, which does change its replies.
+    `quantize` rounds the model's own weights, which does change its replies. The engine "cuda" is
+    experimental, and "auto" never picks it.
     """
     [parts] = load_parts(
         model,
@@ -71,8 +74,8 @@ def load_parts(
     progress: Progress,
 ) -> list[Parts]:
     """One target with each of several drafts. They share its engine, so only one may run at a time."""
-    if engine not in ("auto", "cpu", "transformers"):
-        raise ForerunError(f"There is no engine {engine!r}; use 'auto', 'cpu' or 'transformers'.")
+    if engine not in ("auto", "cpu", "cuda", "transformers"):
+        raise ForerunError(f"There is no engine {engine!r}; use 'auto', 'cpu', 'cuda' or 'transformers'.")
     if not isinstance(model, str | os.PathLike) and not is_loaded(model):
         raise ForerunError(
             f"The model is {model!r:.60}, but must be a Hugging Face name, a path or a loaded model."
@@ -85,10 +88,12 @@ def load_parts(
         raise ForerunError(f"trust_remote_code is {trust_remote_code!r:.60}, but must be True or False.")
     threads = None if threads is None else whole_number("threads", threads, 1, _MAX_THREADS)
     cache_gb = None if cache_gb is None else real_number("cache_gb", cache_gb, 0, 10**6, above=True)
-    finder = Finder(start_machine(threads), threads, trust_remote_code, progress)
+    finder = Finder(start_machine(threads), threads, trust_remote_code, progress, find_gpu(engine))
 
     # Every file is found and checked before any weight is read.
     found = finder.find(model, engine, revision, context_length, quantize)
+    if found.graph is None:
+        finder = replace(finder, gpu=None)
     starters = [find_draft(draft, finder, model, revision, found) for draft in drafts]
     target = found.start(None)
     if target.engine.traits.guesses == "none":
@@ -99,7 +104,8 @@ def load_parts(
 
 def _wired(target: Started, guessing: Guessing, finder: Finder, cache_gb: float | None) -> Parts:
     speculation = Speculation(target.engine, guessing)
-    limit = _CACHE_SHARE * free_memory() if cache_gb is None else cache_gb * 1e9
+    free = free_memory if finder.gpu is None else finder.gpu.device.free_memory
+    limit = _CACHE_SHARE * free() if cache_gb is None else cache_gb * 1e9
     memory = Memory(int(limit), lru_cache(4096)(speculation.cache_bytes))
     if (longest := memory.longest(target.engine.traits, target.engine.context_length)) < 2:
         raise ForerunError(

@@ -16,6 +16,7 @@ from typer.core import TyperCommand
 
 from forerun.cli import terminal
 from forerun.cli.flags import ModelFlags, SettingFlags
+from forerun.errors import ForerunError
 from forerun.tools.batch.answering import answer
 from forerun.tools.batch.asking import Defaults
 from forerun.tools.batch.identity import find_target, identify
@@ -65,6 +66,8 @@ def batch(
     if not speculate:
         settings["speculate"], loading = False, replace(loading, draft="lookup")
     if ray is not None:
+        if loading.engine == "cuda":
+            raise ForerunError("Ray's actors get no GPU; leave out --ray, or --engine cuda.")
         import_ray(ray)
     defaults = Defaults(settings, system, source.absolute().parent)
     found = survey(source, defaults)

@@ -33,7 +33,7 @@ class TargetFlags:
     model: Annotated[
         str, _model("A Hugging Face name, a folder, a GGUF file or NAME:Q4_K_M.", "--model", "-m")
     ] = DEFAULT_MODEL
-    engine: Annotated[str, _model("auto, cpu or transformers.")] = "auto"
+    engine: Annotated[str, _model("auto, cpu, cuda (experimental) or transformers.")] = "auto"
     threads: Annotated[int | None, _model("By default, all usable cores.")] = None
     context_length: Annotated[int | None, _model("By default, the model's own.")] = None
     revision: Annotated[str | None, _model("A branch, tag or commit.")] = None

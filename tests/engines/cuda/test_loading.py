@@ -6,11 +6,11 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-import triton
-from support import families, gpu, tiny
+from support import command, families, gpu, tiny
 
 import forerun
 from forerun import ForerunError
+from forerun.api import drafters
 from forerun.api.finding import Progress
 from forerun.engines.cuda import engine, loading
 from forerun.engines.cuda.coverage import require_covered
@@ -56,6 +56,15 @@ def test_auto_never_picks_it(folder):
     assert not isinstance(forerun.load(folder)._parts.engine, engine.CudaEngine)
 
 
+def test_a_sibling_without_room_leaves_only_lookup(folder, unchecked, monkeypatch):
+    monkeypatch.setattr(drafters, "sibling", lambda config: str(folder))
+    monkeypatch.setattr(drafters, "_WORTH_A_COPY", 0)
+    assert forerun.load(folder, engine="cuda")._parts.speculation.name == f"{folder.name} and lookup"
+    monkeypatch.setattr(Device, "free_memory", lambda device: 200_000)
+    with pytest.warns(UserWarning, match="too little memory"):
+        assert forerun.load(folder, engine="cuda")._parts.speculation.name == "lookup"
+
+
 def test_a_card_on_which_many_rows_differ_from_one_is_refused(folder, monkeypatch):
     assert forerun.load(folder, engine="cuda").context_length == 400
     row = DeviceLogits.row
@@ -70,10 +79,14 @@ def test_a_card_on_which_many_rows_differ_from_one_is_refused(folder, monkeypatc
 
 @pytest.mark.parametrize(
     ("build", "present", "message"),
-    [(None, False, "built without CUDA"), ("13.0", False, "no NVIDIA GPU"), ("13.0", True, r"T4 .* 7\.5.* 8\.0")],
+    [
+        (None, False, "built without CUDA"),
+        ("13.0", False, "no NVIDIA GPU"),
+        ("13.0", True, r"T4 .* 7\.5.* 8\.0"),
+    ],
 )
 def test_a_missing_or_old_card_is_named_before_any_file_is_sought(monkeypatch, build, present, message):
-    monkeypatch.setattr(type(triton.knobs.runtime), "interpret", False)
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setattr(torch.version, "cuda", build)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: present)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda index: "Tesla T4")
@@ -101,7 +114,10 @@ def test_the_cards_memory_limits_the_weights_and_the_caches(folder, unchecked, m
 
 @pytest.mark.parametrize(
     ("error", "message"),
-    [(torch.OutOfMemoryError(), "needs over"), (RuntimeError("No C compiler."), r"not be built.*No C compiler")],
+    [
+        (torch.OutOfMemoryError(), "needs over"),
+        (RuntimeError("No C compiler."), r"not be built.*No C compiler"),
+    ],
 )
 def test_a_failure_while_starting_is_one_line(folder, monkeypatch, error, message):
     def record(device, work):
@@ -112,7 +128,9 @@ def test_a_failure_while_starting_is_one_line(folder, monkeypatch, error, messag
         forerun.load(folder, engine="cuda")
 
 
-@pytest.mark.parametrize(("name", "cause"), [("qwen3 moe", "mixtures of experts"), ("qwen3.5", "recurrent layers")])
+@pytest.mark.parametrize(
+    ("name", "cause"), [("qwen3 moe", "mixtures of experts"), ("qwen3.5", "recurrent layers")]
+)
 def test_other_families_go_to_transformers_and_say_so(name, cause):
     said = []
     assert target_of(families.saved(name), Progress(said.append)).engine == "transformers"
@@ -120,7 +138,8 @@ def test_other_families_go_to_transformers_and_say_so(name, cause):
 
 
 @pytest.mark.parametrize(
-    ("options", "message"), [({"quantize": "int8"}, "on the cpu engine"), ({"draft": "quantized"}, "no quantized copy")]
+    ("options", "message"),
+    [({"quantize": "int8"}, "on the cpu engine"), ({"draft": "quantized"}, "no quantized copy")],
 )
 def test_it_quantizes_nothing(folder, options, message):
     with pytest.raises(ForerunError, match=message):
@@ -140,6 +159,12 @@ def test_a_batch_job_belongs_to_its_kind_of_card(folder):
     assert here.target.engine == "cuda"
     there = replace(here, target=replace(here.target, instruction_set="NVIDIA A2"))
     assert here.difference(there) == "on the NVIDIA A2; use a card of that kind"
+
+
+def test_ray_is_refused(tmp_path):
+    status, _, err = command.forerun("batch", "in", "-o", tmp_path / "out", "--engine=cuda", "--ray")
+    assert status == 2
+    assert "get no GPU" in err
 
 
 def target_of(folder, progress):

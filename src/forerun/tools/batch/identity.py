@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.api.finding import Finder, Progress
+from forerun.api.gpu import find_gpu
 from forerun.engines.cpu.machine import start_machine
 from forerun.models.checkpoint import CONFIG_FILE
 from forerun.models.gguf.locating import locate_gguf, names_gguf
@@ -34,7 +35,7 @@ _WEIGHTS = replace(transformers_files(with_code=False), small=(CONFIG_FILE,), es
 class Target:
     model: str  # a digest of its files, so that a folder may move
     engine: str
-    instruction_set: str | None
+    instruction_set: str | None  # or the GPU's name
 
 
 @dataclass(frozen=True)
@@ -51,6 +52,8 @@ class Identity:
         if ours.engine != theirs.engine:
             return f"on the {theirs.engine} engine; pass --engine {theirs.engine}"
         if ours.instruction_set != theirs.instruction_set:
+            if ours.engine == "cuda":
+                return f"on the {theirs.instruction_set}; use a card of that kind"
             return f"with the {theirs.instruction_set} kernels; set FORERUN_ISA={theirs.instruction_set}"
         for now, then in ((self.settings, stored.settings), (self.drafting, stored.drafting)):
             if now is None or then is None:
@@ -77,13 +80,15 @@ def identify(target: Target, loading: Mapping[str, Any], defaults: Defaults, *, 
 def find_target(loading: Mapping[str, Any], progress: Progress) -> Target:
     """Checks the model's files, and fetches those that are missing, but loads nothing."""
     name, revision, machine = loading["model"], loading["revision"], start_machine(1)
-    finder = Finder(machine, 1, loading["trust_remote_code"], progress)
+    finder = Finder(machine, 1, loading["trust_remote_code"], progress, find_gpu(loading["engine"]))
     found = finder.find(name, loading["engine"], revision, loading["context_length"], loading["quantize"])
     native = found.graph is not None
     if names_gguf(name):
         model = digest_gguf(locate_gguf(name, revision=revision))
     else:
         model = digest_model(locate(name, revision=revision, files=_WEIGHTS))
+    if native and finder.gpu is not None:
+        return Target(model, "cuda", finder.gpu.device.name)
     return Target(model, "cpu", machine.instruction_set) if native else Target(model, "transformers", None)
 
 

@@ -1,0 +1,45 @@
+"""The cuda engine, which is imported only for those who ask for it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from forerun.decoding.engine import Engine
+from forerun.errors import ForerunError, one_line
+from forerun.models.graph import Graph
+
+if TYPE_CHECKING:
+    from forerun.engines.cuda.device import Device
+
+
+@dataclass(frozen=True)
+class Gpu:
+    device: "Device"
+
+    def has_room(self, drafter: Graph) -> bool:
+        from forerun.engines.cuda.loading import weight_bytes
+
+        return 2 * weight_bytes(drafter) <= self.device.free_memory()
+
+    def start(
+        self, graph: Graph, task: Callable[[int], Callable[[int], None]], drafts: bool
+    ) -> tuple[Engine, str]:
+        """Also what runs it. `task` takes the bytes to load, and its result hears of each part."""
+        from forerun.engines.cuda.loading import start_engine, weight_bytes
+
+        engine = start_engine(graph, self.device, task(weight_bytes(graph)), drafts=drafts)
+        precision = str(self.device.precision(graph)).removeprefix("torch.")
+        return engine, f"{precision} on {self.device.name}, 1 thread"
+
+
+def find_gpu(engine: str) -> Gpu | None:
+    if engine != "cuda":
+        return None
+    try:
+        from forerun.engines.cuda.device import open_device
+    except ImportError as error:
+        raise ForerunError(
+            f"The cuda engine is not installed ({one_line(error)}); "
+            'run `pip install ".[cuda]"` in the Forerun folder.'
+        ) from error
+    return Gpu(open_device())
