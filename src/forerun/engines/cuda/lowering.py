@@ -90,8 +90,8 @@ class Program:
                 for group in [[each] for each in projections] if apart else [projections]:
                     self._multiply(x, group)
             case op.Angles(frequencies, gain, out):
-                table = self._write(out, 2 * len(frequencies))
-                emit(rowwise.angles(count, plan.positions, self._vector(frequencies), gain, table))
+                turns = self._write(out, 2 * len(frequencies))
+                emit(rowwise.angles(count, plan.positions, self._vector(frequencies), gain, turns))
             case op.Rotate(x, angles):
                 self._buffers[x] = heads.Rotated(read(x), read(angles))
             case op.Remember(layer, keys, values):
@@ -166,20 +166,15 @@ def _gate(linear: op.Linear, after: op.Operation) -> op.Activate | None:
 
 def _only_multiplied(graph: op.Graph) -> set[str]:
     """The buffers to hold in 16 bits: the products' inputs, but for those that collect sums."""
-    linear = [each for each in graph.operations if isinstance(each, op.Linear)]
     sums = {each.to for each in graph.operations if isinstance(each, op.Add)}
-    sums |= {projection.out for each in linear for projection in each.projections if projection.add}
-    return {each.x for each in linear} - sums
+    sums |= {each.out for each in graph.projections if each.add}
+    return {each.x for each in graph.operations if isinstance(each, op.Linear)} - sums
 
 
 def _shelve(graph: op.Graph, device: Device) -> tuple[Layout, dict[int, heads.Layer]]:
-    widths: dict[str, int] = {}
-    kinds: dict[op.Remember, tuple[int, int]] = {}
-    for operation in graph.operations:
-        if isinstance(operation, op.Linear):
-            widths |= {each.out: each.weight.shape[0] for each in operation.projections}
-        elif isinstance(operation, op.Remember):
-            kinds[operation] = min(operation.window or NO_WINDOW, NO_WINDOW), widths[operation.keys]
+    widths = {each.out: each.weight.shape[0] for each in graph.projections}
+    remembering = [each for each in graph.operations if isinstance(each, op.Remember)]
+    kinds = {each: (min(each.window or NO_WINDOW, NO_WINDOW), widths[each.keys]) for each in remembering}
     order, dtype = list(dict.fromkeys(kinds.values())), device.precision(graph)
     shelves, layers = [Shelf(*kind) for kind in order], {}
     for operation, kind in kinds.items():
