@@ -29,7 +29,7 @@ class Gpu:
 
         engine = start_engine(graph, self.device, task(weight_bytes(graph)), drafts=drafts)
         precision = str(self.device.precision(graph)).removeprefix("torch.")
-        return engine, f"{precision} on {self.device.name}, 1 thread"
+        return engine, f"{precision} on the {self.device.name}, 1 thread"
 
 
 def find_gpu(engine: str) -> Gpu | None:

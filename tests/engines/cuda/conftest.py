@@ -15,11 +15,14 @@ def quick_interpreter(monkeypatch):
     """
     builder = interpreter.interpreter_builder
     monkeypatch.setattr(builder, "options", replace(builder.options, sanitize_overflow=False))
-    monkeypatch.setattr(
-        interpreter.InterpretedFunction,
-        "__call__",
-        lambda self, *args, **named: self.rewrite()(*args, **named),
-    )
+    patching = interpreter.InterpretedFunction.__call__
+
+    def call(function, *arguments, **named):
+        if function.fn in function.rewritten_fn:
+            return function.rewrite()(*arguments, **named)
+        return patching(function, *arguments, **named)
+
+    monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
 
 
 @pytest.fixture(autouse=True)

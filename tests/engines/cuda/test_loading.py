@@ -49,7 +49,7 @@ def test_the_planner_beams_and_scores_run_on_it(folder):
         plain = model.generate(prompt, speculate=False, **settings)
         assert tiny.exact(model.generate(prompt, **settings)) == tiny.exact(plain)
     reply = model.generate(prompt, max_tokens=4, logprobs=True)
-    assert model.score(prompt, reply.token_ids).logprobs == reply.logprobs
+    assert model.score(prompt, reply.token_ids) == reply.logprobs
 
 
 def test_auto_never_picks_it(folder):

@@ -66,7 +66,7 @@ class Device:
 def open_device() -> Device:
     """The first GPU that CUDA_VISIBLE_DEVICES leaves."""
     if triton.knobs.runtime.interpret:
-        return Device(torch.device("cpu"), "Triton's interpreter")
+        return Device(torch.device("cpu"), "Triton interpreter")
     if torch.version.cuda is None:
         raise ForerunError(
             f"engine='cuda' needs a GPU, and torch {torch.__version__} is built without CUDA; "
