@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 from support import families, tiny
 from support.blocks import random_blocks
-from support.table import RandomTrees, decode, finish, request
+from support.table import check_guessed_together, decode, request
 
 from forerun.decoding.engine import Rows, chain_parents
-from forerun.decoding.loop import Loop
 from forerun.engines.cpu.engine import CpuEngine
 from forerun.engines.cpu.machine import start_machine
 from forerun.models.checkpoint import Checkpoint, read_checkpoint
@@ -92,11 +91,7 @@ def check_trees_threads_chunks_and_company(folder, bits=None):
         requests = [
             request(model, prompt, 30, **each) for prompt, each in zip(prompts, settings, strict=True)
         ]
-        for each, run in zip(requests, plain, strict=True):
-            each.drafter = RandomTrees(chunk, each.prompt + run.tokens, 259)
-        for run, expected in zip(finish(Loop(model, chunk), *requests), plain, strict=True):
-            assert (run.tokens, run.logits) == (expected.tokens, expected.logits)
-            assert run.outcome.accepted > 5
+        check_guessed_together(model, chunk, requests, plain, accepted=6)
 
 
 def test_every_node_of_a_tree_grown_over_several_passes_equals_its_chain(family):

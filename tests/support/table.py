@@ -137,3 +137,12 @@ def decode(engine, *arguments, **keywords):
     if isinstance(result.outcome, Exception):
         raise result.outcome
     return result
+
+
+def check_guessed_together(engine, chunk, requests, plain, accepted):
+    """With random trees and in company, each gives its `plain` run's bits, and accepts at least so many."""
+    for each, run in zip(requests, plain, strict=True):
+        each.drafter = RandomTrees(chunk, each.prompt + run.tokens, engine.vocab_size)
+    for run, expected in zip(finish(Loop(engine, chunk), *requests), plain, strict=True):
+        assert (run.tokens, run.logits) == (expected.tokens, expected.logits)
+        assert run.outcome.accepted >= accepted

@@ -4,10 +4,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support import families, gpu, tiny
-from support.table import RandomTrees, decode, finish, request
+from support.table import check_guessed_together, decode, request
 
 from forerun.decoding.engine import KEPT, Rows, chain_parents
-from forerun.decoding.loop import Loop
 from forerun.engines.cuda import plan
 
 VARIANTS = {
@@ -69,11 +68,7 @@ def test_no_family_changes_a_bit_of_a_reply_for_guesses_chunks_or_company(family
     plain = [decode(family, prompt, count, **settings) for prompt, count, settings in cases]
     for chunk in chunks:
         requests = [request(family, prompt, count, **settings) for prompt, count, settings in cases]
-        for each, run in zip(requests, plain, strict=True):
-            each.drafter = RandomTrees(chunk, each.prompt + run.tokens, 259)
-        for run, expected in zip(finish(Loop(family, chunk), *requests), plain, strict=True):
-            assert (run.tokens, run.logits) == (expected.tokens, expected.logits)
-            assert run.outcome.accepted > 0
+        check_guessed_together(family, chunk, requests, plain, accepted=1)
 
 
 def test_a_guess_that_computes_nan_reaches_neither_its_siblings_nor_later_rows(tmp_path):
