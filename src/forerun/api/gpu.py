@@ -39,7 +39,6 @@ def find_gpu(engine: str) -> Gpu | None:
         from forerun.engines.cuda.device import open_device
     except ImportError as error:
         raise ForerunError(
-            f"The cuda engine is not installed ({one_line(error)}); "
-            'run `pip install ".[cuda]"` in the Forerun folder.'
+            f'The cuda engine is not installed ({one_line(error)}); run `pip install "forerun[cuda]"`.'
         ) from error
     return Gpu(open_device())

@@ -52,6 +52,15 @@ def test_the_planner_beams_and_scores_run_on_it(folder):
     assert model.score(prompt, reply.token_ids) == reply.logprobs
 
 
+@pytest.mark.large
+def test_an_f16_gguf_file_gives_what_its_folder_gives(folder, unchecked, tmp_path):
+    gguf_files = pytest.importorskip("support.gguf_files")
+    gguf_files.save(tmp_path / "model.gguf", folder, "F16")
+    ours, theirs = (forerun.load(each, engine="cuda") for each in (tmp_path / "model.gguf", folder))
+    found, expected = ([each.logprob for each in model.score([1, 2], [3, 4])] for model in (ours, theirs))
+    assert found == expected
+
+
 def test_auto_never_picks_it(folder):
     assert not isinstance(forerun.load(folder)._parts.engine, engine.CudaEngine)
 
@@ -98,7 +107,7 @@ def test_a_missing_or_old_card_is_named_before_any_file_is_sought(monkeypatch, b
 def test_a_missing_extra_is_named(folder, monkeypatch):
     monkeypatch.delitem(sys.modules, "forerun.engines.cuda.device")
     monkeypatch.setitem(sys.modules, "triton", None)
-    with pytest.raises(ForerunError, match=r'triton.*pip install "\.\[cuda\]"'):
+    with pytest.raises(ForerunError, match=r'triton.*pip install "forerun\[cuda\]"'):
         forerun.load(folder, engine="cuda")
 
 
