@@ -1,5 +1,6 @@
 import os
 import shutil
+import sys
 
 import pytest
 from support import tiny
@@ -11,6 +12,7 @@ os.environ |= {"OMP_NUM_THREADS": "1", "RAY_worker_niceness": "0"}
 # Triton reads this when it is first imported, which transformers may do for any test.
 if shutil.which("nvidia-smi") is None:
     os.environ.setdefault("TRITON_INTERPRET", "1")
+collect_ignore = [] if sys.platform == "linux" else ["engines/cuda"]  # Triton is built only for Linux
 
 
 @pytest.fixture(scope="session")
