@@ -43,16 +43,17 @@ DRAFTING = [
 
 
 def best_drafting(llama: LlamaCpp, target: Path, cases: list[Case]) -> list[object]:
-    """The flags that decode fastest. The candidates take turns, as the columns do."""
-    flags, trial = {}, {}
+    """The flags that decode fastest, perhaps none. The candidates take turns, as the columns do."""
+    flags, trial = {"no speculation": []}, {}
+    for model, kind, types, most, least in DRAFTING:
+        flags[f"{model} {kind} {types} {most} {least}"] = [
+            *("--spec-type", types, "-md", llama.gguf(model, kind)),
+            *("--spec-draft-n-max", most, "--spec-draft-p-min", least),
+        ]
     with ExitStack() as servers:
-        for candidate in DRAFTING:
-            model, kind, types, most, least = candidate
-            name = " ".join(map(str, candidate))
-            flags[name] = ["--spec-type", types, "-md", llama.gguf(model, kind)]
-            flags[name] += ["--spec-draft-n-max", most, "--spec-draft-p-min", least]
+        for name in flags:
             url = servers.enter_context(llama.server(target, usable_cores(), flags[name]))
-            trial[name] = Server(url, DEFAULT_MODEL, SETTINGS | {"max_tokens": 48})
+            trial[name] = Server(url, DEFAULT_MODEL, SETTINGS | {"max_tokens": 32})
             trial[name].warm_up()
         timings = interleave(trial, cases, 1, lambda done: None)
     speeds = {
@@ -67,7 +68,9 @@ def best_drafting(llama: LlamaCpp, target: Path, cases: list[Case]) -> list[obje
 def llama_cpp_columns(llama: LlamaCpp, kind: str, cases: list[Case], servers: ExitStack) -> dict[str, Column]:
     target, columns = llama.gguf(DEFAULT_MODEL, kind), {}
     shortest = sorted(cases, key=lambda case: len(str(case.prompt)))[:3]
-    runs = {LLAMA: (target, []), LLAMA_DRAFTED: (target, best_drafting(llama, target, shortest))}
+    runs = {LLAMA: (target, [])}
+    if drafting := best_drafting(llama, target, shortest):
+        runs[LLAMA_DRAFTED] = target, drafting
     if kind == "BF16":
         runs["llama.cpp, Q4_0"] = llama.gguf(DEFAULT_MODEL, "Q4_0"), []
     for name, (file, flags) in runs.items():

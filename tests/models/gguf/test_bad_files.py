@@ -116,7 +116,7 @@ def test_a_wrong_call_says_what_to_change(target, path, tmp_path, monkeypatch):
     assert "leave the revision out" in refusal(path, revision="main")
     assert "only on the cpu engine" in refusal(path, engine="transformers")
     monkeypatch.setitem(sys.modules, "gguf", None)
-    assert '".[gguf]"' in refusal(path)
+    assert '"forerun[gguf]"' in refusal(path)
 
 
 def test_no_damage_to_a_header_raises_anything_else(target, path):
