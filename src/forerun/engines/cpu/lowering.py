@@ -53,9 +53,10 @@ def _matrix_types(graph: op.Graph, bits: Bits) -> dict[op.Weight, str]:
         weight: _type(weight, bits or graph.bits) for each in graph.mixtures for weight in each.matrices()
     }
     for each in graph.projections:
-        spared = bits is None and each.weight.shape[0] == graph.vocab_size
-        wanted = None if each.out in scores else graph.bits and 8 if spared else bits or graph.bits
-        types[each.weight] = _type(each.weight, wanted)
+        if bits is None and each.weight.shape[0] == graph.vocab_size:
+            types[each.weight] = _table_type(graph, each.weight)
+        else:
+            types[each.weight] = _type(each.weight, None if each.out in scores else bits or graph.bits)
     return types
 
 
