@@ -130,6 +130,26 @@ def test_rows_are_moved_with_no_change_to_their_values(dtype, tmp_path):
         )
 
 
+@pytest.mark.parametrize("name", ["qwen2", "gemma4", "gemma4 moe", "qwen3.5 moe"])
+def test_blocks_pass_through_gates_stacks_and_tables_like_their_floats(name, tmp_path):
+    metadata, tensors = translated(name, tmp_path)
+    metadata[f"{CASES[name][0]}.embedding_length"], kind = 64, gguf.GGMLQuantizationType.Q8_0
+    for key, array in tensors.items():
+        array = tensors[key] = array[tuple(slice(64 if size == 78 else None) for size in array.shape)]
+        if array.ndim > 1 and array.shape[-1] == 64:
+            tensors[key] = gguf.dequantize(gguf.quantize(np.float32(array), kind), kind)
+    plain, blocks = (
+        read_gguf(gguf_files.write(tmp_path / f"{dtype}.gguf", metadata, tensors, dtype)).graph
+        for dtype in ("F32", "Q8_0")
+    )
+    assert {weight.dtype for weight in blocks.matrices} == {"F32", "Q8_0"}
+    for found, expected in zip(blocks.matrices, plain.matrices, strict=True):
+        np.testing.assert_array_equal(floats(found), floats(expected))
+    # Rounded activations change a few rows' experts, and those rows by much.
+    gaps = np.linalg.norm(logits(blocks) - logits(plain), axis=1) / np.linalg.norm(logits(plain), axis=1)
+    assert 0 < np.median(gaps) < 0.1
+
+
 def test_the_sibling_is_found_from_the_metadata(tmp_path):
     sizes = {"hidden_size": 960, "num_hidden_layers": 32, "intermediate_size": 1, "head_dim": 2}
     metadata, tensors = gguf_files.translate(tiny.save(tmp_path, **sizes, tie_word_embeddings=True))
