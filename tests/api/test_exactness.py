@@ -1,8 +1,7 @@
-"""The first promise, through the public surface."""
+"""The promise at its edges, through the public surface. test_promise.py draws random cases."""
 
 import itertools
 import os
-import random
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,7 +10,6 @@ from support import tiny
 from support.tiny import exact, oracle
 
 import forerun
-from forerun.drafting import planner
 
 PROMPT = "the cat sat on the mat, the cat sat"
 GREEDY = {"max_tokens": 40, "top_logprobs": 2, "seed": 1}
@@ -42,24 +40,6 @@ def test_every_drafter_gives_the_plain_bits_with_guesses_accepted(target, isa, d
     assert reply.stats.accepted >= 10
     assert reply.stats.target_passes == 39 - reply.stats.accepted
     assert exact(model.generate(PROMPT, **settings)) == exact(expected)
-
-
-@both
-@pytest.mark.parametrize("seed", range(4))
-def test_a_planner_that_decides_at_random_changes_nothing(target, monkeypatch, seed, settings):
-    rng = random.Random(seed)
-
-    def any_size(worths, prices):
-        return rng.randint(1, min(len(worths), len(prices))), rng.uniform(-1e3, 1e3)
-
-    monkeypatch.setattr(planner, "_best_size", any_size)
-    model = forerun.load(target, draft="quantized")
-    prompts = [PROMPT, "another prompt", "x"]
-    replies = model.generate_many(prompts, **settings)
-    assert [exact(reply) for reply in replies] == [
-        exact(plain(target, prompt, **settings)) for prompt in prompts
-    ]
-    assert sum(reply.stats.accepted for reply in replies) > 5
 
 
 def test_lookup_guesses_a_repeating_reply(target):
@@ -139,23 +119,6 @@ def test_pieces_add_up_with_no_broken_character_or_stop_string(reciter, guesses,
     assert stream.reply.finish_reason == ("length" if "max_tokens" in settings else "stop")
     assert sum(piece.guessed for piece in pieces) == stream.reply.stats.accepted
     assert bool(stream.reply.stats.accepted) == (guesses > 0 and count > 1)
-
-
-@pytest.mark.parametrize("rule", ["coupled", "rejection"])
-def test_each_reply_is_what_a_fresh_model_gives(target, rule):
-    settings = SAMPLED | {"rule": rule, "draft_tokens": 3}
-    used = forerun.load(target, draft="quantized")
-    used.generate("the cat sat on the hat", **settings)
-    with used.stream(PROMPT + " down", **settings) as stream:
-        next(stream)
-    used.generate(PROMPT[:20], **settings)
-    again, fresh = (
-        used.generate(PROMPT, **settings),
-        forerun.load(target, draft="quantized").generate(PROMPT, **settings),
-    )
-    assert exact(again) == exact(fresh)
-    assert again.stats.accepted == fresh.stats.accepted > 0
-    assert again.stats.cached_tokens > fresh.stats.cached_tokens == 0
 
 
 def test_threads_that_call_at_once_get_their_own_replies(target):
