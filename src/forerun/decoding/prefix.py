@@ -28,9 +28,6 @@ class Entry:
         """`cache` has kept a prefix of `tokens`."""
         return cls(cache, np.array(tokens[: cache.length], np.int64), source)
 
-    def shared(self, tokens: NDArray[np.int64]) -> int:
-        return shared_length(self.tokens, tokens)
-
 
 class PrefixCache:
     """Holds the caches of finished requests. Invariant kernels make a hit the same bits as a miss."""
@@ -45,8 +42,7 @@ class PrefixCache:
 
     def shared(self, tokens: Sequence[int], source: EncoderInput | None) -> int:
         """The longest prefix that an entry has, whether or not its cache reaches back there."""
-        wanted = np.array(tokens, np.int64)
-        return max((entry.shared(wanted) for entry in self._entries if entry.source == source), default=0)
+        return max(self._matches(tokens, source).values(), default=0)
 
     def take(
         self, tokens: Sequence[int], source: EncoderInput | None = None, live: Iterable[Entry] = ()
@@ -55,23 +51,20 @@ class PrefixCache:
 
         `live` are the caches of running requests, which serve as well.
         """
-        wanted = np.array(tokens[:-1], np.int64)
-        entries = [entry for entry in (*live, *reversed(self._entries)) if entry.source == source]
-        if not entries:
+        if not (matches := self._matches(tokens[:-1], source, live)):
             return self.engine.open(source)
-        best = max(entries, key=lambda entry: entry.cache.reach(entry.shared(wanted)))
-        cache = best.cache.fork(best.shared(wanted))
-        if cache.length and best in self._entries:
+        best = max(matches, key=lambda entry: entry.cache.reach(matches[entry]))
+        cache = best.cache.fork(matches[best])
+        if cache.length:
             self._entries.sort(key=lambda entry: entry is best)
         return cache
 
     def give(self, cache: Cache, tokens: Sequence[int], source: EncoderInput | None = None) -> None:
         """Take over a cache that has kept a prefix of `tokens`, in place of those that it reaches."""
-        new = Entry.of(cache, tokens, source)
-        for entry in list(self._entries):
-            if entry.source == source and cache.reach(entry.shared(new.tokens)) == len(entry.tokens):
+        for entry, length in self._matches(tokens[: cache.length], source).items():
+            if cache.reach(length) == len(entry.tokens):
                 self._drop(entry)
-        self._entries.append(new)
+        self._entries.append(Entry.of(cache, tokens, source))
         if len(self._entries) > _MAX_ENTRIES:
             self._drop(self._entries[0])
 
@@ -82,6 +75,13 @@ class PrefixCache:
 
     def clear(self) -> None:
         self.trim(Memory(), -1, -1)
+
+    def _matches(
+        self, tokens: Sequence[int], source: EncoderInput | None, live: Iterable[Entry] = ()
+    ) -> dict[Entry, int]:
+        """How many of `tokens` each entry starts with, the most recently used first."""
+        wanted, entries = np.array(tokens, np.int64), (*live, *reversed(self._entries))
+        return {entry: shared_length(entry.tokens, wanted) for entry in entries if entry.source == source}
 
     def _drop(self, entry: Entry) -> None:
         self._entries.remove(entry)

@@ -108,11 +108,11 @@ class Running:
     def release(self) -> None:
         """Hand over the caches, the drafter's too. If it is not done, it can start again."""
         cache, self.request.cache, self._search = self._cache, None, None
-        if cache is not None and self.request.search is not None:
-            # Without the memory of the beams' rows.
-            cache.keep([])
-            cache = cache.fork(cache.length)
         if cache is not None:
+            if self.request.search is not None:
+                # Without the memory of the beams' rows.
+                cache.keep([])
+                cache = cache.fork(cache.length)
             self._prefixes.give(cache, self.tokens, self.request.source)
         for helper in (self.request.drafter, self.request.search):
             if helper is not None:
