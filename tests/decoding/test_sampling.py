@@ -4,7 +4,8 @@ import torch
 import transformers
 from scipy import stats
 
-from forerun.decoding.noise import gumbel, open_uniforms, request_key
+from forerun.decoding import noise
+from forerun.decoding.noise import gumbel, noisy_argmax, open_uniforms, request_key
 from forerun.decoding.sampling import Sampler, Sampling
 
 LOGITS = np.random.default_rng(0).normal(0, 2, 50).astype(np.float32)
@@ -56,15 +57,29 @@ def test_uniforms_lie_in_the_open_interval():
 
 def test_noise_is_gumbel_and_unrelated_between_positions_keys_and_neighbours():
     ids = np.arange(50_000)
-    noise = gumbel(1, 5, ids)
-    assert stats.kstest(noise, "gumbel_r").pvalue > 0.001
+    drawn = gumbel(1, 5, ids)
+    assert stats.kstest(drawn, "gumbel_r").pvalue > 0.001
     for other in (gumbel(1, 6, ids), gumbel(2, 5, ids), gumbel(1, 5, ids + 1)):
-        assert abs(np.corrcoef(noise, other)[0, 1]) < 0.02
+        assert abs(np.corrcoef(drawn, other)[0, 1]) < 0.02
 
 
 def test_a_tokens_noise_does_not_depend_on_which_others_are_asked_for():
     few = np.int32([977, 3, 64])
     assert gumbel(1, 5, few).tolist() == gumbel(1, 5, np.arange(1000))[few].tolist()
+
+
+@pytest.mark.parametrize(("lead", "dropped"), [(0, 0), (9, 0), (9, 0.9), (60, 0)])
+def test_the_shortcut_picks_what_noise_on_every_token_would(lead, dropped):
+    rng, ids = np.random.default_rng(0), np.arange(9000)
+    scores = np.where(rng.random(len(ids)) < dropped, -np.inf, rng.normal(0, 1, len(ids)))
+    scores[8500] = lead
+    for position in range(100):
+        assert noisy_argmax(scores, 1, position) == (scores + gumbel(1, position, ids)).argmax()
+
+
+def test_no_noise_passes_the_bounds_that_the_shortcut_counts_on():
+    highest = -np.log(-np.log(open_uniforms(np.array([noise._LUCKY - 1, 2**64 - 1], np.uint64))))
+    assert (highest < [noise._USUAL_NOISE, noise._MOST_NOISE]).all()
 
 
 def test_the_key_follows_the_seed_the_prompt_and_the_choice():

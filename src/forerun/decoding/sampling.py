@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from forerun.decoding.constraints import Constraints, Grammar
 from forerun.decoding.engine import EncoderInput
-from forerun.decoding.noise import gumbel, request_key
+from forerun.decoding.noise import gumbel, noisy_argmax, request_key
 from forerun.errors import EngineError, ForerunError
 
 Floats = NDArray[np.float64]
@@ -41,17 +41,24 @@ def log_softmax(logits: NDArray[np.floating]) -> Floats:
     return shifted
 
 
-def filtered(logits: Floats, settings: Sampling) -> Floats:
-    """Temperature, top-k, top-p and min-p, in that order. Ties at a cut stay; the dropped get -inf."""
+def _nucleus_edge(scores: Floats, top_p: float) -> float:
+    """The lowest of the fewest best scores that hold `top_p` of the mass. The highest must be 0."""
+    total = np.exp(scores).sum()
+    # All tokens below this hold less than the mass that is cut, so they need no sorting.
+    ranked = np.sort(scores[scores >= np.log((1 - top_p) / len(scores))])[::-1]
+    return float(ranked[np.searchsorted(np.cumsum(np.exp(ranked[:-1])), top_p * total)])
+
+
+def filtered(scores: Floats, settings: Sampling) -> Floats:
+    """Temperature, top-k, top-p and min-p, in that order and in place. Ties stay; the dropped get -inf."""
+    scores -= scores.max()
     with np.errstate(over="ignore"):
-        scores: Floats = (logits - logits.max()) / settings.temperature
+        scores /= settings.temperature
     cut = -np.inf
     if 0 < settings.top_k < len(scores):
         cut = np.partition(scores, -settings.top_k)[-settings.top_k]
     if settings.top_p < 1:
-        ranked = np.sort(scores[scores >= cut])[::-1]
-        mass = np.cumsum(np.exp(ranked))
-        cut = ranked[np.searchsorted(mass, settings.top_p * mass[-1])]
+        cut = _nucleus_edge(scores if cut == -np.inf else scores[scores >= cut], settings.top_p)
     if settings.min_p > 0:
         cut = max(cut, np.log(settings.min_p))
     scores[scores < cut] = -np.inf
@@ -92,9 +99,7 @@ class Sampler:
         scores = self.adjusted(require_sound(logits), history)
         if self.settings.temperature == 0:
             return int(scores.argmax())
-        scores = filtered(scores, self.settings)
-        ids = np.flatnonzero(scores > -np.inf)
-        return int(ids[(scores[ids] + gumbel(self._key, len(history), ids)).argmax()])
+        return noisy_argmax(filtered(scores, self.settings), self._key, len(history))
 
     def forced(self, history: Sequence[int]) -> int | None:
         """A token that is all but sure to come next, whatever the logits. It serves only as a guess."""
@@ -116,7 +121,7 @@ class Sampler:
                 scores[~allowed[ids]] = -np.inf
         if self.settings.temperature == 0 or not np.isfinite(scores.max()):
             return scores
-        noisy = filtered(scores, self.settings) + gumbel(self._key, len(history), ids)
+        noisy = filtered(scores.copy(), self.settings) + gumbel(self._key, len(history), ids)
         moved: Floats = scores.max() + self.settings.temperature * noisy
         return moved
 
