@@ -1,5 +1,9 @@
 #include "machine.h"
 
+#include <pthread.h>
+
+#include <set>
+
 #include "check.h"
 
 #if defined(FORERUN_ARM) && defined(__APPLE__)
@@ -51,8 +55,40 @@ static const Kernels& named(const std::string& name) {
   throw std::invalid_argument("this CPU does not have that instruction set");
 }
 
+// A fork holds every machine, so that the child gets neither half a pass nor a lock that nobody will open.
+struct Machines {
+  std::mutex guard;
+  std::set<std::mutex*> mutexes;
+};
+
+// Never destroyed, since a machine may outlive the static objects.
+static Machines& all() {
+  static Machines* machines = new Machines;
+  return *machines;
+}
+
+static void before_fork() {
+  all().guard.lock();
+  for (std::mutex* mutex : all().mutexes) mutex->lock();
+}
+
+static void after_fork() {
+  for (std::mutex* mutex : all().mutexes) mutex->unlock();
+  all().guard.unlock();
+}
+
+[[maybe_unused]] static const int kRegistered = pthread_atfork(before_fork, after_fork, after_fork);
+
 Machine::Machine(const std::string& instruction_set, int threads)
-    : kernels(named(instruction_set)), pool(checked_size(threads, "the thread count is out of range")) {}
+    : kernels(named(instruction_set)), pool(checked_size(threads, "the thread count is out of range")) {
+  const std::lock_guard lock(all().guard);
+  all().mutexes.insert(&mutex_);
+}
+
+Machine::~Machine() {
+  const std::lock_guard lock(all().guard);
+  all().mutexes.erase(&mutex_);
+}
 
 std::unique_lock<std::mutex> Machine::use() {
   std::unique_lock lock(mutex_);

@@ -17,8 +17,10 @@ std::vector<const Kernels*> instruction_sets();
 class Machine {
  public:
   Machine(const std::string& instruction_set, int threads);
+  ~Machine();
 
   // Hold this while using the pool or the arena, running a program, or changing a cache.
+  // A fork waits for it, so its holder must never wait for Python's lock.
   [[nodiscard]] std::unique_lock<std::mutex> use();
 
   const Kernels& kernels;

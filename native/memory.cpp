@@ -8,29 +8,33 @@
 
 namespace forerun {
 
-constexpr size_t kHugePage = 2 << 20;
+constexpr size_t kPage = 4096, kHugePage = 2 << 20;
 
 std::shared_ptr<char> allocate(size_t bytes) {
+  if (kSanitized)
+    return {new (std::align_val_t(kPage)) char[bytes](),
+            [](char* memory) { operator delete[](memory, std::align_val_t(kPage)); }};
   const bool huge = bytes >= kHugePage;
-  const size_t mapped = huge ? round_up(bytes, kHugePage) + kHugePage : bytes;
+  const size_t mapped = huge ? bytes + kHugePage : bytes;
   void* start = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (start == MAP_FAILED) throw std::bad_alloc();
   char* memory = reinterpret_cast<char*>(round_up(reinterpret_cast<uintptr_t>(start), huge ? kHugePage : 1));
 #ifdef MADV_HUGEPAGE
-  if (huge) madvise(memory, mapped - kHugePage, MADV_HUGEPAGE);
+  // The tail stays on small pages. A huge one would take up to twice what the caches' limit has counted.
+  if (huge) madvise(memory, bytes, MADV_HUGEPAGE);
 #endif
   return {memory, [start, mapped](char*) { munmap(start, mapped); }};
 }
 
 std::shared_ptr<char> Arena::take(size_t bytes) {
   // What is left of a block is never touched, and so costs only addresses.
-  constexpr size_t kBlock = 256 << 20;
+  constexpr size_t kBlock = kSanitized ? 0 : 256 << 20;
   if (used_ + bytes > capacity_) {
     block_ = allocate(std::max(bytes, kBlock));
     used_ = 0, capacity_ = std::max(bytes, kBlock);
   }
   std::shared_ptr<char> part(block_, block_.get() + used_);
-  used_ += round_up(bytes, 4096);
+  used_ += round_up(bytes, kPage);
   return part;
 }
 

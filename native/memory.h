@@ -9,6 +9,13 @@ namespace forerun {
 constexpr size_t divide_up(size_t size, size_t unit) { return (size + unit - 1) / unit; }
 constexpr size_t round_up(size_t size, size_t unit) { return divide_up(size, unit) * unit; }
 
+// The address sanitizer sees an overrun only at the edge of a block from the heap, with no spare room.
+#ifdef __SANITIZE_ADDRESS__
+constexpr bool kSanitized = true;
+#else
+constexpr bool kSanitized = false;
+#endif
+
 // Throws std::bad_alloc.
 std::shared_ptr<char> allocate(size_t bytes);
 
@@ -16,7 +23,8 @@ std::shared_ptr<char> allocate(size_t bytes);
 class Scratch {
  public:
   void reserve(size_t bytes) {
-    if (bytes > capacity_) memory_ = allocate(bytes + bytes / 4), capacity_ = bytes + bytes / 4;
+    const size_t ample = kSanitized ? bytes : bytes + bytes / 4;
+    if (bytes > capacity_) memory_ = allocate(ample), capacity_ = ample;
   }
   char* bytes() const { return memory_.get(); }
   float* floats() const { return reinterpret_cast<float*>(memory_.get()); }

@@ -58,10 +58,10 @@ void Program::arrange(const std::vector<Rows>& batch) {
 
 void Program::execute() {
   for (auto& [name, buffer] : buffers_) {
-    const int rows = buffer.copies * (buffer.narrow ? wanted_ : rows_.size());
+    const size_t rows = buffer.copies * (buffer.narrow ? wanted_ : rows_.size());
     buffer.memory.reserve(rows * buffer.view().stride * sizeof(float));
     // A row of an earlier pass may have left NaN in the padding.
-    for (int row = 0; row < rows; ++row)
+    for (size_t row = 0; row < rows; ++row)
       std::fill(buffer.view()[row] + buffer.width, buffer.view()[row] + round_up(buffer.width, kGroup), 0.f);
   }
   for (const auto& step : steps_)
