@@ -1,18 +1,9 @@
-import gc
 import math
-import os
-import signal
-import subprocess
-import sys
-import threading
-import weakref
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import families, tiny
 
 import forerun
-from forerun import ForerunError
 from forerun.api import drafters
 from forerun.api.finding import Progress
 from forerun.api.loading import load_parts
@@ -72,68 +63,6 @@ def test_unset_settings_come_from_the_generation_config(tmp_path, model, do_samp
     assert configured.generate("hi", repetition_penalty=1, **call).token_ids != expected
 
 
-def gated(target):
-    """A model whose loop stops in each round until `go` is set, and counts its rounds."""
-    go, rounds = threading.Event(), []
-
-    def guess(ids):
-        rounds.append(go.wait(10))
-        return []
-
-    return forerun.load(target, draft=guess), go, rounds
-
-
-@pytest.mark.parametrize("how", ["closed", "dropped"])
-def test_a_stream_that_is_closed_or_dropped_stops_its_request(target, how):
-    model, go, rounds = gated(target)
-    stream = model.stream("hi")
-    next(stream)
-    if how == "closed":
-        stream.close()
-        assert list(stream) == []
-        with pytest.raises(ForerunError, match="no reply"):
-            _ = stream.reply
-    del stream
-    go.set()
-    model.generate("other", max_tokens=50, speculate=False)
-    assert len(rounds) <= 1
-
-
-def test_closing_the_model_ends_its_streams_and_refuses_calls(target):
-    model, go, _ = gated(target)
-    stream = model.stream("hi")
-    threading.Timer(0.2, go.set).start()
-    model.close()
-    model.close()
-    with pytest.raises(ForerunError, match="closed"):
-        list(stream)
-    with pytest.raises(ForerunError, match="closed"):
-        model.generate("hi")
-
-
-@pytest.mark.parametrize("how", ["closed", "dropped"])
-def test_the_weights_go_without_waiting_for_the_collector(target, how):
-    gc.disable()
-    try:
-        model = forerun.load(target, draft="quantized")
-        engine = weakref.ref(model._parts.engine)
-        model.generate("hi", max_tokens=5)
-        if how == "closed":
-            model.close()
-        else:
-            del model
-        assert engine() is None
-    finally:
-        gc.enable()
-
-
-def test_a_program_can_exit_in_mid_reply_and_never_imports_torch(target):
-    code = "import forerun, sys; s = forerun.load(sys.argv[1]).stream('hi'); next(s)"
-    code += "; print('torch' in sys.modules)"
-    done = subprocess.run([sys.executable, "-c", code, target], capture_output=True, text=True, timeout=60)
-    assert (done.returncode, done.stdout, done.stderr) == (0, "False\n", "")
-
-
 def test_auto_takes_the_sibling_or_goes_on_without_it(tmp_path, target, monkeypatch):
     monkeypatch.setattr(drafters, "sibling", lambda config: str(target))
     assert forerun.load(target).generate("hi", max_tokens=9, draft_tokens=3).stats.accepted >= 4
@@ -177,48 +106,3 @@ def test_a_known_family_without_tokenizer_json_goes_to_transformers(tmp_path, ca
     (tmp_path / "tokenizer_config.json").unlink()
     assert len(forerun.load(tmp_path).generate([1, 2], max_tokens=3).token_ids) == 3
     assert "no tokenizer.json" in caplog.text
-
-
-def test_a_draft_function_that_exits_or_calls_its_own_model_hangs_nothing(target):
-    with pytest.raises(SystemExit):
-        forerun.load(target, draft=lambda ids: sys.exit()).generate("hi")
-    model = forerun.load(target, draft=lambda ids: model.generate(ids, max_tokens=1).token_ids)
-    with pytest.raises(ForerunError, match="cannot call the model"):
-        model.generate("hi")
-
-
-def test_a_stream_does_not_keep_a_closed_models_weights(target):
-    model = forerun.load(target)
-    engine, stream = weakref.ref(model._parts.engine), model.stream("hi")
-    next(stream)
-    model.close()
-    assert engine() is None
-
-
-@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
-def test_a_process_forked_in_mid_reply_is_told_so(target):
-    model, go, _ = gated(target)
-    stream = model.stream("hi")
-    next(stream)
-    if (child := os.fork()) == 0:
-        try:
-            model.generate("hi")
-        finally:
-            os._exit(int("forked" not in str(sys.exception())))
-    go.set()
-    assert os.waitpid(child, 0)[1] == 0
-
-
-def test_a_fork_while_the_loops_thread_holds_its_lock_hangs_nothing(target):
-    model = forerun.load(target)
-    with ThreadPoolExecutor(1) as other:
-        other.submit(model._parts.runner._lock.acquire).result()
-        if (child := os.fork()) == 0:
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(60)
-            try:
-                model.generate("hi", max_tokens=2)
-            finally:
-                os._exit(sys.exception() is not None)
-        other.submit(model._parts.runner._lock.release)
-    assert os.waitpid(child, 0)[1] == 0

@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
+from itertools import chain
 from typing import Any, Self, Unpack
 
 from forerun.api.parts import Parts
@@ -35,11 +36,14 @@ class Model:
         """Each prompt's reply, in order, and the same as `generate` would give. They share passes."""
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise ForerunError("generate_many takes a list of prompts; for one prompt, call generate.")
-        return _replies(self._start([self._open().prepare(prompt, settings) for prompt in prompts]))
+        return self._replies([self._open().prepare(prompt, settings) for prompt in prompts])
 
     def stream(self, prompt: Prompt | None = None, **settings: Unpack[Settings]) -> Stream:
         """The reply in pieces, one for each token."""
-        return self._start([self._open().prepare(prompt, settings)])[0]
+        with ExitStack() as stack:
+            [stream] = self._start([self._open().prepare(prompt, settings)], stack)
+            stack.pop_all()
+        return stream
 
     def score(
         self,
@@ -51,7 +55,7 @@ class Model:
     ) -> list[TokenLogprob]:
         """A record for each token of `continuation`, as if the model had generated it."""
         prepared = self._open().prepare_score(prompt, continuation, {"raw": raw, "audio": audio})
-        return _replies(self._start([prepared]))[0].logprobs or []
+        return self._replies([prepared])[0].logprobs or []
 
     def tokenize(
         self,
@@ -86,16 +90,15 @@ class Model:
             raise ForerunError("This model is closed; load it again.")
         return parts
 
-    def _start(self, prepared: Sequence[tuple[Request, ReplyBuilder]]) -> list[Stream]:
-        streams = [Stream(request, builder, self) for request, builder in prepared]
+    def _start(self, prepared: Sequence[tuple[Request, ReplyBuilder]], stack: ExitStack) -> list[Stream]:
+        """The `stack` has the streams before any runs, so an error or Ctrl-C cancels them all."""
+        streams = [stack.enter_context(Stream(request, builder, self)) for request, builder in prepared]
         self._open().runner.submit(request for request, _ in prepared)
         return streams
 
-
-def _replies(streams: Sequence[Stream]) -> list[Reply]:
-    """Reads every stream to its end. An error or Ctrl-C cancels them all."""
-    with ExitStack() as stack:
-        for stream in [stack.enter_context(stream) for stream in streams]:
-            for _ in stream:
+    def _replies(self, prepared: Sequence[tuple[Request, ReplyBuilder]]) -> list[Reply]:
+        with ExitStack() as stack:
+            streams = self._start(prepared, stack)
+            for _ in chain.from_iterable(streams):
                 pass
-    return [stream.reply for stream in streams]
+        return [stream.reply for stream in streams]

@@ -1,5 +1,6 @@
 """A request's tokens, made into pieces and a reply, and handed from the loop's thread to the caller's."""
 
+import os
 import queue
 import weakref
 from collections.abc import Callable, Set
@@ -103,11 +104,12 @@ class ReplyBuilder:
 
 
 class Stream:
-    """Yields a reply's pieces, and then has `.reply`. Closing or dropping it cancels the request."""
+    """Yields a reply's pieces, and then has `.reply`. Closing, dropping or Ctrl-C cancels the request."""
 
     def __init__(self, request: Request, builder: ReplyBuilder, model: object) -> None:
         self._events = builder.events
         self._model = model  # which would close itself if it were dropped
+        self._process = os.getpid()
         self._reply: Reply | None = None
         self._cancel = weakref.finalize(self, _cancel, request, builder)
 
@@ -123,16 +125,31 @@ class Stream:
     def __next__(self) -> Piece:
         if not self._cancel.alive:
             raise StopIteration
-        event = self._events.get()
-        if isinstance(event, Piece):
-            return event
-        if isinstance(event, Reply):
-            self._reply = event
-        self.close()
-        raise event if isinstance(event, BaseException) else StopIteration
+        try:
+            return self._next_piece()
+        except BaseException:
+            # A notebook keeps the traceback of a Ctrl-C, and with it this stream.
+            self.close()
+            raise
+
+    def _next_piece(self) -> Piece:
+        if self._process != os.getpid():
+            raise ForerunError("This stream was started before the process forked; start another here.")
+        match self._events.get():
+            case Piece() as piece:
+                return piece
+            case Reply() as reply:
+                self._reply = reply
+                raise StopIteration
+            case error:
+                try:
+                    raise error
+                finally:
+                    del error  # A cycle with its traceback would keep a closed model's weights.
 
     def close(self) -> None:
         self._cancel()
+        self._model = None
 
     def __enter__(self) -> Self:
         return self

@@ -14,14 +14,16 @@ from forerun.errors import ForerunError
 
 
 class Runner:
-    """The thread lives only while there are requests, so an idle model is safe to fork or drop."""
+    """The thread lives only while there are requests, so an idle model holds none."""
 
     def __init__(self, loop: Loop, handovers: Iterable[Callable[[], None]] = ()) -> None:
         """`handovers` run in a caller's thread, just before ours takes the cores."""
         self.loop = loop
         self._handovers = tuple(handovers)
         self._locks: dict[int, threading.RLock] = {}
-        self._thread: threading.Thread | None = None
+        self._thread: threading.Thread | None = None  # the latest
+        self._working = False
+        self._process = os.getpid()
         self._closed = False
 
     @property
@@ -35,15 +37,18 @@ class Runner:
                 raise ForerunError("This model is closed; load it again.")
             if self._thread is threading.current_thread():
                 raise ForerunError("A draft function cannot call the model that it drafts for; load another.")
-            if self._thread is not None and not self._thread.is_alive() and self.loop.busy:
-                raise ForerunError("This process was forked in the middle of a reply; load the model again.")
+            if self._process != os.getpid():
+                # A fork has copied the parent's requests, but not the thread that was answering them.
+                self._end_requests()
+                self._working, self._process = False, os.getpid()
             for request in requests:
                 self.loop.add(request)
-            if self._thread is None or not self._thread.is_alive():
+            if not self._working:
                 for handover in self._handovers:
                     handover()
-                self._thread = threading.Thread(target=self._work, name="forerun", daemon=True)
-                self._thread.start()
+                thread = threading.Thread(target=self._work, name="forerun", daemon=True)
+                thread.start()
+                self._thread, self._working = thread, True
 
     def close(self) -> None:
         """End every request, and wait for the pass that is under way."""
@@ -55,9 +60,24 @@ class Runner:
             thread.join()
 
     def _work(self) -> None:
-        while True:
-            self.loop.step(cancel=self._closed)
+        with self._lock:
+            if self._thread is not threading.current_thread():
+                return  # Ctrl-C came while we were being started, and the next call starts another.
+        try:
+            while self._goes_on():
+                self.loop.step(cancel=self._closed)
+        except BaseException:
+            # Not one request's error, so no state can be trusted. But nobody may be left waiting.
             with self._lock:
-                if not self.loop.busy:
-                    self._thread = None
-                    return
+                self._closed = True
+            self._end_requests()
+            raise
+
+    def _goes_on(self) -> bool:
+        with self._lock:
+            self._working = self.loop.busy
+            return self._working
+
+    def _end_requests(self) -> None:
+        while self.loop.busy:
+            self.loop.step(cancel=True)
