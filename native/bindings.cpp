@@ -6,6 +6,7 @@
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
+#include <unistd.h>
 
 #include "blocks.h"
 #include "check.h"
@@ -21,6 +22,22 @@ namespace {
 template <class T, int Dimensions>
 using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 
+// While Python exits, it ends a thread that asks for the GIL by unwinding its stack, which aborts
+// the process in C++. Such a thread sleeps here instead, as from Python 3.14 on.
+struct WithoutGil {
+  PyThreadState* const state = PyEval_SaveThread();
+  ~WithoutGil() noexcept(false) {
+    struct Trap {
+      bool set = true;
+      ~Trap() {
+        while (set) pause();
+      }
+    } trap;
+    PyEval_RestoreThread(state);
+    trap.set = false;
+  }
+};
+
 void make_matrix(Matrix* self, std::shared_ptr<Machine> machine, Array<const uint8_t, 2> bytes, Format stored,
                  Format format) {
   const BlockSize size = block_size(stored);
@@ -29,7 +46,7 @@ void make_matrix(Matrix* self, std::shared_ptr<Machine> machine, Array<const uin
       reinterpret_cast<const char*>(bytes.data()), stored, bytes.shape(1),
       checked_size(bytes.shape(0), "a matrix has no outputs, or too many"),
       checked_size(bytes.shape(1) / size.bytes * size.weights, "a matrix has no inputs, or too many")};
-  nb::gil_scoped_release released;
+  const WithoutGil released;
   new (self) Matrix(machine, source, format);
 }
 
@@ -43,7 +60,7 @@ float top(const Machine& machine, Array<const float, 1> logits, Array<int32_t, 1
 }  // namespace
 
 NB_MODULE(_native, module) {
-  using Released = nb::call_guard<nb::gil_scoped_release>;
+  using Released = nb::call_guard<WithoutGil>;
   nb::set_leak_warnings(false);
 
   module.def("instruction_sets", [] {
@@ -112,7 +129,7 @@ NB_MODULE(_native, module) {
       .def(
           "run",
           [](Program& self, const std::vector<Rows>& batch, Array<float, 2> logits) {
-            nb::gil_scoped_release released;
+            const WithoutGil released;
             self.run(batch, logits.data(), logits.shape(0), logits.shape(1));
           },
           "batch"_a, "logits"_a.noconvert());

@@ -270,3 +270,22 @@ def test_a_fork_while_the_loops_thread_holds_its_lock_hangs_nothing(target):
         status = in_a_fork(lambda: model.generate("hi", max_tokens=2))
         other.submit(model._parts.runner._lock.release)
     assert status == 0
+
+
+def test_a_pass_that_ends_while_python_exits_aborts_nothing(endless):
+    """A second Ctrl-C ends the wait for that pass."""
+    code = """
+import sys, time, forerun
+
+class Slow:
+    def __del__(self, sleep=time.sleep):
+        sleep(0.3)
+
+model, sys.slow = forerun.load(sys.argv[1], threads=1), Slow()
+sys.setswitchinterval(10)  # so this thread goes on only while the other is in a pass
+stream = model.stream([1] * 20_000)
+model._stop.detach(), stream._cancel.detach()
+time.sleep(0.05)
+"""
+    done = subprocess.run([sys.executable, "-c", code, endless], capture_output=True, text=True, timeout=60)
+    assert (done.returncode, done.stderr) == (0, "")
