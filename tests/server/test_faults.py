@@ -46,7 +46,7 @@ def nested(depth):
         ({"messages": [1, 2]}, "messages must be"),
         ({"messages": [{"role": "user", "content": "\ud800"}]}, "lone surrogate"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "not text"),
-        ({"messages": [{"role": "assistant", "tool_calls": ["a" * 10**6]}]}, "characters exceed a context"),
+        ({"messages": [{"role": "assistant", "tool_calls": ["a" * 10**6]}]}, "far too long for a context"),
         ({"n": 129}, "n is 129"),
         ({"stream": "yes"}, "stream is 'yes'"),
         ({"temperature": "hot"}, "temperature is 'hot'"),

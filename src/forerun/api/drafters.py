@@ -19,6 +19,7 @@ from forerun.engines.cpu.host import free_memory
 from forerun.engines.cpu.lowering import missing_bytes, pass_bytes
 from forerun.engines.ngram import NgramEngine
 from forerun.errors import ForerunError
+from forerun.files import read_text
 from forerun.models.graph import Bits
 from forerun.models.siblings import sibling
 
@@ -61,7 +62,8 @@ def find_draft(
         return lambda started: replace(_model(started, copy.start(4)), twin=copy is target)
     if isinstance(draft, str) and draft.startswith(("unigram:", "bigram:")):
         kind, _, path = draft.partition(":")
-        lines = _read_text(Path(os.path.expanduser(path)))  # noqa: PTH111
+        text = read_text(Path(os.path.expanduser(path)), path, _MAX_CHARACTERS)  # noqa: PTH111
+        lines = text.rstrip("\n").splitlines(keepends=True)
         return lambda started: _table(started, kind, path, lines)
     found = finder.find(cast(Name | LoadedModel, draft))
     return lambda started: _model(started, found.start(8))
@@ -136,17 +138,6 @@ def _same_tokens(target: Started, small: Started) -> bool:
     # Either may have added tokens of its own past the other's last. One with no tokenizer is taken on trust.
     shared = min(max(ours.values(), default=-1), max(theirs.values(), default=-1))
     return all(index > shared for _, index in ours.items() ^ theirs.items())
-
-
-def _read_text(path: Path) -> list[str]:
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(_MAX_CHARACTERS + 1)
-    except (OSError, ValueError) as error:
-        raise ForerunError(f"Cannot read {path} ({error}); give a text file in UTF-8.") from error
-    if len(text) > _MAX_CHARACTERS:
-        raise ForerunError(f"{path} has more than {_MAX_CHARACTERS:,} characters; give a part of it.")
-    return text.rstrip("\n").splitlines(keepends=True)
 
 
 def _table(target: Started, kind: str, path: str, lines: list[str]) -> Guessing:

@@ -1,6 +1,6 @@
 """What each kind of model reads for a prompt: a decoder alone, an encoder of text, or Whisper."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import TypeAlias
@@ -13,6 +13,9 @@ from forerun.decoding.request import Blank
 from forerun.errors import ContextError, ForerunError
 from forerun.text.prompt import Prompt, encode_prompt, is_chat
 from forerun.text.transcript import transcript_opening
+
+_CHARACTERS_PER_TOKEN = 32  # real text has about four
+_MEDIA = ("image_url", "input_audio", "file")
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,24 @@ def decoder_start(model: Started) -> list[int]:
 
 def in_range(ids: Iterable[object], vocab_size: int) -> list[int]:
     return [whole_number("A token id", token, 0, vocab_size - 1) for token in ids]
+
+
+def require_room(name: str, value: object, context_length: int) -> None:
+    """Counts a text's characters, or those in any nest of lists and mappings, and stops at the limit."""
+    left = most = _CHARACTERS_PER_TOKEN * context_length
+    unread = [value]
+    while unread:
+        item = unread.pop()
+        if isinstance(item, Mapping):
+            # A part that is not text has an error of its own.
+            item = [each for key, each in item.items() if key not in _MEDIA or item.get("type") != key]
+        if isinstance(item, Collection) and getattr(item, "shape", None) != ():
+            if (left := left - len(item)) < 0:
+                raise ContextError(
+                    f"{name} is far too long for a context of {context_length} tokens "
+                    f"(over {most:,} characters); shorten it."
+                )
+            unread += item if isinstance(item, list | tuple) else ()
 
 
 def _text(model: Started, prompt: Prompt | None, options: Options) -> Input:

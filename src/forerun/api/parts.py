@@ -1,10 +1,10 @@
 """What `load` picked, and how a call becomes a request to it."""
 
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from forerun.api.inputs import Input, Inputs, in_range
+from forerun.api.inputs import Input, Inputs, in_range, require_room
 from forerun.api.settings import Options, settle
 from forerun.api.speculation import Speculation, rule
 from forerun.api.stream import ReplyBuilder
@@ -56,15 +56,26 @@ class Parts:
     def settle(self, settings: Mapping[str, object]) -> Options:
         return settle(settings, self.defaults, self.engine.vocab_size)
 
-    def prepare(
-        self, prompt: Prompt | None, settings: Mapping[str, object], choice: int = 0
-    ) -> tuple[Request, ReplyBuilder]:
-        """Each `choice` of one prompt and seed has noise of its own."""
-        options = replace(self.settle(settings), choice=choice)
-        given = self.inputs(prompt, options)
-        shape = self._structure.shape(given, options, request_key(options.seed, given.prompt, choice))
+    def read(self, prompt: Prompt | None, options: Options) -> Input:
+        """What could never fit is refused before the tokenizer spends time on it."""
+        room = max(self.context_length, self.engine.traits.encoder_length)
+        require_room("The prompt", [prompt, options.chat_template_kwargs], room)
+        return self.inputs(prompt, options)
+
+    def prepare(self, prompt: Prompt | None, settings: Mapping[str, object]) -> tuple[Request, ReplyBuilder]:
+        return self.prepare_choices(prompt, settings, 1)[0]
+
+    def prepare_choices(
+        self, prompt: Prompt | None, settings: Mapping[str, object], count: int
+    ) -> list[tuple[Request, ReplyBuilder]]:
+        """Each choice of one prompt and seed has noise of its own."""
+        options = self.settle(settings)
+        given, prediction = self.read(prompt, options), self._ids("The prediction", options.prediction)
+        return [self._choice(given, replace(options, choice=choice), prediction) for choice in range(count)]
+
+    def _choice(self, given: Input, options: Options, prediction: list[int]) -> tuple[Request, ReplyBuilder]:
+        shape = self._structure.shape(given, options, request_key(options.seed, given.prompt, options.choice))
         request, builder = self._request(given, options, self.end_tokens, shape)
-        prediction = self._ids(options.prediction)
         if options.num_beams > 1:
             request.search = BeamSearch(
                 Beams(options.num_beams, options.length_penalty, options.early_stopping),
@@ -83,10 +94,10 @@ class Parts:
         self, prompt: Prompt | None, continuation: str | Sequence[int], settings: Mapping[str, object]
     ) -> tuple[Request, ReplyBuilder]:
         options = self.settle(settings)
-        given = self.inputs(prompt, options)
-        if not isinstance(continuation, Iterable):
+        given = self.read(prompt, options)
+        if not isinstance(continuation, Collection):
             raise ForerunError("The continuation must be a string or a list of token ids.")
-        script = Script([*given.prompt, *self._ids(continuation)])
+        script = Script([*given.prompt, *self._ids("The continuation", continuation)])
         if len(script.tokens) == len(given.prompt):
             raise ForerunError("The continuation is empty; pass some text or a token id.")
         if len(script.tokens) > self.context_length:
@@ -99,7 +110,8 @@ class Parts:
         request.drafter, request.rule = script, script.follow
         return request, builder
 
-    def _ids(self, text: str | Iterable[int]) -> list[int]:
+    def _ids(self, name: str, text: str | Collection[int]) -> list[int]:
+        require_room(name, text, self.context_length)
         ids = self.tokenizer.encode(text, add_special_tokens=False) if isinstance(text, str) else text
         return in_range(ids, self.engine.vocab_size)
 

@@ -41,6 +41,7 @@ class Structure:
         self._markers = {token for token, text in specials.items() if text and text in self._format.source}
         self._lock = threading.Lock()
         self._vocabulary: Vocabulary | None = None
+        self._last: tuple[str, Grammar] | None = None  # choices and batches bring one schema many times
 
     def shape(self, given: Input, options: Options, key: int) -> Shape:
         if options.offered_tools and not given.is_chat:
@@ -97,4 +98,7 @@ class Structure:
                 self._vocabulary = Vocabulary(
                     self._tokenizer, self._vocab_size, self._end_tokens, self._markers
                 )
-        return Grammar(self._vocabulary, text)
+        last = self._last
+        if last is None or last[0] != text:
+            last = self._last = text, Grammar(self._vocabulary, text)
+        return last[1].copy()

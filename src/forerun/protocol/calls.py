@@ -21,7 +21,7 @@ def prepare_call(parts: Parts, url: str, body: object, defaults: Mapping[str, ob
         raise HttpError(404, f"There is no route {url!r:.60}; use {' or '.join(ROUTES)}.")
     if not isinstance(body, dict):
         raise ForerunError(f"The body is {body!r:.60}, but must be a JSON object.")
-    settings = {**(defaults or {}), **common_settings(body, parts.context_length)}
+    settings = {**(defaults or {}), **common_settings(body)}
     # Load generators send this to fix a reply's length. A grammar needs its end.
     if optional(body, "ignore_eos", bool) and settings.get("schema") is None and not body.get("tools"):
         parts = replace(parts, end_tokens=frozenset())

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 from forerun.api.parts import Parts
 from forerun.api.reply import Piece, Reply
 from forerun.errors import ForerunError
-from forerun.protocol.bodies import Body, Json, required, text_of
+from forerun.protocol.bodies import Body, Json, required
 from forerun.protocol.logprobs import Logprobs
-from forerun.protocol.settings import CHARACTERS_PER_TOKEN, chat_settings, choice_count, require_room
+from forerun.protocol.settings import chat_settings, choice_count
 
 
 class Chat:
@@ -19,10 +19,7 @@ class Chat:
         messages = required(body, "messages", list)
         if not messages or not all(isinstance(message, dict) for message in messages):
             raise ForerunError("messages must be an array of one or more objects with a role and content.")
-        variables = len(str(body.get("chat_template_kwargs")))
-        require_room(variables + sum(map(_characters, messages)), parts.context_length)
-        settings = settings | chat_settings(body)
-        self.jobs = [parts.prepare(messages, settings, choice) for choice in range(choice_count(body))]
+        self.jobs = parts.prepare_choices(messages, settings | chat_settings(body), choice_count(body))
         self._logprobs = Logprobs(parts.tokenizer)
         self._drafts = drafts
         self._opened = 0
@@ -58,12 +55,6 @@ class Chat:
     def tokens(self, replies: Sequence[Reply]) -> tuple[int, int, int]:
         first = replies[0].stats
         return first.prompt_tokens, first.cached_tokens, sum(reply.stats.new_tokens for reply in replies)
-
-
-def _characters(message: Body) -> int:
-    """No fewer than a token's worth. A part that is not text has an error of its own."""
-    rest = sum(len(str(value)) for name, value in message.items() if name != "content")
-    return max(CHARACTERS_PER_TOKEN, rest + len(text_of(message.get("content"))))
 
 
 def _content(part: Piece | Reply) -> Json:

@@ -10,7 +10,7 @@ from forerun.errors import ForerunError
 from forerun.protocol.bodies import Body, Json, optional
 from forerun.protocol.call import Job
 from forerun.protocol.logprobs import Logprobs
-from forerun.protocol.settings import choice_count, require_room
+from forerun.protocol.settings import choice_count
 
 MAX_CHOICES = 512
 MAX_ECHOED = 4_000_000
@@ -51,8 +51,7 @@ class Completions:
         self._offsets: dict[int, int] = {}
         echoed = 0
         for index, given in enumerate(prompts):
-            require_room(len(given), parts.context_length)
-            read = parts.inputs(given, parts.settle({"raw": True}))
+            read = parts.read(given, parts.settle({"raw": True}))
             if read.source is not None and self._echo:
                 raise ForerunError("An encoder's input has no echo; leave echo out.")
             ids = read.prompt if read.source is None else list(read.source.tokens)
@@ -68,8 +67,8 @@ class Completions:
                 prompt.score = self._add(
                     prompt, parts.prepare_score(ids[:1], ids[1:], wanted | {"raw": True})
                 )
-            for choice in () if only_echo else range(n):
-                prompt.jobs.append(self._add(prompt, parts.prepare(ids, settings, choice)))
+            if not only_echo:
+                prompt.jobs = [self._add(prompt, job) for job in parts.prepare_choices(ids, settings, n)]
 
     def choices(self, replies: Sequence[Reply]) -> list[Json]:
         found = []

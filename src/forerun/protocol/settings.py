@@ -1,13 +1,11 @@
 """From the fields of OpenAI's requests to the library's settings, which check the values."""
 
 from forerun.api.settings import whole_number
-from forerun.errors import ContextError, ForerunError
+from forerun.errors import ForerunError
 from forerun.protocol.bodies import Body, Json, optional, required, text_of
 
 MAX_N = 128
 MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
-# Real text has about four. This spares the tokenizer what could never fit.
-CHARACTERS_PER_TOKEN = 32
 
 _OPENAI = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "max_tokens")
 _OURS = ("top_k", "min_p", "repetition_penalty", "speculate")
@@ -18,14 +16,7 @@ def choice_count(body: Body) -> int:
     return 1 if body.get("n") is None else whole_number("n", body["n"], 1, MAX_N)
 
 
-def require_room(characters: int, context_length: int) -> None:
-    if characters > CHARACTERS_PER_TOKEN * context_length:
-        raise ContextError(
-            f"The prompt's {characters} characters exceed a context of {context_length} tokens; shorten it."
-        )
-
-
-def common_settings(body: Body, context_length: int) -> Json:
+def common_settings(body: Body) -> Json:
     """Only those that the body sets."""
     settings = {name: body.get(name) for name in (*_OPENAI, *_OURS)}
     if body.get("max_completion_tokens") is not None:
@@ -41,7 +32,7 @@ def common_settings(body: Body, context_length: int) -> Json:
             for token, value in bias.items()
         }
     if prediction := optional(body, "prediction", dict):
-        settings["prediction"] = text_of(prediction.get("content"))[: CHARACTERS_PER_TOKEN * context_length]
+        settings["prediction"] = text_of(prediction.get("content"))
     # An explicit "text" overrides a default schema.
     response_format = optional(body, "response_format", dict)
     return _given(settings) | ({"schema": _schema(response_format)} if response_format else {})

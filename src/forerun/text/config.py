@@ -6,7 +6,7 @@ from typing import Any
 
 from tokenizers import AddedToken
 
-from forerun.text.files import read_object, reading
+from forerun.files import read_object, reading
 from forerun.text.template import ChatTemplate
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
 from tokenizers.models import BPE
 
 from forerun.errors import ForerunError
-from forerun.text.files import reading
+from forerun.files import reading
 from forerun.text.gguf_vocabulary import (
     GgufVocabulary,
     read_merges,

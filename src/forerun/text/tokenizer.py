@@ -9,9 +9,9 @@ from typing import Protocol
 import tokenizers
 
 from forerun.errors import ForerunError
+from forerun.files import read_object, reading
 from forerun.text.class_rules import with_class_rules
 from forerun.text.config import read_config
-from forerun.text.files import read_object, reading
 from forerun.text.known_formats import turn_ends
 from forerun.text.template import ChatTemplate
 
