@@ -81,11 +81,12 @@ def test_a_missing_config_is_named(folder):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b"", "is not valid JSON"),
-        (b'{"a": 1,', "is not valid JSON"),
-        (b'{"a": "\xff"}', "is not valid JSON"),
-        (b"[1]", "does not hold a JSON object"),
-        (b"null", "does not hold a JSON object"),
+        (b"", "is malformed"),
+        (b'{"a": 1,', "is malformed"),
+        (b'{"a": "\xff"}', "is malformed"),
+        pytest.param(b"[" * 10**5, "is malformed", id="deep"),
+        (b"[1]", "is malformed: it must hold a JSON object"),
+        (b"null", "is malformed: it must hold a JSON object"),
     ],
 )
 def test_a_malformed_config_is_named(folder, file, content, cause):

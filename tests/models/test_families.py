@@ -12,6 +12,7 @@ from forerun import ForerunError
 from forerun.decoding.engine import Rows, chain_parents
 from forerun.engines.cpu.engine import CpuEngine
 from forerun.engines.cpu.machine import start_machine
+from forerun.errors import UnsupportedError
 from forerun.models.checkpoint import read_checkpoint
 from forerun.models.families import expected_tensors, read_graph
 
@@ -145,3 +146,9 @@ def test_no_value_of_any_field_escapes_as_another_error(name):
             except (ForerunError, UserWarning):
                 refused += 1
     assert refused > 100
+
+
+def test_an_unsupported_field_is_named_before_the_weights_that_it_changes(tmp_path):
+    tiny.change_config(tiny.save(tmp_path), vocab_size=300, hidden_act="relu")
+    with pytest.raises(UnsupportedError, match="hidden_act"):
+        read_graph(read_checkpoint(tmp_path))

@@ -7,7 +7,9 @@ import ml_dtypes
 import numpy as np
 import pytest
 from safetensors.numpy import save_file
+from support import tiny
 
+import forerun
 from forerun.errors import ForerunError
 from forerun.models.weights import read_tensors
 
@@ -50,6 +52,18 @@ def test_a_tensor_at_an_odd_offset_reads_right(tmp_path):
     header = json.dumps({"w": {"dtype": "F32", "shape": [3], "data_offsets": [0, 12]}}).encode().ljust(101)
     (tmp_path / "model.safetensors").write_bytes(len(header).to_bytes(8, "little") + header + ONES.tobytes())
     assert read_tensors(tmp_path)["w"].read().tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize("dtype", [ml_dtypes.bfloat16, np.float32])
+def test_a_model_whose_header_is_not_padded_gives_the_same_reply(tmp_path, dtype):
+    def reply():
+        return tiny.exact(forerun.load(tmp_path, threads=1).generate("a", max_tokens=4, logprobs=True))
+
+    path, expected = tiny.save(tmp_path, dtype=dtype) / "model.safetensors", reply()
+    data = path.read_bytes()
+    end = 8 + int.from_bytes(data[:8], "little")
+    path.write_bytes((end - 7).to_bytes(8, "little") + data[8:end] + b" " + data[end:])
+    assert reply() == expected
 
 
 @linux_only

@@ -1,12 +1,14 @@
 """A model's folder, read: its two configs and the list of its tensors."""
 
 import json
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from forerun.errors import ForerunError
+from forerun.files import read_object
 from forerun.models.weights import Tensor, read_tensors
 
 CONFIG_FILE = "config.json"
@@ -36,30 +38,16 @@ def read_checkpoint(folder: Path) -> Checkpoint:
     """Read the configs and the weight files' headers."""
     config = read_config(folder)
     path = folder / GENERATION_CONFIG_FILE
-    generation_config = _read_object(path) if path.exists() else {}
+    generation_config = read_object(path) if path.exists() else {}
     return Checkpoint(folder, config, generation_config, read_tensors(folder))
 
 
 def read_config(folder: Path) -> dict[str, Any]:
     """Read config.json, which needs no other file beside it."""
-    return _read_object(folder / CONFIG_FILE)
-
-
-def _read_object(path: Path) -> dict[str, Any]:
-    try:
-        document = json.loads(path.read_bytes())
-    except FileNotFoundError as error:
-        cause = f"has no {path.name}" if any(path.parent.glob("*")) else "is empty"
-        raise ForerunError(
-            f"{path.parent} {cause}; give the folder that holds {CONFIG_FILE} and the weights."
-        ) from error
-    except OSError as error:
-        raise ForerunError(f"Cannot read {path} ({error.strerror}); check its permissions.") from error
-    except ValueError as error:
-        raise ForerunError(f"{path} is not valid JSON ({error}); fix it or download it again.") from error
-    if not isinstance(document, dict):
-        raise ForerunError(f"{path} does not hold a JSON object; fix it or download it again.")
-    return document
+    if not os.path.lexists(folder / CONFIG_FILE):
+        cause = f"has no {CONFIG_FILE}" if any(folder.glob("*")) else "is empty"
+        raise ForerunError(f"{folder} {cause}; give the folder that holds {CONFIG_FILE} and the weights.")
+    return read_object(folder / CONFIG_FILE)
 
 
 def end_token_ids(config: Mapping[str, Any], path: Path | str) -> frozenset[int]:

@@ -10,6 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 from safetensors import SafetensorError, safe_open
 
 from forerun.errors import ForerunError, UnsupportedError
+from forerun.files import read_object
 from forerun.models.gguf.naming import tags
 
 SINGLE_FILE = "model.safetensors"
@@ -74,11 +75,7 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
 def read_index(folder: Path, name: str = INDEX_FILE) -> dict[str, str]:
     """Map each tensor's name to its shard's path within the folder."""
     path = folder / name
-    try:
-        document = json.loads(path.read_bytes())
-    except (OSError, ValueError) as error:
-        raise ForerunError(f"Cannot read {path} as JSON ({error}); download it again.") from error
-    index = document.get("weight_map") if isinstance(document, dict) else None
+    index = read_object(path).get("weight_map")
     if not (isinstance(index, dict) and index and all(isinstance(shard, str) for shard in index.values())):
         raise ForerunError(f"{path} has no weight_map from tensor names to file names; download it again.")
     for shard in set(index.values()):

@@ -29,11 +29,16 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 _GEMMA3_27B_LAYERS = 62
 
 
-def read_config(architecture: str, metadata: Mapping[str, Any], stored: Stored, source: str) -> Config:
+def require_known(architecture: str, source: str) -> None:
     if architecture not in _ARCHITECTURES:
-        raise UnsupportedError(
-            f"{source} has the architecture {architecture!r:.60}, which Forerun does not know"
+        raise ForerunError(
+            f"{source} has the architecture {architecture!r:.60}, which Forerun does not know; "
+            "use another model, or this one's safetensors version."
         )
+
+
+def read_config(architecture: str, metadata: Mapping[str, Any], stored: Stored, source: str) -> Config:
+    require_known(architecture, source)
     if EMBEDDING not in stored:
         raise ForerunError(f"{source} has no tensor {EMBEDDING}; give a file that holds a whole model.")
     prefix = f"{architecture}."

@@ -6,6 +6,7 @@ count, so the walk is done here.
 
 import math
 import mmap
+import re
 import struct
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -24,6 +25,8 @@ _VERSIONS = (2, 3)
 # Each is several times what the largest published models need.
 _MAX_BYTES, _MAX_VALUES, _MAX_ENTRIES, _MAX_AXES = 2**28, 2**22, 2**16, 4
 _LENGTH = struct.Struct("<Q")
+# The key's length, the key, the type of a string, and a length of one byte.
+_ARCHITECTURE = re.compile(rb"\x14\0{7}general\.architecture\x08\0{3}(.)\0{7}(?=(.{255}))", re.DOTALL)
 
 
 class _Blocks(Tensor):
@@ -56,6 +59,12 @@ def read_header(path: Path) -> Header:
         ) from error
     except (struct.error, OverflowError) as error:
         raise _damaged(path, "its header runs past its end") from error
+
+
+def peek_architecture(start: bytes) -> str | None:
+    """From a file's first bytes. Writers put this key first, though the format does not demand that."""
+    found = _ARCHITECTURE.search(start)
+    return None if found is None else found[2][: ord(found[1])].decode("utf-8", "replace")
 
 
 def _damaged(path: Path, cause: str) -> ForerunError:

@@ -3,13 +3,18 @@
 import os
 from collections.abc import Callable
 from contextlib import suppress
-from importlib import import_module
 from pathlib import Path
 
-from forerun.errors import ForerunError, one_line
-from forerun.models import hub
+from forerun.errors import ForerunError, needs_extra
+from forerun.models.gguf.configs import require_known
 from forerun.models.gguf.naming import MAGIC, SUFFIX, choose
+from forerun.models.hub import is_path
+from forerun.models.hub.cache import cached_snapshot
+from forerun.models.hub.failures import explained
+from forerun.models.hub.remote import announce_download, first_bytes, list_sizes, no_bar
 from forerun.models.weights import files_in
+
+_PEEKED_BYTES = 4096
 
 
 def names_gguf(model: str | os.PathLike[str]) -> bool:
@@ -35,31 +40,22 @@ def locate_gguf(
 ) -> Path:
     """Any other parts lie beside the file. Only what the cache lacks is downloaded."""
     name, path = os.fspath(model), os.path.expanduser(model)  # noqa: PTH111
-    _require_extra(name)
+    with needs_extra("gguf", name):
+        import gguf  # noqa: F401
     source, _, tag = path.rpartition(":")
     is_file = os.path.isfile(path)  # noqa: PTH113
     if is_file or os.path.isdir(source):  # noqa: PTH112
         if revision is not None:
             raise ForerunError(f"{name} is on the disk, which has no revisions; leave the revision out.")
         return Path(path) if is_file else Path(source, choose(source, tag, files_in(Path(source)))[0])
-    if not source or not isinstance(model, str) or hub.is_path(source):
+    if not source or not isinstance(model, str) or is_path(source):
         raise ForerunError(f"There is no file {name!r}; check the path, or give owner/model:Q4_K_M.")
     revision = revision or "main"
     return _find_cached(source, tag, revision) or _download(source, tag, revision, announce)
 
 
-def _require_extra(name: str) -> None:
-    try:
-        import_module("gguf")
-    except ImportError as error:
-        raise ForerunError(
-            f"{name} needs the gguf package, which is not installed ({one_line(error)}); "
-            'run `pip install "forerun[gguf]"`.'
-        ) from error
-
-
 def _find_cached(name: str, tag: str, revision: str) -> Path | None:
-    if snapshot := hub.cached_snapshot(name, revision):
+    if snapshot := cached_snapshot(name, revision):
         folder, listed = snapshot
         # The repository may have gained the tag since it was listed.
         with suppress(ForerunError):
@@ -72,13 +68,17 @@ def _find_cached(name: str, tag: str, revision: str) -> Path | None:
 def _download(name: str, tag: str, revision: str, announce: Callable[[str], None]) -> Path:
     from huggingface_hub import hf_hub_download, snapshot_download
 
-    with hub.explained(name, revision):
-        sizes = hub.list_sizes(name, revision)
+    from forerun.models.gguf.header import peek_architecture
+
+    with explained(name, revision):
+        sizes = list_sizes(name, revision)
         parts = choose(name, tag, sizes)
+        if architecture := peek_architecture(first_bytes(name, revision, parts[0], _PEEKED_BYTES)):
+            require_known(architecture, f"{name}:{tag}")
         # This fetches no file, but caches the listing and the commit that the revision names.
-        folder = Path(snapshot_download(name, revision=revision, allow_patterns=[], tqdm_class=hub.no_bar()))
+        folder = Path(snapshot_download(name, revision=revision, allow_patterns=[], tqdm_class=no_bar()))
         folder.mkdir(parents=True, exist_ok=True)
-        hub.announce_download(f"{name}:{tag}", folder, {file: sizes[file] for file in parts}, announce)
+        announce_download(f"{name}:{tag}", folder, {file: sizes[file] for file in parts}, announce)
         for file in parts:
             hf_hub_download(name, file, revision=folder.name)
     return folder / parts[0]

@@ -1,0 +1,94 @@
+"""From a model's name to a folder that holds its files."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+
+from forerun.errors import ForerunError
+from forerun.models.checkpoint import CONFIG_FILE
+from forerun.models.gguf.naming import tags
+from forerun.models.hub.cache import cached_snapshot, is_whole
+from forerun.models.hub.failures import explained
+from forerun.models.hub.files import NATIVE, Files, transformers_files, weight_files
+from forerun.models.hub.remote import announce_download, list_sizes, no_bar
+from forerun.models.weights import files_in, no_weights_error
+
+__all__ = ["is_path", "locate", "transformers_files"]
+
+
+def locate(
+    model: str | os.PathLike[str],
+    *,
+    revision: str | None = None,
+    announce: Callable[[str], None] = lambda message: None,
+    vet: Callable[[Path], None] = lambda folder: None,
+    files: Files = NATIVE,
+) -> Path:
+    """Return the folder that `model` names, downloading from Hugging Face only what the cache lacks.
+
+    Before a download, `vet` gets a folder that holds config.json and may raise to refuse the model.
+    Then `announce` gets one line with the size of what is left to fetch.
+    """
+    name = os.fspath(model)
+    # Unlike pathlib, os.path neither raises on "~nobody" or an overlong name, nor reads "" as ".".
+    path = os.path.expanduser(name)  # noqa: PTH111
+    if os.path.isdir(path):  # noqa: PTH112
+        if revision is not None:
+            raise ForerunError(f"{path} is a folder, which has no revisions; leave the revision out.")
+        if files.first_weights(present := files_in(Path(path))) is None and tags(present):
+            raise no_weights_error(path, present)
+        return Path(path)
+    if os.path.exists(path):  # noqa: PTH110
+        raise ForerunError(f"{path} is a file, but not a GGUF one; give the folder that holds the model.")
+    if not isinstance(model, str) or is_path(name):
+        raise ForerunError(f"There is no folder {name!r}; check the path, or give a Hugging Face name.")
+    revision = revision or "main"
+    if snapshot := cached_snapshot(name, revision):
+        folder, listed = snapshot
+        if is_whole(folder, listed, files):
+            return folder
+        # A model that is another engine's must not go to the network for this one's files.
+        if (folder / CONFIG_FILE).is_file():
+            vet(folder)
+    return _download(name, revision, announce, vet, files)
+
+
+def is_path(name: str) -> bool:
+    return name.startswith((".", "/", "~")) or name.endswith("/")
+
+
+def _download(
+    name: str, revision: str, announce: Callable[[str], None], vet: Callable[[Path], None], files: Files
+) -> Path:
+    from huggingface_hub import hf_hub_download, snapshot_download
+
+    with explained(name, revision):
+        sizes, first = _list_files(name, revision, files)
+        folder = Path(hf_hub_download(name, CONFIG_FILE, revision=revision, tqdm_class=no_bar())).parent
+        commit = folder.name  # A branch may move while the files arrive.
+        vet(folder)
+        if first.endswith(".json"):
+            hf_hub_download(name, first, revision=commit, tqdm_class=no_bar())
+        small, weights = files.small_files(sizes), weight_files(folder, first)
+        if absent := [file for file in weights if file not in sizes]:
+            raise ForerunError(f"{name} lacks the shard {absent[0]} that its index names; use another model.")
+        announce_download(name, folder, {file: sizes[file] for file in small + weights}, announce)
+        # This call also caches the listing. Its threads outlast Ctrl-C, so the weights go without them.
+        snapshot_download(name, revision=commit, allow_patterns=small, tqdm_class=no_bar())
+        for file in weights:
+            hf_hub_download(name, file, revision=commit)
+    return folder
+
+
+def _list_files(name: str, revision: str, files: Files) -> tuple[dict[str, int], str]:
+    """Each file's size, and the weights' file or index, provided that they make up a model."""
+    sizes = list_sizes(name, revision)
+    if (first := files.first_weights(sizes)) is None:
+        raise no_weights_error(name, list(sizes))
+    if CONFIG_FILE not in sizes:
+        raise ForerunError(f"{name} has no {CONFIG_FILE}; use a whole model as transformers saves it.")
+    if "tekken.json" in sizes and "tokenizer.json" not in sizes:
+        raise ForerunError(
+            f"{name} has only Mistral's own tokenizer; use a copy of it with a tokenizer.json."
+        )
+    return sizes, first

@@ -1,0 +1,56 @@
+"""Which of a repository's files each engine needs."""
+
+from collections.abc import Container, Iterable
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
+
+from forerun.models.checkpoint import CONFIG_FILE, GENERATION_CONFIG_FILE
+from forerun.models.weights import INDEX_FILE, PICKLED_FILES, SINGLE_FILE, read_index
+
+
+@dataclass(frozen=True)
+class Files:
+    """What an engine needs of a repository. A pattern matches a whole path."""
+
+    small: tuple[str, ...]
+    essential: tuple[str, ...]  # patterns that must each match, where a cache has no listing to go by
+    weights: tuple[tuple[str, str], ...] = ((SINGLE_FILE, INDEX_FILE),)  # one file or an index, best first
+
+    def small_files(self, offered: Iterable[str]) -> list[str]:
+        return [file for file in offered if any(matches(file, pattern) for pattern in self.small)]
+
+    def first_weights(self, offered: Container[str]) -> str | None:
+        return next((file for pair in self.weights for file in pair if file in offered), None)
+
+
+NATIVE = Files(
+    (
+        CONFIG_FILE,
+        GENERATION_CONFIG_FILE,
+        "tokenizer.json",
+        "tokenizer_config.json",
+        "special_tokens_map.json",
+        "chat_template.jinja",
+        "additional_chat_templates/*.jinja",
+        "chat_template.json",
+        "processor_config.json",
+    ),
+    essential=(CONFIG_FILE, "tokenizer.json", "tokenizer_config.json"),
+)
+
+
+def transformers_files(with_code: bool) -> Files:
+    tokenizers = "added_tokens.json", "vocab*", "merges.txt", "*.model", "*.spm", "*.tiktoken"
+    return Files(
+        (*NATIVE.small, *tokenizers, *["*.py"] * with_code),
+        essential=(CONFIG_FILE, "tokenizer*"),
+        weights=(*NATIVE.weights, PICKLED_FILES),
+    )
+
+
+def matches(file: str, pattern: str) -> bool:
+    return PurePosixPath("/", file).match(f"/{pattern}")
+
+
+def weight_files(folder: Path, first: str) -> list[str]:
+    return sorted(set(read_index(folder, first).values())) if first.endswith(".json") else [first]

@@ -1,0 +1,58 @@
+"""The steps that every download shares."""
+
+import shutil
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from forerun.errors import ForerunError
+
+
+def list_sizes(name: str, revision: str) -> dict[str, int]:
+    from huggingface_hub import HfApi, RepoFile, constants
+
+    api = HfApi()
+    # Without a network this request fails at once, where the listing would retry for over 20 seconds.
+    commit = api.model_info(name, revision=revision, timeout=constants.HF_HUB_ETAG_TIMEOUT).sha
+    entries = api.list_repo_tree(name, revision=commit, recursive=True)
+    return {entry.path: entry.size for entry in entries if isinstance(entry, RepoFile)}
+
+
+def first_bytes(name: str, revision: str, file: str, count: int) -> bytes:
+    from huggingface_hub import constants, get_session, hf_hub_url
+    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+
+    url, headers = hf_hub_url(name, file, revision=revision), build_hf_headers()
+    headers["Range"] = f"bytes=0-{count - 1}"
+    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+    # Streamed, since a mirror may ignore the range.
+    with get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=timeout) as answer:
+        hf_raise_for_status(answer)
+        return next(answer.iter_bytes(count), b"")
+
+
+def no_bar() -> Any:
+    """The hub draws its count of files even where stderr is no terminal, and small files need no bar."""
+    from huggingface_hub.utils import tqdm  # type: ignore[attr-defined]
+
+    return partial(tqdm, disable=True)
+
+
+def announce_download(
+    name: str, folder: Path, sizes: Mapping[str, int], announce: Callable[[str], None]
+) -> None:
+    """Of those files that the folder lacks, provided that the disk has room for them."""
+    size = sum(size for file, size in sizes.items() if not (folder / file).is_file())
+    if size > (free := shutil.disk_usage(folder).free):
+        raise ForerunError(
+            f"{name} needs {_format_size(size)}, but the disk has {_format_size(free)} free; "
+            "make room, or set HF_HOME to a folder on another disk."
+        )
+    announce(f"Downloading {name} ({_format_size(size)})")
+
+
+def _format_size(size: int) -> str:
+    if size >= 999.5e6:
+        return f"{size / 1e9:.1f} GB"
+    return f"{size / 1e6:.0f} MB" if size >= 999.5e3 else f"{size / 1e3:.0f} kB"
