@@ -57,6 +57,18 @@ def test_a_text_past_the_context_can_still_be_counted_and_one_at_the_limit_predi
     assert model.generate("a", prediction=LONG[1:], max_tokens=2).stats.new_tokens == 2
 
 
+def test_counting_tokens_has_a_limit_of_its_own(model):
+    with pytest.raises(ForerunError, match="over 16,777,216 characters"):
+        model.tokenize([{"role": "user", "content": "a" * 2**23}] * 2)
+
+
+@pytest.mark.parametrize("stop", [["a"] * 257, "a" * 1025], ids=["many", "long"])
+def test_stop_strings_are_bounded(model, stop):
+    model.generate("a", stop=stop[1:], max_tokens=1)
+    with pytest.raises(ForerunError, match="up to 256 strings of up to 1024"):
+        model.generate("a", stop=stop)
+
+
 def test_a_large_image_is_refused_as_an_image(model):
     with pytest.raises(ForerunError, match="not text"):
         model.generate([{"role": "user", "content": [{"type": "image_url", "image_url": {"url": LONG}}]}])

@@ -212,7 +212,7 @@ def test_the_transformers_engine_runs_a_batch_and_is_part_of_the_job(batch, tmp_
     ("data", "files", "cause"),
     [
         (b"\n \n", "in -o out", "in is empty"),
-        ('{"prompt": "a"}\n'.encode("utf-16"), "in -o out", "save the file as UTF-8"),
+        ('{"prompt": "a"}\n'.encode("utf-16"), "in -o out", "save it as UTF-8"),
         (b"id,prompt\n1,a\n", "in -o out", "No line of in is a JSON object"),
         (b'[\n {\n  "prompt": "a"\n }\n]\n', "in -o out", "No line of in is a JSON object"),
         (b'{"prompt": "a"}', "absent -o out", "Cannot read absent"),

@@ -12,7 +12,7 @@ from support import scripted, tiny
 from support.server import serving
 
 from forerun.api.reply import Piece
-from forerun.protocol.calls import prepare_call
+from forerun.protocol.routes import prepare_call
 
 HELLO = [{"role": "user", "content": "Hello, café 😀"}]
 SAMPLED = {"temperature": 0.9, "seed": 5, "max_tokens": 40}

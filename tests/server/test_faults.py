@@ -18,7 +18,9 @@ CHAT, HELLO = "/v1/chat/completions", [{"role": "user", "content": "Hello"}]
 GATED = """
 import os, time
 from forerun.engines.cpu.engine import CpuEngine
+from forerun.engines.cpu.machine import start_machine
 from forerun.server import exchange
+start_machine(1)  # its check of the kernels takes a thousand passes, once
 exchange.KEEP_ALIVE_SECONDS, exchange.BODY_SECONDS, run = 0.02, 1, CpuEngine.run
 def gated(self, batch):
     time.sleep(0.01)
@@ -37,7 +39,8 @@ def nested(depth):
     ("body", "cause"),
     [
         (b"", "not JSON"),
-        (b"\xff{}", "not JSON"),
+        (b"\xff{}", "not UTF-8"),
+        (nested(1).decode().encode("utf-16-le"), "not JSON"),
         (b'{"temperature": NaN}', "NaN is no number"),
         (b"[]", "must be a JSON object"),
         (nested(128), "nested more than 128"),
@@ -54,6 +57,7 @@ def nested(depth):
         ({"stop": ["a"] * 257}, "up to 256 strings"),
         ({"logit_bias": {"the": 1}}, "'the'"),
         ({"functions": [{"name": "f"}]}, "send tools"),
+        ({"modalities": ["text", "audio"]}, "only in text"),
         ({"tool_choice": "required"}, "tools"),
         ({"response_format": {"type": "yaml"}}, "json_schema"),
         (
@@ -157,10 +161,11 @@ def load(server):
 
 def test_a_full_queue_gives_a_503_and_disconnects_free_it(gated):
     server, gate = gated
-    with send(server, {"n": 10}), send(server, {"n": 10, "stream": True}):
-        eventually(lambda: load(server) == 20)
+    with send(server, {"n": 10}), send(server, {"n": 9, "stream": True}):
+        eventually(lambda: load(server) == 19)
+        # Preparing these prompts would have found them bad.
         with pytest.raises(openai.InternalServerError, match="queue is full") as caught:
-            server.client.completions.create(model="m", prompt="a")
+            server.client.completions.create(model="m", prompt=[[-1], [-1]])
         assert (caught.value.status_code, caught.value.response.headers["retry-after"]) == (503, "1")
     eventually(lambda: server.metrics().get("requests_total 499") == 2)
     gate.unlink()

@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 from forerun import ForerunError
@@ -56,3 +58,17 @@ def test_a_bad_line_is_named_by_its_number(tmp_path, line):
     (tmp_path / "p").write_text('{"prompt": "a"}\n\n' + line)
     with pytest.raises(ForerunError, match="Line 3"):
         read_cases(tmp_path / "p")
+
+
+def test_a_table_saved_with_nulls_for_its_gaps_reads_like_one_without(tmp_path):
+    (tmp_path / "p").write_text('{"prompt": null, "messages": null, "audio": "a.wav", "task": null}')
+    assert read_cases(tmp_path / "p") == [Case(1, "prompts", "", audio=tmp_path / "a.wav")]
+
+
+def test_a_file_past_the_limits_is_refused_unless_only_its_start_is_taken(tmp_path):
+    (tmp_path / "p").write_text('{"prompt": "a"}\n' * 10_001 + "{")
+    assert len(read_cases(tmp_path / "p", 10_000)) == 10_000
+    with pytest.raises(ForerunError, match="more than 10,000 prompts"):
+        read_cases(tmp_path / "p")
+    with pytest.raises(ForerunError, match=r"Line 1 .* more than 16,777,216 bytes"):
+        read_cases(Path("/dev/zero"))

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.decoding.engine import SAMPLE_RATE
-from forerun.errors import ForerunError, one_line
+from forerun.errors import ForerunError, needs_extra, one_line
 
 _MAX_SECONDS = 30
 _RATES = range(1_000, 768_001)
@@ -18,13 +18,9 @@ _MAX_CHANNELS = 8
 
 def read_audio(audio: object) -> NDArray[np.float32]:
     """From a file, from samples at 16 kHz, or from a pair of samples and their rate."""
-    try:
+    with needs_extra("transformers", "Sound"):
         import soundfile
         import soxr
-    except (ImportError, OSError) as error:
-        raise ForerunError(
-            f'Sound needs soundfile and soxr ({one_line(error)}); run `pip install "forerun[transformers]"`.'
-        ) from error
 
     if isinstance(audio, str | os.PathLike):
         try:

@@ -11,6 +11,7 @@ from forerun.api.settings import Options, whole_number
 from forerun.decoding.engine import EncoderInput
 from forerun.decoding.request import Blank
 from forerun.errors import ContextError, ForerunError
+from forerun.files import MAX_CHARACTERS
 from forerun.text.prompt import Prompt, encode_prompt, is_chat
 from forerun.text.transcript import transcript_opening
 
@@ -49,8 +50,15 @@ def in_range(ids: Iterable[object], vocab_size: int) -> list[int]:
 
 
 def require_room(name: str, value: object, context_length: int) -> None:
+    if _is_longer(value, most := _CHARACTERS_PER_TOKEN * context_length):
+        raise ContextError(
+            f"{name} is far too long for a context of {context_length} tokens "
+            f"(over {most:,} characters); shorten it."
+        )
+
+
+def _is_longer(value: object, most: int) -> bool:
     """Counts a text's characters, or those in any nest of lists and mappings, and stops at the limit."""
-    left = most = _CHARACTERS_PER_TOKEN * context_length
     unread = [value]
     while unread:
         item = unread.pop()
@@ -58,17 +66,17 @@ def require_room(name: str, value: object, context_length: int) -> None:
             # A part that is not text has an error of its own.
             item = [each for key, each in item.items() if key not in _MEDIA or item.get("type") != key]
         if isinstance(item, Collection) and getattr(item, "shape", None) != ():
-            if (left := left - len(item)) < 0:
-                raise ContextError(
-                    f"{name} is far too long for a context of {context_length} tokens "
-                    f"(over {most:,} characters); shorten it."
-                )
+            if (most := most - len(item)) < 0:
+                return True
             unread += item if isinstance(item, list | tuple) else ()
+    return False
 
 
 def _text(model: Started, prompt: Prompt | None, options: Options) -> Input:
     if options.audio is not None:
         raise ForerunError(f"{model.name} reads text, not sound; drop audio, or use a Whisper model.")
+    if _is_longer(prompt, MAX_CHARACTERS):
+        raise ContextError(f"The prompt has over {MAX_CHARACTERS:,} characters; shorten it.")
     ids = encode_prompt(
         model.tokenizer, prompt, raw=options.raw, template_variables=options.template_variables
     )

@@ -16,11 +16,12 @@ from forerun.api.schemas import checked_schema, checked_tool_choice, checked_too
 from forerun.decoding.constraints import GenerationRules
 from forerun.decoding.sampling import Sampling
 from forerun.drafting.function import MAX_GUESSES
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, must_be
 
 Audio: TypeAlias = str | os.PathLike[str] | ArrayLike | tuple[ArrayLike, int]
 
 _MAX_BEAMS = 32
+_MAX_STOPS, _MAX_STOP_LENGTH = 256, 1024
 
 
 class Settings(TypedDict, total=False):
@@ -97,14 +98,10 @@ class Options:
         return {**self.chat_template_kwargs, **dict.fromkeys(switches, self.thinking), **tools}
 
 
-def _refuse(name: str, value: object, expected: str) -> ForerunError:
-    return ForerunError(f"{name} is {value!r:.60}, but must be {expected}.")
-
-
 def whole_number(name: str, value: object, low: float = 1, high: float = math.inf) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
         bounds = f" from {low} to {high}" if high < math.inf else f" of at least {low}" * (low > -math.inf)
-        raise _refuse(name, value, f"a whole number{bounds}")
+        raise must_be(name, value, f"a whole number{bounds}")
     return int(value)
 
 
@@ -116,7 +113,7 @@ def real_number(name: str, value: object, low: float, high: float, *, above: boo
         or not value <= high
         or (above and value == low)
     ):
-        raise _refuse(
+        raise must_be(
             name, value, f"a number {'above' if above else 'from'} {low} {'up to' if above else 'to'} {high}"
         )
     return float(value)
@@ -124,26 +121,28 @@ def real_number(name: str, value: object, low: float, high: float, *, above: boo
 
 def _of_type(name: str, value: object, kind: type, expected: str) -> object:
     if not isinstance(value, kind):
-        raise _refuse(name, value, expected)
+        raise must_be(name, value, expected)
     return value
 
 
 def _rule(name: str, value: object) -> object:
     if value not in ("coupled", "rejection"):
-        raise _refuse(name, value, "'coupled' or 'rejection'")
+        raise must_be(name, value, "'coupled' or 'rejection'")
     return value
 
 
 def _stop(name: str, value: object) -> tuple[str, ...]:
     strings = [value] if isinstance(value, str) else value
     if not isinstance(strings, Sequence) or not all(isinstance(each, str) and each for each in strings):
-        raise _refuse(name, value, "a string or a list of strings, none of them empty")
+        raise must_be(name, value, "a string or a list of strings, none of them empty")
+    if len(strings) > _MAX_STOPS or any(len(each) > _MAX_STOP_LENGTH for each in strings):
+        raise ForerunError(f"{name} takes up to {_MAX_STOPS} strings of up to {_MAX_STOP_LENGTH} characters.")
     return tuple(strings)
 
 
 def _logit_bias(name: str, value: object, vocab_size: int) -> dict[int, float]:
     if not isinstance(value, Mapping):
-        raise _refuse(name, value, "a mapping from token ids to numbers")
+        raise must_be(name, value, "a mapping from token ids to numbers")
     return {
         whole_number(f"A token id in {name}", token, 0, vocab_size - 1): real_number(
             f"{name}[{token}]", bias, -100, 100

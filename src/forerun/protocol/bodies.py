@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
-from forerun.errors import ForerunError, one_line
+from forerun.errors import ForerunError, must_be, one_line
 
 Json: TypeAlias = dict[str, Any]
 Body: TypeAlias = Mapping[str, Any]
@@ -18,22 +18,19 @@ _KINDS: dict[type, str] = {dict: "an object", list: "an array", str: "a string",
 def parse_json(data: bytes) -> object:
     too_deep = ForerunError(f"The JSON is nested more than {MAX_DEPTH} deep; flatten it.")
     try:
-        value = json.loads(data, parse_constant=_no_number)
+        value = json.loads(data.decode("utf-8-sig"), parse_constant=_no_number)
+    except UnicodeDecodeError as error:
+        raise ForerunError(f"This is not UTF-8 text ({error}); save it as UTF-8.") from error
     except ValueError as error:
         raise ForerunError(f"This is not JSON ({one_line(error)}); give one object in UTF-8.") from error
     except RecursionError as error:
         raise too_deep from error
-    level = [[value]]
+    level = [value]
     for _ in range(MAX_DEPTH + 1):
-        level = [
-            list(item.values()) if isinstance(item, dict) else item
-            for items in level
-            for item in items
-            if isinstance(item, dict | list)
-        ]
-    if level:
-        raise too_deep
-    return value
+        if not (outers := [each for each in level if isinstance(each, dict | list)]):
+            return value
+        level = [each for outer in outers for each in (outer.values() if isinstance(outer, dict) else outer)]
+    raise too_deep
 
 
 def _no_number(name: str) -> NoReturn:
@@ -45,18 +42,10 @@ def optional(body: Body, name: str, kind: type[_T]) -> _T | None:
     value = body.get(name)
     if value is None or isinstance(value, kind):
         return value
-    raise ForerunError(f"{name} is {value!r:.60}, but must be {_KINDS[kind]}.")
+    raise must_be(name, value, _KINDS[kind])
 
 
 def required(body: Body, name: str, kind: type[_T]) -> _T:
     if (value := optional(body, name, kind)) is None:
         raise ForerunError(f"{name} is missing; give it as {_KINDS[kind]}.")
     return value
-
-
-def text_of(content: object) -> str:
-    """Of a string or a list of parts. Whatever else it is has no text."""
-    if isinstance(content, list):
-        texts = (part.get("text") for part in content if isinstance(part, dict))
-        return "".join(text for text in texts if isinstance(text, str))
-    return content if isinstance(content, str) else ""

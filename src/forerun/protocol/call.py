@@ -37,13 +37,13 @@ class Route(Protocol):
 @dataclass(frozen=True)
 class Streaming:
     usage: bool
-    drafts: bool  # a chunk for every token, which says whether it was guessed
+    drafts: bool  # for the playground: a chunk for every token, which says whether it was guessed
 
 
-def streaming(body: Body) -> Streaming | None:
+def streaming(body: Body, *, may_draft: bool) -> Streaming | None:
     options = optional(body, "stream_options", dict) or {}
     usage, drafts = (bool(optional(options, f"include_{name}", bool)) for name in ("usage", "drafts"))
-    return Streaming(usage, drafts) if optional(body, "stream", bool) else None
+    return Streaming(usage, drafts and may_draft) if optional(body, "stream", bool) else None
 
 
 class Call:
@@ -69,7 +69,7 @@ class Call:
     def last_chunks(self, replies: Sequence[Reply]) -> list[Json]:
         if self.stream is None or not self.stream.usage:
             return []
-        stats = {"stats": asdict(replies[0].stats)} if self.stream.drafts and replies else {}
+        stats = {"stats": asdict(replies[0].stats)} if self.stream.drafts else {}
         return [self._chunk([]) | {"usage": self._usage(replies), **stats}]
 
     def _chunk(self, choices: list[Json]) -> Json:

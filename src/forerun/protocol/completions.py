@@ -31,13 +31,11 @@ class _Prompt:
 class Completions:
     prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, parts: Parts, body: Body, settings: Json, drafts: bool) -> None:
-        prompts, n = _prompts(body.get("prompt")), choice_count(body)
-        if len(prompts) * n > MAX_CHOICES:
-            raise ForerunError(f"The prompts times n are more than {MAX_CHOICES}; send several requests.")
+    def __init__(self, parts: Parts, body: Body, settings: Json) -> None:
+        prompts, n = read_prompts(body), choice_count(body)
         if body.get("suffix") or body.get("best_of") not in (None, 1, n):
             raise ForerunError("Forerun supports neither suffix nor best_of; leave them out.")
-        self._echo, self._drafts = bool(optional(body, "echo", bool)), drafts
+        self._echo = bool(optional(body, "echo", bool))
         self._logprobs, wanted = None, {}
         if (top := body.get("logprobs")) is not None and top is not False:
             self._logprobs = Logprobs(parts.tokenizer)
@@ -98,9 +96,8 @@ class Completions:
         index = prompt.choices[job - prompt.jobs[0]]
         if isinstance(event, Reply):
             yield self._choice(index, "", (), event.finish_reason)
-        elif event.text or event.logprobs or self._drafts:
-            guessed = {"guessed": event.guessed} if self._drafts else {}
-            yield self._choice(index, event.text, event.logprobs or (), None) | guessed
+        elif event.text or event.logprobs:
+            yield self._choice(index, event.text, event.logprobs or (), None)
 
     def tokens(self, replies: Sequence[Reply]) -> tuple[int, int, int]:
         firsts = [replies[each.jobs[0]] for each in self._prompts if each.jobs and each.score is None]
@@ -139,13 +136,15 @@ class Completions:
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
 
-def _prompts(value: object) -> list[str | list[int]]:
-    match value:
+def read_prompts(body: Body) -> list[str | list[int]]:
+    match prompts := body.get("prompt"):
         case str() | [int(), *_]:
-            value = [value]
-    if isinstance(value, list) and value and all(map(_is_prompt, value)):
-        return value
-    raise ForerunError("prompt must be a string, an array of token ids, or an array of either.")
+            prompts = [prompts]
+    if not (isinstance(prompts, list) and prompts and all(map(_is_prompt, prompts))):
+        raise ForerunError("prompt must be a string, an array of token ids, or an array of either.")
+    if len(prompts) * choice_count(body) > MAX_CHOICES:
+        raise ForerunError(f"The prompts times n are more than {MAX_CHOICES}; send several requests.")
+    return prompts
 
 
 def _is_prompt(value: object) -> bool:

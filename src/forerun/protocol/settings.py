@@ -2,10 +2,9 @@
 
 from forerun.api.settings import whole_number
 from forerun.errors import ForerunError
-from forerun.protocol.bodies import Body, Json, optional, required, text_of
+from forerun.protocol.bodies import Body, Json, optional, required
 
 MAX_N = 128
-MAX_STOPS, MAX_STOP_LENGTH = 256, 1024
 
 _OPENAI = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "max_tokens")
 _OURS = ("top_k", "min_p", "repetition_penalty", "speculate")
@@ -27,12 +26,9 @@ def common_settings(body: Body) -> Json:
         settings["top_k"] = 0  # as the clients of other local servers say "all"
     settings["stop"] = _stop(body.get("stop"))
     if bias := optional(body, "logit_bias", dict):
-        settings["logit_bias"] = {
-            int(token) if token.isdecimal() and len(token) < 20 else token: value
-            for token, value in bias.items()
-        }
+        settings["logit_bias"] = by_token_id(bias)
     if prediction := optional(body, "prediction", dict):
-        settings["prediction"] = text_of(prediction.get("content"))
+        settings["prediction"] = _text(prediction.get("content"))
     # An explicit "text" overrides a default schema.
     response_format = optional(body, "response_format", dict)
     return _given(settings) | ({"schema": _schema(response_format)} if response_format else {})
@@ -41,6 +37,8 @@ def common_settings(body: Body) -> Json:
 def chat_settings(body: Body) -> Json:
     if body.get("functions"):
         raise ForerunError("functions is the older form of tools; send tools.")
+    if "audio" in (optional(body, "modalities", list) or ()):
+        raise ForerunError("Forerun answers only in text; leave audio out of modalities.")
     settings = {name: body.get(name) for name in _CHAT}
     if (effort := optional(body, "reasoning_effort", str)) is not None:
         settings["thinking"] = effort != "none"
@@ -52,6 +50,11 @@ def chat_settings(body: Body) -> Json:
     parallel = body.get("parallel_tool_calls")
     settings |= {"tools": tools or None, "tool_choice": choice, "parallel_tool_calls": parallel}
     return _given(settings)
+
+
+def by_token_id(bias: Json) -> dict[int | str, object]:
+    """JSON's keys are strings. Those that are no ids stay, for the settings' check to refuse."""
+    return {int(key) if key.isdecimal() and len(key) < 20 else key: value for key, value in bias.items()}
 
 
 def _given(settings: Json) -> Json:
@@ -66,12 +69,17 @@ def _tool_name(tool: object) -> str | None:
 
 
 def _stop(value: object) -> object:
+    """Some clients send an empty string for none."""
     strings = [value] if isinstance(value, str) else value
-    if not isinstance(strings, list):
-        return value
-    if len(strings) > MAX_STOPS or any(len(text_of(each)) > MAX_STOP_LENGTH for each in strings):
-        raise ForerunError(f"stop takes up to {MAX_STOPS} strings of up to {MAX_STOP_LENGTH} characters.")
-    return [each for each in strings if each != ""]
+    return [each for each in strings if each != ""] if isinstance(strings, list) else value
+
+
+def _text(content: object) -> str:
+    """Of a string or a list of parts. Whatever else it is has no text."""
+    if isinstance(content, list):
+        texts = (part.get("text") for part in content if isinstance(part, dict))
+        return "".join(text for text in texts if isinstance(text, str))
+    return content if isinstance(content, str) else ""
 
 
 def _schema(response_format: Body) -> Json | None:

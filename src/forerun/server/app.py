@@ -10,7 +10,7 @@ from pathlib import Path
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import FileResponse, RedirectResponse, Response
+from fastapi.responses import FileResponse, Response
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
@@ -19,6 +19,7 @@ from starlette.types import Receive, Scope, Send
 from forerun.api.parts import Parts
 from forerun.protocol.bodies import Json
 from forerun.protocol.errors import HttpError, error_response
+from forerun.protocol.routes import CHAT, COMPLETIONS
 from forerun.server.exchange import Exchanges, json_response
 from forerun.server.metrics import Metrics
 
@@ -62,11 +63,7 @@ def create_app(parts: Parts, defaults: Mapping[str, object], access: Access) -> 
 
     @app.get("/")
     async def playground() -> Response:
-        return FileResponse(_PLAYGROUND / "index.html", headers=_POLICY)
-
-    @app.get("/playground/index.html")
-    async def only_at_the_root() -> Response:
-        return RedirectResponse("../")
+        return FileResponse(_PLAYGROUND.with_suffix(".html"), headers=_POLICY)
 
     app.mount("/playground", StaticFiles(directory=_PLAYGROUND))
 
@@ -83,7 +80,7 @@ def create_app(parts: Parts, defaults: Mapping[str, object], access: Access) -> 
     async def refuse(request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             asked = f"{request.method} {request.scope['path']!r:.80}"
-            way_out = "POST to /v1/chat/completions or /v1/completions"
+            way_out = f"POST to {CHAT} or {COMPLETIONS}"
             error = HttpError(error.status_code, f"{error.detail}: {asked}; {way_out}.")
         return json_response(*error_response(error))
 
@@ -99,23 +96,23 @@ def _openai(parts: Parts, exchanges: Exchanges, api_key: str | None) -> APIRoute
                 401, "The API key is missing or wrong; send it as a bearer token.", "invalid_api_key"
             )
 
-    router = APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
+    router = APIRouter(dependencies=[Depends(authorize)])
     card = {"id": parts.name, "object": "model", "created": int(time.time()), "owned_by": "forerun"}
     model = card | {"max_model_len": parts.context_length}
 
-    @router.post("/chat/completions")
+    @router.post(CHAT)
     async def chat() -> Response:
-        return _Answer(exchanges, "/v1/chat/completions")
+        return _Answer(exchanges, CHAT)
 
-    @router.post("/completions")
+    @router.post(COMPLETIONS)
     async def completions() -> Response:
-        return _Answer(exchanges, "/v1/completions")
+        return _Answer(exchanges, COMPLETIONS)
 
-    @router.get("/models")
+    @router.get("/v1/models")
     async def models() -> Json:
         return {"object": "list", "data": [model]}
 
-    @router.get("/models/{name:path}")
+    @router.get("/v1/models/{name:path}")
     async def any_model(name: str) -> Json:
         return model
 

@@ -13,8 +13,8 @@ from starlette.types import Receive, Scope, Send
 from forerun.api.parts import Parts
 from forerun.protocol.bodies import MAX_BODY_BYTES, Json, parse_json
 from forerun.protocol.call import Call
-from forerun.protocol.calls import prepare_call
 from forerun.protocol.errors import HttpError, error_response
+from forerun.protocol.routes import count_choices, prepare_call
 from forerun.server.flight import CLIENT_LEFT, Flight
 from forerun.server.metrics import Metrics
 
@@ -30,7 +30,7 @@ def json_response(status: int, content: Json) -> Response:
 
 
 class Exchanges:
-    """Answers both routes. `capacity` counts the sequences that run or wait."""
+    """Answers both routes. `capacity` counts the choices that run or wait."""
 
     def __init__(self, parts: Parts, defaults: Mapping[str, object], capacity: int, metrics: Metrics) -> None:
         self._parts, self._defaults, self._metrics = parts, defaults, metrics
@@ -41,10 +41,12 @@ class Exchanges:
         with ExitStack() as stack:
             try:
                 stack.enter_context(self._holding(1))
-                call = await asyncio.to_thread(self._prepare, route, await _body(Request(scope, receive)))
-                if len(call.jobs) > self._capacity:
+                body = await asyncio.to_thread(parse_json, await _body(Request(scope, receive)))
+                if (count := await asyncio.to_thread(count_choices, route, body)) > self._capacity:
                     raise HttpError(400, f"The server holds {self._capacity} sequences; ask for fewer.")
-                stack.enter_context(self._holding(len(call.jobs) - 1))
+                stack.enter_context(self._holding(count - 1))
+                call = await asyncio.to_thread(prepare_call, self._parts, route, body, self._defaults)
+                del body  # up to 16 MiB, which would wait in the queue
                 flight = Flight(call, self._metrics, arrived)
                 stack.callback(flight.cancel)
                 stack.callback(asyncio.create_task(_watch(receive, flight)).cancel)
@@ -61,9 +63,6 @@ class Exchanges:
                 status, content = error_response(error)
         self._count(status, arrived)
         await json_response(status, content)(scope, receive, send)
-
-    def _prepare(self, route: str, body: bytes) -> Call:
-        return prepare_call(self._parts, route, parse_json(body), self._defaults)
 
     async def _events(self, call: Call, flight: Flight, arrived: float) -> AsyncIterator[str]:
         status = 200

@@ -13,6 +13,10 @@ def test_an_unknown_repository_is_refused(hub):
     assert "owner/other is neither a folder nor a model on Hugging Face" in refusal("owner/other")
 
 
+def test_a_name_without_its_owner_is_told_the_form(hub):
+    assert "names have the form owner/model" in refusal("tiny")
+
+
 @pytest.mark.parametrize(
     ("failure", "cause"), [((401, {"X-Error-Code": "GatedRepo"}), "is gated"), ((403, {}), "HTTP 403")]
 )

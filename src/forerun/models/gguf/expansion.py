@@ -55,7 +55,8 @@ def _as_q6_k(stored: Array) -> Array:
 def _unpacked(data: Array, bits: int, run: int) -> Array:
     """Each `run` of bytes gives that many values from its lowest bits, then as many from the next."""
     shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    return (data.reshape(len(data), -1, 1, run) >> shifts & 2**bits - 1).reshape(len(data), -1)
+    values: Array = data.reshape(len(data), -1, 1, run) >> shifts & (1 << bits) - 1
+    return values.reshape(len(data), -1)
 
 
 def _packed(values: Array, bits: int, run: int) -> Array:

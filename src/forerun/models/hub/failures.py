@@ -28,15 +28,20 @@ def _explain(error: BaseException, name: str, revision: str) -> str:
     match error:
         case errors.HFValidationError():
             return f"{name!r} is neither a folder nor a well-formed name; give a path or owner/model."
+        case errors.RevisionNotFoundError():
+            return f"{name} has no revision {revision!r}; give one of its branches, tags or commits."
         case errors.GatedRepoError():
             return f"{name} is gated; ask for access at https://huggingface.co/{name}, then {log_in}."
+        case errors.HfHubHTTPError() if "/" not in name and error.response.status_code in (401, 403, 404):
+            return (
+                f"{name} is neither a folder nor a model on Hugging Face, whose names have the form "
+                "owner/model, as in HuggingFaceTB/SmolLM2-135M-Instruct."
+            )
         case errors.RepositoryNotFoundError():
             return (
                 f"{name} is neither a folder nor a model on Hugging Face; "
                 f"check the spelling or, if it is private, {log_in}."
             )
-        case errors.RevisionNotFoundError():
-            return f"{name} has no revision {revision!r}; give one of its branches, tags or commits."
         case errors.HfHubHTTPError() if (status := error.response.status_code) in (401, 403):
             return f"Hugging Face refused access to {name} (HTTP {status}); check the name, then {log_in}."
         case errors.OfflineModeIsEnabled():

@@ -11,9 +11,9 @@ from forerun.api.reply import Piece, Reply
 from forerun.api.stream import Event, ReplyBuilder
 from forerun.decoding.request import Request
 from forerun.decoding.schedule import MAX_RUNNING
-from forerun.protocol.calls import prepare_call
-from forerun.tools.batch.asking import Defaults, Posted, read_object, read_request
-from forerun.tools.batch.lines import Line
+from forerun.protocol.routes import prepare_call
+from forerun.tools.batch.asking import Defaults, Posted, read_request
+from forerun.tools.batch.lines import Line, read_object
 from forerun.tools.batch.records import Record, error_record, reply_record, response_record
 
 # Twice what runs, so that a place in the loop is taken again without waiting for this thread.

@@ -9,8 +9,7 @@ from typing import Any
 
 from forerun.api.settings import Settings, checked
 from forerun.errors import ForerunError
-from forerun.protocol.bodies import MAX_BODY_BYTES, parse_json
-from forerun.tools.batch.lines import Line
+from forerun.protocol.settings import by_token_id
 
 _SETTINGS = tuple(Settings.__annotations__)
 _FIELDS = ("id", "prompt", "messages", *_SETTINGS)
@@ -38,19 +37,6 @@ class Posted:
 
     url: str
     body: object
-
-
-def read_object(line: Line) -> dict[str, Any]:
-    if line.data is None:
-        raise ForerunError(f"The line has more than {MAX_BODY_BYTES:,} bytes; shorten it.")
-    try:
-        line.data.decode()
-    except UnicodeDecodeError as error:
-        raise ForerunError(f"The line is not UTF-8 text ({error}); save the file as UTF-8.") from error
-    row = parse_json(line.data)
-    if not isinstance(row, dict):
-        raise ForerunError('The line is no JSON object; write one {"prompt": "..."} on each line.')
-    return row
 
 
 def is_posted(row: Mapping[str, Any]) -> bool:
@@ -84,7 +70,7 @@ def _prompted(row: Mapping[str, Any], defaults: Defaults) -> Prompted:
             raise ForerunError(f"There is no field {name!r:.60}; did you mean {meant}?")
     own = {name: _number(row[name]) for name in _SETTINGS if row.get(name) is not None}
     if isinstance(bias := own.get("logit_bias"), dict):
-        own["logit_bias"] = {_token_id(token): value for token, value in bias.items()}
+        own["logit_bias"] = by_token_id(bias)
     if isinstance(own.get("audio"), str):
         own["audio"] = defaults.folder / own["audio"]
     settings = {**defaults.settings, **own}
@@ -114,13 +100,6 @@ def _meant(name: str) -> str | None:
 def _number(value: Any) -> Any:
     """pandas writes a column of whole numbers that has gaps as 4.0. Past 2**53 it has rounded them."""
     return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
-
-
-def _token_id(key: str) -> int | str:
-    try:
-        return int(key)
-    except ValueError:
-        return key  # for the settings' check to refuse
 
 
 def _opened(messages: list[Any], system: str | None) -> list[Any]:

@@ -30,6 +30,8 @@ from forerun.tools.batch.worker import Worker, read_chunk
 _CHUNK_LINES, _CHUNKS_AT_ONCE = 8, 4
 _MAX_CHUNKS = 10_000  # Ray holds a block for each from the start
 _CONNECT_SECONDS = 10
+# Ray Data's own limits are endless, so a model or a line that kills its worker would hang the job.
+_RESTARTS, _RETRIES = 10, 3
 _NODE = "ray.io/node-id"
 
 
@@ -81,6 +83,8 @@ def answer_on_ray(
                 fn_constructor_args=[{**loading, **paths, "threads": threads}, target, defaults],
                 compute=pool,
                 num_cpus=threads,
+                max_restarts=_RESTARTS,
+                max_task_retries=_RETRIES,
             )
         )
         for row in dataset.iter_rows():
@@ -117,7 +121,7 @@ def _connected(address: str, threads: int | None) -> Iterator[None]:
     except RayError as error:
         cause = str(error).strip().rpartition("\n")[2]  # below a worker's traceback
         raise ForerunError(
-            f"Ray gave up ({cause:.300}); check that every node has Forerun, and run the command again."
+            f"Ray gave up ({cause:.300}); check every node's Forerun and memory, and run the command again."
         ) from error
     finally:
         ray.shutdown()

@@ -1,4 +1,4 @@
-"""The input, a line at a time."""
+"""A JSONL file, a line at a time."""
 
 import codecs
 import hashlib
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forerun.errors import ForerunError
-from forerun.protocol.bodies import MAX_BODY_BYTES
+from forerun.protocol.bodies import MAX_BODY_BYTES, Json, parse_json
 
 
 @dataclass(frozen=True)
@@ -28,6 +28,15 @@ class Line:
     data: bytes | None  # None if it is too long
 
 
+def read_object(line: Line) -> Json:
+    if line.data is None:
+        raise ForerunError(f"The line has more than {MAX_BODY_BYTES:,} bytes; shorten it.")
+    row = parse_json(line.data)
+    if not isinstance(row, dict):
+        raise ForerunError('The line is no JSON object; write one {"prompt": "..."} on each line.')
+    return row
+
+
 def digest(data: bytes) -> str:
     """Part of the job file's format."""
     return hashlib.sha256(data.strip()).hexdigest()[:16]
@@ -39,19 +48,20 @@ def read_lines(path: Path, start: Place = _START) -> Iterator[Line]:
     try:
         # Latin-1 keeps every byte, so that one line that is not UTF-8 spoils no other.
         with path.open(encoding="latin-1", newline="") as file:
-            file.seek(start.offset)
+            if start.offset:  # a pipe cannot seek
+                file.seek(start.offset)
             place, piece = start, ""
             while text := file.readline(most):
                 cut_crlf = text == "\n" and piece.endswith("\r")  # the limit fell between the two
+                # Files that were joined have a byte-order mark in their middle.
+                data = text.encode("latin-1").removeprefix(codecs.BOM_UTF8).strip()
+                too_long = len(data) > MAX_BODY_BYTES or (len(text) == most and text[-1] not in "\r\n")
+                if data or too_long:
+                    yield Line(place, digest(data), None if too_long else data)
                 size, piece = len(text), text
                 while piece and piece[-1] not in "\r\n":
                     piece = file.readline(most)
                     size += len(piece)
-                # Files that were joined have a byte-order mark in their middle.
-                data = text.encode("latin-1").removeprefix(codecs.BOM_UTF8).strip()
-                too_long = size > most or len(data) > MAX_BODY_BYTES
-                if data or too_long:
-                    yield Line(place, digest(data), None if too_long else data)
                 place = Place(place.offset + size, place.number + (not cut_crlf))
     except OSError as error:
         raise ForerunError(f"Cannot read {path} ({error.strerror}); give a JSONL file.") from error

@@ -3,7 +3,7 @@
 import os
 from importlib import import_module
 
-from forerun.errors import ForerunError, one_line
+from forerun.errors import ForerunError, needs_extra
 
 LOCAL = "local"
 
@@ -15,9 +15,5 @@ def import_ray(address: str) -> None:
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, this keeps it on loopback
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")  # or its C++ side writes to the terminal
-    try:
+    with needs_extra("ray", "--ray"):
         import_module("forerun.tools.batch.cluster")
-    except ImportError as error:
-        raise ForerunError(
-            f'Ray is not installed ({one_line(error)}); run `pip install "forerun[ray]"`.'
-        ) from error

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forerun.errors import ForerunError
-from forerun.tools.batch.asking import Defaults, Prompted, read_object, read_request, unread_fields
-from forerun.tools.batch.lines import read_lines
+from forerun.tools.batch.asking import Defaults, Prompted, read_request, unread_fields
+from forerun.tools.batch.lines import read_lines, read_object
 
 _NAMED_FIELDS = 8
 

@@ -1,11 +1,10 @@
 """Decode speed as a bar chart. Needs the extra `plot`."""
 
 from collections.abc import Mapping
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, needs_extra
 from forerun.tools.bench.summary import Figures
 
 if TYPE_CHECKING:
@@ -16,8 +15,8 @@ _SUFFIXES = (".png", ".svg", ".pdf")
 
 def check_plot(path: Path) -> None:
     """Call this before the benchmark, so that no run is lost to a mistake here."""
-    if find_spec("matplotlib") is None:
-        raise ForerunError('A plot needs matplotlib; run `pip install "forerun[plot]"`.')
+    with needs_extra("plot", "A plot"):
+        import matplotlib  # noqa: F401
     if path.suffix.lower() not in _SUFFIXES or not path.parent.is_dir():
         raise ForerunError(
             f"Cannot plot to {path}; name a {' or '.join(_SUFFIXES)} file in a folder that exists."

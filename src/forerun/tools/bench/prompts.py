@@ -1,13 +1,16 @@
 """The prompts to time: ours, or a user's JSONL file."""
 
-import json
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from forerun.errors import ForerunError
+from forerun.protocol.bodies import Json, optional
+from forerun.tools.batch.lines import read_lines, read_object
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")
+_MAX_CASES = 10_000
 
 
 @dataclass(frozen=True)
@@ -23,32 +26,25 @@ class Case:
         return [{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt
 
 
-def read_cases(path: Path) -> list[Case]:
+def read_cases(path: Path, limit: int | None = None) -> list[Case]:
     """Each line has "prompt", "messages" or "audio", and may have "task" and "prediction"."""
-    try:
-        lines = path.read_text(encoding="utf-8-sig").split("\n")
-    except (OSError, UnicodeDecodeError) as error:
-        raise ForerunError(f"Cannot read {path} ({error}); give a JSONL file in UTF-8.") from error
-    cases = [_case(path, number, line) for number, line in enumerate(lines, 1) if line.strip()]
+    cases = []
+    for line in islice(read_lines(path), min(limit or _MAX_CASES + 1, _MAX_CASES + 1)):
+        try:
+            cases.append(_case(line.place.number, read_object(line), path.parent))
+        except ForerunError as error:
+            raise ForerunError(f"Line {line.place.number} of {path}: {error}") from error
     if not cases:
         raise ForerunError(f'{path} has no prompts; write one {{"prompt": "..."}} on each line.')
+    if len(cases) > _MAX_CASES:
+        raise ForerunError(f"{path} has more than {_MAX_CASES:,} prompts; take the first ones with --limit.")
     return cases
 
 
-def _case(path: Path, number: int, line: str) -> Case:
-    try:
-        row = json.loads(line)
-    except (ValueError, RecursionError) as error:
-        raise ForerunError(
-            f"Line {number} of {path} is not JSON ({error}); write one object a line."
-        ) from error
-    audio = row.get("audio") if isinstance(row, dict) else None
-    match {"prompt": "", **row} if isinstance(audio, str) else row:
-        case {"prompt": str(prompt)} | {"messages": list(prompt)} if prompt or isinstance(audio, str):
-            if not isinstance(row.get("prediction"), str | None):
-                raise ForerunError(f'Line {number} of {path} has a "prediction" that is no string; fix it.')
-            sound = path.parent / audio if isinstance(audio, str) else None
-            return Case(number, str(row.get("task") or "prompts"), prompt, row.get("prediction"), sound)
-    raise ForerunError(
-        f'Line {number} of {path} has no prompt; give it "prompt" (text) or "messages" (a list).'
-    )
+def _case(number: int, row: Json, folder: Path) -> Case:
+    prompt = optional(row, "prompt", str) or optional(row, "messages", list) or ""
+    audio = optional(row, "audio", str)
+    if not prompt and not audio:
+        raise ForerunError('The line has no prompt; give it "prompt" (text) or "messages" (a list).')
+    task, sound = str(row.get("task") or "prompts"), folder / audio if audio else None
+    return Case(number, task, prompt, optional(row, "prediction", str), sound)

@@ -54,10 +54,12 @@ def summarize(cases: Sequence[Case], timings: Timings) -> Summary:
         return {name: pool([column[i] for i in indices], plain) for name, column in timings.items()}
 
     everything = range(len(cases))
-    tasks = dict.fromkeys(case.task for case in cases)
+    tasks: dict[str, list[int]] = {}
+    for index, case in enumerate(cases):
+        tasks.setdefault(case.task, []).append(index)
     return Summary(
         total=over(everything),
-        tasks={task: over([i for i in everything if cases[i].task == task]) for task in tasks},
+        tasks={task: over(indices) for task, indices in tasks.items()},
         prompts=[over([i]) for i in everything],
         round=_round([timing for repeats in timings[SPECULATIVE] for timing in repeats]),
     )
