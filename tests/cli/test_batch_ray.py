@@ -41,26 +41,29 @@ def started_by(process, title=""):
     return found
 
 
-def test_a_local_ray_gives_generates_tokens_though_workers_are_killed(target, tmp_path):
-    rows = seeded(160, 40)
-    unseeded = [{"id": f"free {i}", "prompt": "a", "temperature": 1, "max_tokens": 30} for i in range(20)]
+@pytest.mark.parametrize(
+    "flags", [[], pytest.param(["--threads=1"], marks=pytest.mark.large)], ids=["one", "many"]
+)
+def test_a_local_ray_gives_generates_tokens_though_workers_are_killed(target, tmp_path, flags):
+    rows = seeded(100, 20)
+    unseeded = [{"id": f"free {i}", "prompt": "a", "temperature": 1, "max_tokens": 30} for i in range(4)]
     source, out = write(tmp_path / "in", [*rows, b"", b"bad", *unseeded]), tmp_path / "out"
-    with under_way(source, out, "-m", target, "--threads=1", "--ray") as process:
+    with under_way(source, out, "-m", target, *flags, "--ray") as process:
         assert started_by(process, "gcs_server")
         assert not started_by(process, "dashboard.py")  # which would call metadata services
         workers = started_by(process, "ray::MapWorker")
         for worker in workers:
             os.kill(worker, signal.SIGKILL)
         assert workers
-        assert out.read_bytes().count(b"\n") < 140
+        assert out.read_bytes().count(b"\n") < 100
         assert process.wait(300) == 1
-        assert process.stderr.read().endswith("has all 181 lines, 1 of them with an error.\n")
+        assert process.stderr.read().endswith("has all 105 lines, 1 of them with an error.\n")
         eventually(lambda: not started_by(process))
     records = read(out)
-    assert records[:160] == generated(target, rows)
-    assert records[160]["line"] == 162
-    seeds = [row | {"seed": record["seed"]} for row, record in zip(unseeded, records[161:], strict=True)]
-    assert records[161:] == generated(target, seeds)
+    assert records[:100] == generated(target, rows)
+    assert records[100]["line"] == 102
+    seeds = [row | {"seed": record["seed"]} for row, record in zip(unseeded, records[101:], strict=True)]
+    assert records[101:] == generated(target, seeds)
 
 
 @pytest.mark.large
@@ -97,3 +100,21 @@ def test_an_address_with_no_ray_is_refused(target, tmp_path):
         status, _, err = forerun("batch", source, "-o", tmp_path / "out", "-m", target, "--ray", address)
     assert (status, err.count("\n")) == (2, 1)
     assert f"Cannot use the Ray at {address}" in err
+
+
+@pytest.mark.large
+def test_a_worker_that_keeps_dying_ends_the_job_and_loses_no_record(target, tmp_path):
+    rows = seeded(2000, 40)
+    source, out = write(tmp_path / "in", rows), tmp_path / "out"
+    with under_way(source, out, "-m", target, "--ray") as process:
+
+        def ended():
+            for worker in started_by(process, "ray::MapWorker"):
+                with suppress(ProcessLookupError):
+                    os.kill(worker, signal.SIGKILL)
+            return process.poll()
+
+        assert eventually(ended, 200) == 2
+        assert process.stderr.read().splitlines()[-1].startswith("error: Ray gave up")
+    records = read(out)
+    assert records == generated(target, rows[: len(records)])

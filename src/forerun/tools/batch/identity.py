@@ -13,7 +13,7 @@ from forerun.engines.cpu.machine import start_machine
 from forerun.models.checkpoint import CONFIG_FILE
 from forerun.models.gguf.locating import locate_gguf, names_gguf
 from forerun.models.hub import locate, transformers_files
-from forerun.models.weights import read_index
+from forerun.models.hub.files import weight_files
 from forerun.tools.batch.asking import Defaults
 
 _SPECULATION = ("speculate", "draft_tokens", "prediction")
@@ -24,6 +24,9 @@ _SMALL_FILES = (
     "tokenizer_config.json",
     "special_tokens_map.json",
     "chat_template.jinja",
+    "additional_chat_templates/*.jinja",
+    "chat_template.json",
+    "processor_config.json",
 )
 # Hashing all the weights would take longer than loading them.
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
@@ -94,9 +97,8 @@ def find_target(loading: Mapping[str, Any], progress: Progress) -> Target:
 
 def digest_model(folder: Path) -> str:
     present = {file.name for file in folder.iterdir()}
-    first = _WEIGHTS.first_weights(present) or ""
-    weights = sorted(set(read_index(folder, first).values())) if first.endswith(".json") else [first]
-    small = b"".join((folder / name).read_bytes() for name in _SMALL_FILES if name in present)
+    weights = weight_files(folder, _WEIGHTS.first_weights(present) or "")
+    small = b"".join(file.read_bytes() for pattern in _SMALL_FILES for file in sorted(folder.glob(pattern)))
     return _digest(small, [folder / name for name in weights])
 
 

@@ -31,6 +31,8 @@ class Line:
 def read_object(line: Line) -> Json:
     if line.data is None:
         raise ForerunError(f"The line has more than {MAX_BODY_BYTES:,} bytes; shorten it.")
+    if line.data.startswith(b"["):
+        raise ForerunError('The line starts an array; write one {"prompt": "..."} on each line, and no more.')
     row = parse_json(line.data)
     if not isinstance(row, dict):
         raise ForerunError('The line is no JSON object; write one {"prompt": "..."} on each line.')
