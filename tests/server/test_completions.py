@@ -29,6 +29,7 @@ def test_choices_are_numbered_prompt_by_prompt(server):
     answer = complete(server, PROMPTS, **fields)
     singly = [choice.text for prompt in PROMPTS for choice in complete(server, prompt, **fields).choices]
     assert [choice.text for choice in answer.choices] == singly
+    assert complete(server, PROMPTS, temperature=1.0, seed=3.0, n=2.0).choices == answer.choices
     assert (len(set(singly)), answer.usage.prompt_tokens) == (6, 13)
 
 

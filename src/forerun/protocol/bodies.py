@@ -37,6 +37,11 @@ def _no_number(name: str) -> NoReturn:
     raise ValueError(f"{name} is no number")
 
 
+def plain_number(value: Any) -> Any:
+    """JSON has one kind of number, so 4.0 is 4, as pandas writes it. Past 2**53 it has been rounded."""
+    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
+
+
 def optional(body: Body, name: str, kind: type[_T]) -> _T | None:
     """A null is the same as a field left out."""
     value = body.get(name)

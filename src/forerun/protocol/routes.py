@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from forerun.api.parts import Parts
 from forerun.errors import must_be
-from forerun.protocol.bodies import Body, optional
+from forerun.protocol.bodies import Body, optional, plain_number
 from forerun.protocol.call import Call, streaming
 from forerun.protocol.chat import Chat
 from forerun.protocol.completions import Completions, read_prompts
@@ -39,4 +39,4 @@ def _checked(url: str, body: object) -> Body:
         raise HttpError(404, f"There is no route {url!r:.60}; use {CHAT} or {COMPLETIONS}.")
     if not isinstance(body, dict):
         raise must_be("The body", body, "a JSON object")
-    return body
+    return {name: plain_number(value) for name, value in body.items()}

@@ -9,6 +9,7 @@ from typing import Any
 
 from forerun.api.settings import Settings, checked
 from forerun.errors import ForerunError
+from forerun.protocol.bodies import plain_number
 from forerun.protocol.settings import by_token_id
 
 _SETTINGS = tuple(Settings.__annotations__)
@@ -68,7 +69,7 @@ def _prompted(row: Mapping[str, Any], defaults: Defaults) -> Prompted:
     for name in unread_fields(row):
         if meant := _meant(name):
             raise ForerunError(f"There is no field {name!r:.60}; did you mean {meant}?")
-    own = {name: _number(row[name]) for name in _SETTINGS if row.get(name) is not None}
+    own = {name: plain_number(row[name]) for name in _SETTINGS if row.get(name) is not None}
     if isinstance(bias := own.get("logit_bias"), dict):
         own["logit_bias"] = by_token_id(bias)
     if isinstance(own.get("audio"), str):
@@ -95,11 +96,6 @@ def _meant(name: str) -> str | None:
     """A misspelt setting must not pass for a column of the user's own."""
     spelling = name.lower().replace("-", "_")
     return next(iter(difflib.get_close_matches(spelling, _FIELDS[1:], 1, cutoff=0.82)), None)
-
-
-def _number(value: Any) -> Any:
-    """pandas writes a column of whole numbers that has gaps as 4.0. Past 2**53 it has rounded them."""
-    return int(value) if isinstance(value, float) and value.is_integer() and abs(value) < 2**53 else value
 
 
 def _opened(messages: list[Any], system: str | None) -> list[Any]:
