@@ -18,7 +18,8 @@ from support.tiny import exact
 
 import forerun
 from forerun import ForerunError
-from forerun.api.finding import Progress
+from forerun.api.found import Progress
+from forerun.api.load_options import LoadOptions
 from forerun.api.loading import load_parts
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
@@ -228,7 +229,7 @@ def test_ctrl_c_during_a_load_ends_it_and_the_next_load_works(target, expected, 
 
     progress = Progress(task=lambda description, total: advance)
     with pytest.raises(KeyboardInterrupt):
-        load_parts(target, ["quantized"], "cpu", 2, None, None, None, False, None, progress)
+        load_parts(LoadOptions(target, threads=2), ["quantized"], progress)
     assert exact(forerun.load(target, draft="quantized").generate("hi", **SHORT)) == expected
 
 

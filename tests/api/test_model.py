@@ -5,7 +5,8 @@ from support import families, tiny
 
 import forerun
 from forerun.api import drafters
-from forerun.api.finding import Progress
+from forerun.api.found import Progress
+from forerun.api.load_options import LoadOptions
 from forerun.api.loading import load_parts
 
 
@@ -97,7 +98,7 @@ def test_auto_takes_a_quantized_copy_where_that_pays(monkeypatch, name, least, f
 def test_a_quantized_copy_shares_its_models_table(target):
     tasks = []
     progress = Progress(task=lambda description, total: tasks.append(total) or (lambda done: None))
-    [parts] = load_parts(target, ["quantized"], "cpu", 1, None, None, None, False, None, progress)
+    [parts] = load_parts(LoadOptions(target, threads=1), ["quantized"], progress)
     assert tasks == [parts.engine.pass_bytes + 259 * 70 * 2, parts.speculation.small.pass_bytes]
 
 

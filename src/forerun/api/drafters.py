@@ -10,8 +10,10 @@ from typing import TypeAlias, cast
 
 import numpy as np
 
-from forerun.api.finding import Finder, Found, LoadedModel, Name, Started, is_loaded
+from forerun.api.finding import Finder
+from forerun.api.found import Found, Started
 from forerun.api.inputs import decoder_start
+from forerun.api.load_options import LoadedModel, Name, is_loaded
 from forerun.api.speculation import Guessing
 from forerun.drafting.bridge import Bridge, SameTokens, ThroughText
 from forerun.drafting.function import DraftFunction

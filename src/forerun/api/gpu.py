@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from forerun.decoding.engine import Engine
-from forerun.errors import ForerunError, one_line
+from forerun.errors import needs_extra
 from forerun.models.graph import Graph
 
 if TYPE_CHECKING:
@@ -32,13 +32,7 @@ class Gpu:
         return engine, f"{precision} on the {self.device.name}, 1 thread"
 
 
-def find_gpu(engine: str) -> Gpu | None:
-    if engine != "cuda":
-        return None
-    try:
+def find_gpu() -> Gpu:
+    with needs_extra("cuda", "engine='cuda'"):
         from forerun.engines.cuda.device import open_device
-    except ImportError as error:
-        raise ForerunError(
-            f'The cuda engine is not installed ({one_line(error)}); run `pip install "forerun[cuda]"`.'
-        ) from error
     return Gpu(open_device())

@@ -6,7 +6,7 @@ from functools import partial
 from typing import TypeAlias
 
 from forerun.api.audio import read_audio
-from forerun.api.finding import Started
+from forerun.api.found import Started
 from forerun.api.settings import Options, whole_number
 from forerun.decoding.engine import EncoderInput
 from forerun.decoding.request import Blank

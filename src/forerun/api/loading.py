@@ -1,27 +1,25 @@
 """From names to a `Model`."""
 
-import os
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Literal
 
 from forerun.api.drafters import Draft, check_draft, find_draft
-from forerun.api.finding import Finder, LoadedModel, Name, Progress, Started, is_loaded
+from forerun.api.finding import Finder
+from forerun.api.found import Progress, Started
 from forerun.api.generation_config import checkpoint_defaults
-from forerun.api.gpu import find_gpu
 from forerun.api.inputs import inputs_for
+from forerun.api.load_options import LoadedModel, LoadOptions, Name
 from forerun.api.model import Model
 from forerun.api.parts import Parts
-from forerun.api.settings import real_number, whole_number
 from forerun.api.speculation import Guessing, Speculation
 from forerun.decoding.loop import Loop
 from forerun.decoding.memory import Memory
 from forerun.decoding.runner import Runner
 from forerun.engines.cpu.host import free_memory
-from forerun.engines.cpu.machine import start_machine
 from forerun.errors import ForerunError
 
-_MAX_THREADS = 1024
 _CACHE_SHARE = 0.75  # of the memory that is free once the weights are in
 
 
@@ -46,64 +44,33 @@ def load(
     `quantize` rounds the model's own weights, which does change its replies. The engine "cuda" is
     experimental, and "auto" never picks it.
     """
-    [parts] = load_parts(
-        model,
-        [draft],
-        engine,
-        threads,
-        context_length,
-        revision,
-        quantize,
-        trust_remote_code,
-        cache_gb,
-        Progress(),
+    options = LoadOptions(
+        model, engine, threads, context_length, revision, quantize, trust_remote_code, cache_gb
     )
+    [parts] = load_parts(options, [draft], Progress())
     return Model(parts)
 
 
-def load_parts(
-    model: Name | LoadedModel,
-    drafts: list[Draft],
-    engine: str,
-    threads: int | None,
-    context_length: int | None,
-    revision: str | None,
-    quantize: str | None,
-    trust_remote_code: bool,
-    cache_gb: float | None,
-    progress: Progress,
-) -> list[Parts]:
+def load_parts(options: LoadOptions, drafts: Sequence[Draft], progress: Progress) -> list[Parts]:
     """One target with each of several drafts. They share its engine, so only one may run at a time."""
-    if engine not in ("auto", "cpu", "cuda", "transformers"):
-        raise ForerunError(f"There is no engine {engine!r}; use 'auto', 'cpu', 'cuda' or 'transformers'.")
-    if not isinstance(model, str | os.PathLike) and not is_loaded(model):
-        raise ForerunError(
-            f"The model is {model!r:.60}, but must be a Hugging Face name, a path or a loaded model."
-        )
     for draft in drafts:
         check_draft(draft)
-    if not isinstance(revision, str | None):
-        raise ForerunError(f"revision is {revision!r:.60}, but must be the name of a branch, tag or commit.")
-    if not isinstance(trust_remote_code, bool):
-        raise ForerunError(f"trust_remote_code is {trust_remote_code!r:.60}, but must be True or False.")
-    threads = None if threads is None else whole_number("threads", threads, 1, _MAX_THREADS)
-    cache_gb = None if cache_gb is None else real_number("cache_gb", cache_gb, 0, 10**6, above=True)
-    finder = Finder(start_machine(threads), threads, trust_remote_code, progress, find_gpu(engine))
+    finder = Finder.open(options, progress)
 
     # Every file is found and checked before any weight is read.
-    found = finder.find(model, engine, revision, context_length, quantize)
+    found = finder.find_target()
     if found.graph is None:
         finder = replace(finder, gpu=None)
-    starters = [find_draft(draft, finder, model, revision, found) for draft in drafts]
+    starters = [find_draft(draft, finder, options.model, options.revision, found) for draft in drafts]
     target = found.start(None)
     if target.engine.traits.guesses == "none":
         progress.say(f"{target.name} cannot take a wrong guess back, so it is decoded plainly.")
-        return [_wired(target, Guessing("nothing"), finder, cache_gb) for _ in drafts]
-    return [_wired(target, start(target), finder, cache_gb) for start in starters]
+        return [_wired(target, Guessing("nothing"), finder) for _ in drafts]
+    return [_wired(target, start(target), finder) for start in starters]
 
 
-def _wired(target: Started, guessing: Guessing, finder: Finder, cache_gb: float | None) -> Parts:
-    speculation = Speculation(target.engine, guessing)
+def _wired(target: Started, guessing: Guessing, finder: Finder) -> Parts:
+    speculation, cache_gb = Speculation(target.engine, guessing), finder.options.cache_gb
     free = free_memory if finder.gpu is None else finder.gpu.device.free_memory
     limit = _CACHE_SHARE * free() if cache_gb is None else cache_gb * 1e9
     memory = Memory(int(limit), lru_cache(4096)(speculation.cache_bytes))

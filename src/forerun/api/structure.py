@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 from forerun.api.inputs import Input
 from forerun.api.schemas import named
 from forerun.api.settings import Options
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, needs_extra
 from forerun.text.lark import Wanted, lark
 from forerun.text.reply_parser import ReplyParser
 from forerun.text.response_format import Region, ResponseFormat, response_format
@@ -87,12 +87,8 @@ class Structure:
         )
 
     def _grammar(self, text: str) -> "Grammar":
-        try:
+        with needs_extra("server", "A schema or an enforced tool call"):
             from forerun.text.grammar import Grammar, Vocabulary
-        except ImportError as error:
-            raise ForerunError(
-                'A schema or an enforced tool call needs llguidance; run `pip install "forerun[server]"`.'
-            ) from error
         with self._lock:
             if self._vocabulary is None:
                 self._vocabulary = Vocabulary(

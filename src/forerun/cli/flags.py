@@ -9,6 +9,7 @@ from typing import Annotated, Any, cast
 
 from typer import Option
 
+from forerun.api.load_options import LoadOptions
 from forerun.api.loading import load_parts
 from forerun.api.parts import Parts
 from forerun.api.settings import Settings, checked
@@ -46,7 +47,7 @@ class TargetFlags:
     def load_each(self, drafts: Sequence[str]) -> list[Parts]:
         own = {field.name: getattr(self, field.name) for field in fields(TargetFlags)}
         with terminal.loading() as progress:
-            return load_parts(drafts=list(drafts), **own, progress=progress)
+            return load_parts(LoadOptions(**own), drafts, progress)
 
 
 @dataclass(frozen=True)

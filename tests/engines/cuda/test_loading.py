@@ -11,7 +11,7 @@ from support import command, families, gpu, tiny
 import forerun
 from forerun import ForerunError
 from forerun.api import drafters
-from forerun.api.finding import Progress
+from forerun.api.found import Progress
 from forerun.engines.cuda import engine, loading
 from forerun.engines.cuda.coverage import require_covered
 from forerun.engines.cuda.device import Device

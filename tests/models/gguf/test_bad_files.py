@@ -114,7 +114,7 @@ def test_a_wrong_call_says_what_to_change(target, path, tmp_path, monkeypatch):
     path = gguf_files.save(tmp_path / "model-F32.gguf", target)
     assert f"name one as {tmp_path}:TAG, with one of F32" in refusal(tmp_path)
     assert "leave the revision out" in refusal(path, revision="main")
-    assert "only on the cpu engine" in refusal(path, engine="transformers")
+    assert "needs the cpu or the cuda engine" in refusal(path, engine="transformers")
     monkeypatch.setitem(sys.modules, "gguf", None)
     assert '"forerun[gguf]"' in refusal(path)
 

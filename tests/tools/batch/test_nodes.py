@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 from support import tiny
 
-from forerun.api.finding import Progress
+from forerun.api.found import Progress
 from forerun.errors import ForerunError
 from forerun.tools.batch.identity import Target, find_target
 from forerun.tools.batch.nodes import check_nodes, share_out, this_node

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from forerun.api.finding import Finder, Progress
-from forerun.api.gpu import find_gpu
-from forerun.engines.cpu.machine import start_machine
+from forerun.api.finding import Finder
+from forerun.api.found import Progress
+from forerun.api.load_options import LoadOptions
 from forerun.models.checkpoint import CONFIG_FILE
 from forerun.models.gguf.locating import locate_gguf, names_gguf
 from forerun.models.hub import locate, transformers_files
@@ -80,12 +80,15 @@ def identify(target: Target, loading: Mapping[str, Any], defaults: Defaults, *, 
     return Identity(target, settings, {"draft": loading["draft"], **drafting} if rejection else None)
 
 
+def load_options(loading: Mapping[str, Any]) -> LoadOptions:
+    return LoadOptions(**{name: value for name, value in loading.items() if name != "draft"})
+
+
 def find_target(loading: Mapping[str, Any], progress: Progress) -> Target:
     """Checks the model's files, and fetches those that are missing, but loads nothing."""
-    name, revision, machine = loading["model"], loading["revision"], start_machine(1)
-    finder = Finder(machine, 1, loading["trust_remote_code"], progress, find_gpu(loading["engine"]))
-    found = finder.find(name, loading["engine"], revision, loading["context_length"], loading["quantize"])
-    native = found.graph is not None
+    name, revision = loading["model"], loading["revision"]
+    finder = Finder.open(replace(load_options(loading), threads=1), progress)
+    machine, native = finder.machine, finder.find_target().graph is not None
     if names_gguf(name):
         model = digest_gguf(locate_gguf(name, revision=revision))
     else:

@@ -8,13 +8,13 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
-from forerun.api.finding import Progress
+from forerun.api.found import Progress
 from forerun.api.loading import load_parts
 from forerun.api.parts import Parts
 from forerun.errors import ForerunError
 from forerun.tools.batch.answering import answer
 from forerun.tools.batch.asking import Defaults
-from forerun.tools.batch.identity import Target, find_target
+from forerun.tools.batch.identity import Target, find_target, load_options
 from forerun.tools.batch.lines import Line, Place, read_lines
 from forerun.tools.batch.records import Record
 
@@ -54,5 +54,4 @@ def load_like(loading: Mapping[str, Any], target: Target) -> Parts:
         raise ForerunError(
             f"{loading['model']} has other files than where the command runs; copy them, or give --revision."
         )
-    keywords = dict(loading)
-    return load_parts(drafts=[keywords.pop("draft")], **keywords, progress=Progress())[0]
+    return load_parts(load_options(loading), [loading["draft"]], Progress())[0]

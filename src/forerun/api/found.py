@@ -1,0 +1,47 @@
+"""The two steps of a load: a model is found, and then started."""
+
+import logging
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from forerun.api.load_options import Name
+from forerun.decoding.engine import Engine
+from forerun.models.graph import Bits, Graph
+from forerun.text.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Where loading reports. `task` takes a description and a total, and its result hears of each part."""
+
+    say: Callable[[str], None] = logging.getLogger("forerun").warning
+    task: Callable[[str, int], Callable[[int], None]] = lambda description, total: lambda done: None
+
+
+@dataclass(frozen=True)
+class Started:
+    name: str
+    engine: Engine
+    tokenizer: Tokenizer
+    generation_config: Mapping[str, Any]
+    end_tokens: frozenset[int]
+    run_by: str
+
+
+@dataclass(frozen=True)
+class Found:
+    """Its files have been checked, though none of its weights read.
+
+    A drafter is started with bits, to which only the cpu engine rounds.
+    """
+
+    config: Mapping[str, Any]
+    start: Callable[[Bits], Started]
+    graph: Graph | None = None  # if the cpu or the cuda engine runs it
+
+
+def short_name(name: Name) -> str:
+    return Path(name).name or os.fspath(name)

@@ -1,0 +1,79 @@
+"""A model for our own two engines: read from either format as a graph, and started on either."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from forerun.api.found import Found, Progress, Started, short_name
+from forerun.api.gpu import Gpu
+from forerun.api.load_options import LoadOptions, Name
+from forerun.engines.cpu import _native
+from forerun.engines.cpu.engine import CpuEngine
+from forerun.engines.cpu.lowering import missing_bytes
+from forerun.engines.cuda.coverage import require_covered
+from forerun.errors import UnsupportedError
+from forerun.models.checkpoint import read_checkpoint, read_config
+from forerun.models.families import expected_tensors, read_graph
+from forerun.models.gguf.locating import locate_gguf, names_gguf
+from forerun.models.graph import Bits, Graph
+from forerun.models.hub import locate
+from forerun.text.tokenizer import FileTokenizer, Tokenizer
+
+
+@dataclass(frozen=True)
+class _Files:
+    config: Mapping[str, Any]
+    graph: Graph
+    tokenizer: Tokenizer
+    generation_config: Mapping[str, Any]
+    end_tokens: frozenset[int] = frozenset()  # besides the tokenizer's
+
+
+def find_native(
+    name: Name, options: LoadOptions, machine: _native.Machine, gpu: Gpu | None, progress: Progress
+) -> Found:
+    """An `UnsupportedError` means that another engine may run it."""
+    files = (_read_gguf if names_gguf(name) else _read_folder)(name, options.revision, progress.say)
+    context_length = options.context_within(files.graph.context_length)
+    graph = replace(files.graph, context_length=context_length, bits=options.bits)
+    if gpu is not None:
+        require_covered(graph)
+
+    def start(bits: Bits) -> Started:
+        title = short_name(name)
+        task = partial(progress.task, f"Loading {title}")
+        if gpu is not None:
+            engine, run_by = gpu.start(graph, task, drafts=bits is not None)
+        else:
+            engine = CpuEngine(graph, machine, bits, task(missing_bytes(graph, machine, bits)))
+            run_by = f"{machine.instruction_set}, {machine.threads} threads"
+            if engine.pass_bytes < sum(weight.nbytes for weight in graph.matrices):
+                title += f" at {bits or graph.bits} bits"
+        ends = files.end_tokens | files.tokenizer.end_token_ids
+        return Started(title, engine, files.tokenizer, files.generation_config, ends, run_by)
+
+    return Found(files.config, start, graph)
+
+
+def _read_folder(name: Name, revision: str | None, say: Callable[[str], None]) -> _Files:
+    def vet(folder: Path) -> None:
+        expected_tensors(read_config(folder))
+
+    folder = locate(name, revision=revision, announce=say, vet=vet)
+    read = read_checkpoint(folder)
+    if not (folder / "tokenizer.json").exists():
+        raise UnsupportedError(f"{short_name(name)} has no tokenizer.json, which the native engine needs")
+    graph, tokenizer = read_graph(read), FileTokenizer(folder)
+    return _Files(read.config, graph, tokenizer, read.generation_config, read.end_token_ids)
+
+
+def _read_gguf(name: Name, revision: str | None, say: Callable[[str], None]) -> _Files:
+    path = locate_gguf(name, revision=revision, announce=say)
+    # Only now, since locating names the extra that these need.
+    from forerun.models.gguf.model import read_gguf
+    from forerun.text.gguf_tokenizer import gguf_tokenizer
+
+    read = read_gguf(path)
+    return _Files(read.config, read.graph, gguf_tokenizer(read.metadata, path), read.generation_config)
