@@ -84,10 +84,10 @@ def test_a_changed_reply_fails_the_benchmark(target, prompts, monkeypatch):
 
     submit = library.Model._start
 
-    def start(self, prepared):
+    def start(self, prepared, stack):
         for request, _ in prepared:
             request.rule = accepting
-        return submit(self, prepared)
+        return submit(self, prepared, stack)
 
     monkeypatch.setattr(library.Model, "_start", start)
     flags = ["--prompts", str(prompts), "--draft-tokens=1", "--draft=quantized", "--json"]
