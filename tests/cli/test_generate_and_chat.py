@@ -12,6 +12,7 @@ from support import tiny
 from support.command import COMMAND, forerun
 
 import forerun as library
+from forerun.cli.flags import SettingFlags
 
 LETTERS = dict.fromkeys(range(64, 90), 100)
 LETTER_FLAGS = [f"--logit-bias={token}={bias}" for token, bias in LETTERS.items()]
@@ -80,6 +81,10 @@ def test_show_drafts_colours_each_token_by_where_it_came_from(target):
         (["hi", "--chat-template-kwargs={"], b"", "not JSON"),
         (["hi", "--logprobs"], b"", "--json"),
         (["hi", "--raw", "--system=a"], b"", "--raw"),
+        (["hi", "--chat-template-kwargs=" + "[" * 10**5], b"", "not JSON"),
+        (["hi", "--schema=/dev/zero"], b"", "16 MiB"),
+        (["hi", "--prediction=/dev/zero"], b"", "--prediction /dev/zero"),
+        (["Why", "is", "it"], b"", "in quotes"),
         (["hi", "--colour"], b"", "--colour"),
         (["hi", "--draft=./no\x1b[2J[red]where"], b"", "[red]where"),
     ],
@@ -115,7 +120,8 @@ def test_chat_keeps_its_history_and_reads_it_only_once(target, model):
 class Terminal:
     def __init__(self, *arguments):
         self.screen, inside = pty.openpty()
-        self.process = subprocess.Popen([*COMMAND, *arguments], stdin=inside, stdout=inside, stderr=inside)
+        ends = dict.fromkeys(["stdin", "stdout", "stderr"], inside)
+        self.process = subprocess.Popen([*COMMAND, *arguments], env=os.environ | {"TERM": "xterm"}, **ends)
         os.close(inside)
 
     def until(self, pattern):
@@ -144,6 +150,24 @@ def test_chat_goes_on_after_ctrl_c(endless):
             terminal.until(rb"(?s)stopped after \d+ tokens.*> ")
         os.write(terminal.screen, b"/exit\n")
         assert terminal.process.wait(30) == 0
+
+
+def test_a_pasted_text_is_one_turn_and_an_unknown_command_is_none(target, model):
+    with Terminal("chat", target, "--json", "--max-tokens=1") as terminal:
+        # A terminal marks a paste only once the program has asked for that.
+        terminal.until(rb"(?s)\x1b\[\?2004h.*> ")
+        os.write(terminal.screen, b"/help\r")
+        terminal.until(rb"(?s)/clear starts over.*> ")
+        os.write(terminal.screen, b"\x1b[200~one\r\rtwo\x1b[201~\r")
+        reply = json.loads(re.search(rb"{.*}", terminal.until(rb"1 token"))[0])
+    assert reply["stats"]["prompt_tokens"] == len(model.tokenize("one\n\ntwo"))
+
+
+def test_a_prediction_is_a_text_or_a_file_of_it(tmp_path):
+    text = "a line\n" * 1000
+    (path := tmp_path / "old.txt").write_text(text, "utf-8-sig", newline="\r\n")
+    for given, read in ((text, text), (path, text), (tmp_path, str(tmp_path))):
+        assert SettingFlags(prediction=str(given)).settings()["prediction"] == read
 
 
 def test_a_models_escape_character_stays_text_in_a_terminal(target, model):

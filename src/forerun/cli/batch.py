@@ -15,7 +15,7 @@ from typer import Argument, Option
 from typer.core import TyperCommand
 
 from forerun.cli import terminal
-from forerun.cli.flags import ModelFlags, SettingFlags
+from forerun.cli.flags import Logprobs, ModelFlags, Raw, SettingFlags, Speculate, TopLogprobs
 from forerun.errors import ForerunError
 from forerun.tools.batch.answering import answer
 from forerun.tools.batch.asking import Defaults
@@ -47,10 +47,10 @@ def batch(
     loading: ModelFlags,
     sampling: SettingFlags,
     system: Annotated[str | None, Option(help="A system message, for chats that have none.")] = None,
-    raw: Annotated[bool, Option("--raw", help="Continue the prompts, with no chat template.")] = False,
-    speculate: Annotated[bool, Option(help="Without it, decode plainly.")] = True,
-    logprobs: Annotated[bool, Option("--logprobs", help="Put log-probabilities in the replies.")] = False,
-    top_logprobs: Annotated[int | None, Option(help="And those of this many best tokens.")] = None,
+    raw: Raw = False,
+    speculate: Speculate = True,
+    logprobs: Logprobs = False,
+    top_logprobs: TopLogprobs = None,
     ray: Annotated[
         str | None,
         Option(metavar="[ADDRESS]", help="Run on the Ray at HOST:PORT, or else start a local one."),

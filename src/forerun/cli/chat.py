@@ -1,16 +1,13 @@
 """`forerun chat`"""
 
-import contextlib
 import sys
-from collections.abc import Iterator
 from dataclasses import replace
-from typing import Annotated, Any
-
-import typer
+from typing import Any
 
 from forerun.api.model import Model
 from forerun.cli import terminal
-from forerun.cli.flags import ModelFlags, ReplyFlags, SettingFlags
+from forerun.cli.flags import ModelFlags, ModelName, ReplyFlags, SettingFlags
+from forerun.cli.keyboard import CLEAR, read_turns
 from forerun.cli.replies import print_reply
 from forerun.errors import ForerunError
 
@@ -19,7 +16,7 @@ def chat(
     loading: ModelFlags,
     sampling: SettingFlags,
     output: ReplyFlags,
-    name: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.")] = None,
+    name: ModelName = None,
 ) -> None:
     """Talk with a model. Ctrl-C stops a reply, /clear starts over, and Ctrl-D or /exit leaves."""
     settings = sampling.settings(**output.settings())
@@ -28,8 +25,8 @@ def chat(
         raise ForerunError("The model has no chat template; use `forerun generate`, or a chat model.")
     messages: list[dict[str, Any]] = output.opening()
     with Model(parts) as model:
-        for line in _lines():
-            if line == "/clear":
+        for line in read_turns():
+            if line == CLEAR:
                 messages = output.opening()
                 continue
             if waiting := _unanswered(messages):
@@ -65,27 +62,3 @@ def _unanswered(messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
 def _ask_for_result(messages: list[dict[str, Any]]) -> None:
     if waiting := _unanswered(messages):
         terminal.note(f"The next line is the result of {waiting[0]['function']['name']}.")
-
-
-def _lines() -> Iterator[str]:
-    interactive = sys.stdin.isatty()
-    if interactive:
-        with contextlib.suppress(ImportError):
-            import readline  # noqa: F401  (gives `input` editing and history)
-        terminal.note("Ctrl-C stops a reply, /clear starts over, and Ctrl-D leaves.")
-    while True:
-        try:
-            line = input("\n> " if interactive and sys.stdout.isatty() else "").strip().removeprefix("\ufeff")
-        except EOFError:
-            return
-        except UnicodeDecodeError as error:
-            raise ForerunError(f"The input is not text ({error}); send it as UTF-8.") from error
-        except KeyboardInterrupt:
-            if not interactive:
-                raise
-            terminal.note("  (Ctrl-D leaves)")
-            continue
-        if line == "/exit":
-            return
-        if line:
-            yield line

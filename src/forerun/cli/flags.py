@@ -1,19 +1,18 @@
 """The flags that several commands share."""
 
-import inspect
-import json
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, fields, is_dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, cast
 
-from typer import Option
+from typer import Argument, Option
 
 from forerun.api.load_options import LoadOptions
 from forerun.api.loading import load_parts
 from forerun.api.parts import Parts
 from forerun.api.settings import Settings, checked
 from forerun.cli import terminal
+from forerun.cli.values import biases, json_or_file, text_or_file
 from forerun.errors import ForerunError
 from forerun.tools.bench.prompts import BUILT_IN, Case, read_cases
 
@@ -27,6 +26,12 @@ def _flag(panel: str) -> Callable[..., Any]:
 
 _model, _sampling, _speculation = _flag("Model"), _flag("Sampling"), _flag("Speculation")
 _structure = _flag("Structure")
+
+ModelName = Annotated[str | None, Argument(metavar="MODEL", help="The same as --model.")]
+Speculate = Annotated[bool, _speculation("--no-speculate decodes plainly, and loads no drafter.")]
+Raw = Annotated[bool, Option("--raw", help="Continue the prompt, with no chat template.")]
+Logprobs = Annotated[bool, Option("--logprobs", help="Put log-probabilities in the JSON.")]
+TopLogprobs = Annotated[int | None, Option(help="The log-probabilities of this many best tokens too.")]
 
 
 @dataclass(frozen=True)
@@ -69,32 +74,26 @@ class SamplingFlags:
     min_p: Annotated[float | None, _sampling("Drop tokens below this share of the best one's chance.")] = None
     repetition_penalty: Annotated[float | None, _sampling("Above 1, hold back tokens already seen.")] = None
     presence_penalty: Annotated[float | None, _sampling("Taken off each token that the reply has.")] = None
-    frequency_penalty: Annotated[float | None, _sampling("Taken off for each time that it has it.")] = None
+    frequency_penalty: Annotated[float | None, _sampling("Taken off a token for each use of it.")] = None
     logit_bias: Annotated[list[str] | None, _sampling("ID=BIAS. May be repeated.")] = None
     stop: Annotated[list[str] | None, _sampling("End the reply before this text. May be repeated.")] = None
     seed: Annotated[int | None, _sampling("The same seed gives the same reply.")] = None
-    chat_template_kwargs: Annotated[str | None, _model("Variables for the chat template, in JSON.")] = None
+    chat_template_kwargs: Annotated[str | None, _model("The template's variables: JSON, or a file of it.")] = None
 
     def settings(self, **more: object) -> Settings:
         """Checked now, so that a mistake does not wait for the model to load."""
-        values = asdict(self) | more
-        try:
-            pairs = [text.split("=") for text in self.logit_bias or ()]
-            values["logit_bias"] = {int(token): float(bias) for token, bias in pairs}
-        except ValueError as error:
-            raise ForerunError("--logit-bias takes a token id and a number, as in 198=-5.") from error
-        try:
-            values["chat_template_kwargs"] = json.loads(self.chat_template_kwargs or "null")
-        except ValueError as error:
-            raise ForerunError(f"--chat-template-kwargs is not JSON ({error}); give an object.") from error
-        return cast(Settings, checked(values, vocab_size=2**24))
+        read = {
+            "logit_bias": biases(self.logit_bias or ()),
+            "chat_template_kwargs": json_or_file("--chat-template-kwargs", self.chat_template_kwargs),
+        }
+        return cast(Settings, checked(asdict(self) | read | more, vocab_size=2**24))
 
 
 @dataclass(frozen=True)
 class SettingFlags(SamplingFlags):
     rule: Annotated[str | None, _speculation("coupled (the default), or the paper's rejection.")] = None
     draft_tokens: Annotated[int | None, _speculation("A fixed chain of this many guesses.")] = None
-    prediction: Annotated[str | None, _speculation("Text that the reply will probably resemble.")] = None
+    prediction: Annotated[str | None, _speculation("Text that the reply will resemble, or a file of it.")] = None
     lenience: Annotated[float | None, _speculation("Below 1, rejection accepts more, and is not exact.")] = (
         None
     )
@@ -104,38 +103,20 @@ class SettingFlags(SamplingFlags):
     tool_choice: Annotated[str | None, _structure("auto (the default), none, required or a tool's name.")] = (
         None
     )
-    parallel_tool_calls: Annotated[bool | None, _structure("Without it, a reply has one call at most.")] = (
+    parallel_tool_calls: Annotated[bool | None, _structure("Whether a reply may have several calls.")] = (
         None
     )
     thinking: Annotated[bool | None, _structure("The chat template's switch for thinking.")] = None
 
     def settings(self, **more: object) -> Settings:
         values = {
-            "schema": _json_or_file("--schema", self.schema),
-            "tools": _json_or_file("--tools", self.tools),
+            "schema": json_or_file("--schema", self.schema),
+            "tools": json_or_file("--tools", self.tools),
+            "prediction": text_or_file("--prediction", self.prediction),
         }
         if self.tool_choice not in (None, "auto", "none", "required"):
             values["tool_choice"] = {"type": "function", "function": {"name": self.tool_choice}}
         return super().settings(**values | more)
-
-
-def _json_or_file(flag: str, given: str | None) -> object:
-    if given is None:
-        return None
-    inline = given.lstrip().startswith(("{", "["))
-    try:
-        value = json.loads(given if inline else Path(given).expanduser().read_bytes())
-    except OSError as error:
-        raise ForerunError(
-            f"{flag} cannot read {given!r:.200}: {error.strerror}. Give JSON, or a file of it."
-        ) from error
-    except (ValueError, RecursionError) as error:
-        raise ForerunError(
-            f"{flag}{'' if inline else f' {given}'} is not JSON ({error}); correct it."
-        ) from error
-    if value is None:
-        raise ForerunError(f"{flag} {given} holds only null; correct it, or drop the flag.")
-    return value
 
 
 @dataclass(frozen=True)
@@ -150,11 +131,11 @@ class PromptFlags:
 @dataclass(frozen=True)
 class ReplyFlags:
     system: Annotated[str | None, Option(help="A system message.")] = None
-    speculate: Annotated[bool, _speculation("Without it, decode plainly.")] = True
+    speculate: Speculate = True
     show_drafts: Annotated[bool, Option("--show-drafts", help="Colour guessed and supplied tokens.")] = False
     as_json: Annotated[bool, Option("--json", help="Print the whole reply as JSON.")] = False
-    logprobs: Annotated[bool, Option("--logprobs", help="Put log-probabilities in the JSON.")] = False
-    top_logprobs: Annotated[int | None, Option(help="And those of this many best tokens.")] = None
+    logprobs: Logprobs = False
+    top_logprobs: TopLogprobs = None
 
     def settings(self) -> dict[str, object]:
         if (self.logprobs or self.top_logprobs) and not self.as_json:
@@ -163,26 +144,3 @@ class ReplyFlags:
 
     def opening(self) -> list[dict[str, str]]:
         return [] if self.system is None else [{"role": "system", "content": self.system}]
-
-
-def with_groups(command: Callable[..., None]) -> Callable[..., None]:
-    """Shows typer the fields of a command's dataclass parameters as flags of the command itself."""
-    own = inspect.signature(command).parameters
-    groups = {
-        name: inspect.signature(own[name].annotation).parameters
-        for name, parameter in own.items()
-        if is_dataclass(parameter.annotation)
-    }
-
-    def run(**values: object) -> None:
-        built = {
-            name: own[name].annotation(**{field: values.pop(field) for field in flags})
-            for name, flags in groups.items()
-        }
-        command(**built, **values)
-
-    flat = [each for name, parameter in own.items() for each in groups.get(name, {name: parameter}).values()]
-    run.__name__, run.__doc__ = command.__name__, command.__doc__
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in flat}
-    run.__dict__["__signature__"] = inspect.Signature(flat)
-    return run

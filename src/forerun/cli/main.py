@@ -13,8 +13,8 @@ from forerun.cli.analyze import analyze
 from forerun.cli.batch import BatchCommand, batch
 from forerun.cli.bench import bench
 from forerun.cli.chat import chat
-from forerun.cli.flags import with_groups
 from forerun.cli.generate import generate
+from forerun.cli.groups import with_groups
 from forerun.cli.serve import serve
 from forerun.errors import ForerunError
 
@@ -33,7 +33,7 @@ def _show_version(asked: bool) -> None:
 def _forerun(
     _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
 ) -> None:
-    """Run open language models several times faster, with exactly the same output."""
+    """Run open language models faster, with exactly the same tokens."""
 
 
 def main() -> None:
@@ -45,5 +45,7 @@ def main() -> None:
     except (ForerunError, OSError) as error:
         terminal.fail(str(error))
     except typer.TyperException as error:
-        terminal.fail(f"{error.format_message()} See --help.")
+        message = error.format_message().rstrip(".")
+        stray = "extra argument" in message
+        terminal.fail(f"{message}; {'put a prompt in quotes, and a model after -m' if stray else 'see --help'}.")
     sys.exit(2)

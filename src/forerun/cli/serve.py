@@ -8,8 +8,8 @@ from typing import Annotated
 import typer
 
 from forerun.cli import terminal
-from forerun.cli.flags import ModelFlags, SamplingFlags
-from forerun.errors import ForerunError, one_line
+from forerun.cli.flags import ModelFlags, ModelName, SamplingFlags, Speculate
+from forerun.errors import ForerunError, needs_extra, one_line
 
 _DRAIN_SECONDS = 600
 
@@ -17,7 +17,7 @@ _DRAIN_SECONDS = 600
 def serve(
     loading: ModelFlags,
     sampling: SamplingFlags,
-    name: Annotated[str | None, typer.Argument(metavar="[MODEL]", help="The same as --model.")] = None,
+    name: ModelName = None,
     host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
     api_key: Annotated[
@@ -27,17 +27,13 @@ def serve(
         list[str] | None, typer.Option(help="Let the pages of this origin call. May be repeated.")
     ] = None,
     max_queue: Annotated[int, typer.Option(min=1, help="The most sequences that run or wait.")] = 2048,
-    speculate: Annotated[bool, typer.Option(help="Without it, decode plainly.")] = True,
+    speculate: Speculate = True,
 ) -> None:
     """Serve OpenAI clients, with a playground at /. The sampling flags are defaults for the requests."""
-    try:
+    with needs_extra("server", "The server"):
         import uvicorn
 
         from forerun.server.app import Access, create_app
-    except ImportError as error:
-        raise ForerunError(
-            f'The server is not installed ({one_line(error)}); run `pip install "forerun[server]"`.'
-        ) from error
     if api_key is not None and not api_key.strip():
         raise ForerunError("--api-key is empty; give a key, or leave the flag out.")
     defaults, name = sampling.settings(speculate=speculate), name or loading.model

@@ -1,0 +1,54 @@
+"""Reading the values of flags that typer has no type for."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+
+from forerun.errors import ForerunError
+from forerun.files import read_text
+
+_MAX_JSON_BYTES = 2**24
+
+
+def text_or_file(flag: str, given: str | None) -> str | None:
+    # Unlike Path's, this test takes a text that is too long for a name.
+    if given is None or not os.path.exists(given) or os.path.isdir(given):  # noqa: PTH110, PTH112
+        return given
+    return read_text(Path(given), f"{flag} {given}")
+
+
+def json_or_file(flag: str, given: str | None) -> object:
+    if given is None:
+        return None
+    inline = given.lstrip().startswith(("{", "["))
+    try:
+        value = json.loads(given if inline else _read_bytes(flag, given))
+    except (ValueError, RecursionError) as error:
+        raise ForerunError(
+            f"{flag}{'' if inline else f' {given}'} is not JSON ({error}); correct it."
+        ) from error
+    if value is None:
+        raise ForerunError(f"{flag} {given} holds only null; correct it, or drop the flag.")
+    return value
+
+
+def _read_bytes(flag: str, name: str) -> bytes:
+    """As bytes, since `json` knows the UTF-16 that PowerShell saves."""
+    try:
+        with Path(name).expanduser().open("rb") as file:
+            data = file.read(_MAX_JSON_BYTES + 1)
+    except OSError as error:
+        raise ForerunError(
+            f"{flag} cannot read {name!r:.200}: {error.strerror}. Give JSON, or a file of it."
+        ) from error
+    if len(data) > _MAX_JSON_BYTES:
+        raise ForerunError(f"{flag} {name} is larger than {_MAX_JSON_BYTES >> 20} MiB; give a smaller file.")
+    return data
+
+
+def biases(pairs: Iterable[str]) -> dict[int, float]:
+    try:
+        return {int(token): float(bias) for token, bias in (pair.split("=") for pair in pairs)}
+    except ValueError as error:
+        raise ForerunError("--logit-bias takes a token id and a number, as in 198=-5.") from error
