@@ -78,7 +78,9 @@ class SamplingFlags:
     logit_bias: Annotated[list[str] | None, _sampling("ID=BIAS. May be repeated.")] = None
     stop: Annotated[list[str] | None, _sampling("End the reply before this text. May be repeated.")] = None
     seed: Annotated[int | None, _sampling("The same seed gives the same reply.")] = None
-    chat_template_kwargs: Annotated[str | None, _model("The template's variables: JSON, or a file of it.")] = None
+    chat_template_kwargs: Annotated[
+        str | None, _model("The template's variables: JSON, or a file of it.")
+    ] = None
 
     def settings(self, **more: object) -> Settings:
         """Checked now, so that a mistake does not wait for the model to load."""
@@ -93,7 +95,9 @@ class SamplingFlags:
 class SettingFlags(SamplingFlags):
     rule: Annotated[str | None, _speculation("coupled (the default), or the paper's rejection.")] = None
     draft_tokens: Annotated[int | None, _speculation("A fixed chain of this many guesses.")] = None
-    prediction: Annotated[str | None, _speculation("Text that the reply will resemble, or a file of it.")] = None
+    prediction: Annotated[str | None, _speculation("Text that the reply will resemble, or a file of it.")] = (
+        None
+    )
     lenience: Annotated[float | None, _speculation("Below 1, rejection accepts more, and is not exact.")] = (
         None
     )
@@ -103,9 +107,7 @@ class SettingFlags(SamplingFlags):
     tool_choice: Annotated[str | None, _structure("auto (the default), none, required or a tool's name.")] = (
         None
     )
-    parallel_tool_calls: Annotated[bool | None, _structure("Whether a reply may have several calls.")] = (
-        None
-    )
+    parallel_tool_calls: Annotated[bool | None, _structure("Whether a reply may have several calls.")] = None
     thinking: Annotated[bool | None, _structure("The chat template's switch for thinking.")] = None
 
     def settings(self, **more: object) -> Settings:

@@ -17,7 +17,9 @@ def generate(
     loading: ModelFlags,
     sampling: SettingFlags,
     output: ReplyFlags,
-    prompt: Annotated[str | None, typer.Argument(help="In quotes. Only without it, or for -, is stdin read.")] = None,
+    prompt: Annotated[
+        str | None, typer.Argument(help="In quotes. Only without it, or for -, is stdin read.")
+    ] = None,
     raw: Raw = False,
     audio: Annotated[str | None, typer.Option(help="A sound file of up to 30 seconds, for Whisper.")] = None,
 ) -> None:

@@ -47,5 +47,7 @@ def main() -> None:
     except typer.TyperException as error:
         message = error.format_message().rstrip(".")
         stray = "extra argument" in message
-        terminal.fail(f"{message}; {'put a prompt in quotes, and a model after -m' if stray else 'see --help'}.")
+        terminal.fail(
+            f"{message}; {'put a prompt in quotes, and a model after -m' if stray else 'see --help'}."
+        )
     sys.exit(2)
