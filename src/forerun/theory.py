@@ -8,7 +8,7 @@ import math
 from bisect import bisect_left
 from numbers import Integral, Real
 
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, must_be
 
 __all__ = ["best_gamma", "expected_tokens", "operations", "speedup"]
 
@@ -16,9 +16,9 @@ __all__ = ["best_gamma", "expected_tokens", "operations", "speedup"]
 def expected_tokens(alpha: float, gamma: int) -> float:
     """The mean number of tokens that one pass of the target gives."""
     if not isinstance(alpha, Real) or not 0 <= alpha <= 1:
-        raise ForerunError(f"alpha is {alpha!r:.60}, but must be a number from 0 to 1.")
+        raise must_be("alpha", alpha, "a number from 0 to 1")
     if not isinstance(gamma, Integral) or gamma < 0:
-        raise ForerunError(f"gamma is {gamma!r:.60}, but must be a whole number of at least 0.")
+        raise must_be("gamma", gamma, "a whole number of at least 0")
     return float(gamma + 1 if alpha == 1 else (1 - alpha ** (gamma + 1)) / (1 - alpha))
 
 
@@ -52,5 +52,5 @@ def best_gamma(alpha: float, c: float) -> int:
 
 def _cost(c: float) -> float:
     if not isinstance(c, Real) or not 0 <= c < math.inf:
-        raise ForerunError(f"c is {c!r:.60}, but must be a finite number of at least 0.")
+        raise must_be("c", c, "a finite number of at least 0")
     return float(c)

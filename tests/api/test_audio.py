@@ -124,6 +124,13 @@ def test_a_transcript_is_that_of_generate(whisper, prompt, flags):
     assert replies[0] != replies[1]
 
 
+@pytest.mark.parametrize("language", ["French", "fr", "<|fr|>"])
+def test_a_checkpoint_may_name_its_language_as_transformers_lets_it(language):
+    model = forerun.load(build("whisper", generation=MARKS | {"language": language}))
+    request, _ = model._parts.prepare(None, {"audio": tone(16_000)})
+    assert (request.prompt[1:], request.blank) == ([LANGUAGES["<|fr|>"], TASKS["transcribe"], 258], None)
+
+
 def test_sound_and_text_go_only_to_the_models_that_read_them(whisper, target):
     calls = {
         "pass a file or samples": lambda: whisper[1].generate("hello"),

@@ -16,7 +16,7 @@ from forerun.drafting.lookup import Lookup
 from forerun.drafting.small_model import SmallModel
 
 PROMPT = [0, 1, 2, 0, 2, 1, 0]
-LENGTH, DRAWS = 4, 3000
+LENGTH = 4
 TARGET, SMALL = TableModel(3, scale=0.7), TableModel(3, scale=0.7, blur=0.9)
 WARM = {"temperature": 1.0}
 SHAPED = {"temperature": 1.3, "top_k": 2, "frequency_penalty": 0.4, "logit_bias": {1: 0.3}}
@@ -44,29 +44,30 @@ def probability(sequence, temperature, top_k=3, frequency_penalty=0, logit_bias=
     return total
 
 
-def fit(rule, drafter, settings):
+def fit(rule, drafter, settings, draws):
     """The chi-square p-value of whole sequences' counts, and the share of guesses accepted."""
     runs = [
-        decode(TARGET, PROMPT, LENGTH, seed=i, drafter=drafter, rule=rule, **settings) for i in range(DRAWS)
+        decode(TARGET, PROMPT, LENGTH, seed=i, drafter=drafter, rule=rule, **settings) for i in range(draws)
     ]
     counts = Counter(tuple(run.tokens) for run in runs)
-    expected = {s: DRAWS * probability(s, **settings) for s in itertools.product(range(3), repeat=LENGTH)}
+    expected = {s: draws * probability(s, **settings) for s in itertools.product(range(3), repeat=LENGTH)}
     assert all(expected[sequence] > 0 for sequence in counts)
     common = [sequence for sequence in expected if expected[sequence] >= 5]
     cells = [(counts[sequence], expected[sequence]) for sequence in common]
-    if (rest := DRAWS - sum(expected[sequence] for sequence in common)) > 1e-6:
-        cells.append((DRAWS - sum(counts[sequence] for sequence in common), rest))
+    if (rest := draws - sum(expected[sequence] for sequence in common)) > 1e-6:
+        cells.append((draws - sum(counts[sequence] for sequence in common), rest))
     accepted = sum(run.outcome.accepted for run in runs) / sum(run.outcome.drafted for run in runs)
     return chisquare(*zip(*cells, strict=True)).pvalue, accepted
 
 
-@pytest.mark.parametrize("settings", [WARM, SHAPED], ids=["warm", "shaped"])
+# Top-k leaves 16 sequences of 81, and fewer cells need fewer draws for the same power.
+@pytest.mark.parametrize(("settings", "draws"), [(WARM, 3000), (SHAPED, 1800)], ids=["warm", "shaped"])
 @pytest.mark.parametrize(
     ("rule", "drafter"),
     [(rules.coupled, imitating), (rules.rejection, sampled), (rules.rejection, looked_up)],
 )
-def test_sequences_come_with_the_targets_exact_probabilities(rule, drafter, settings):
-    p_value, accepted = fit(rule, drafter, settings)
+def test_sequences_come_with_the_targets_exact_probabilities(rule, drafter, settings, draws):
+    p_value, accepted = fit(rule, drafter, settings, draws)
     assert p_value > 0.001
     assert 0.1 < accepted < 0.95
 
@@ -74,7 +75,7 @@ def test_sequences_come_with_the_targets_exact_probabilities(rule, drafter, sett
 @pytest.mark.parametrize("drafter", [sampled, looked_up])
 def test_the_count_exposes_a_verifier_that_resamples_from_p(monkeypatch, drafter):
     monkeypatch.setattr(rules, "residual", lambda p, q: p)
-    assert fit(rules.rejection, drafter, WARM)[0] < 1e-9
+    assert fit(rules.rejection, drafter, WARM, 700)[0] < 1e-9
 
 
 @pytest.mark.parametrize(("rule", "drafter"), [(rules.coupled, imitating), (rules.rejection, sampled)])

@@ -47,6 +47,14 @@ def test_a_template_that_knows_tools_gets_arguments_as_a_mapping(seen):
     assert before == MESSAGES
 
 
+@pytest.mark.parametrize("role", ["User", "user ", "human"])
+def test_a_role_is_one_of_openais_or_one_that_the_template_names(seen, role):
+    messages = [{"role": role, "content": "Rain?"}]
+    with pytest.raises(ForerunError, match=rf"role of messages.0. is '{role}'"):
+        seen(tiny.TEMPLATE, messages)
+    assert seen("{{ messages[0].content if messages[0].role == '" + role + "' }}", messages) == "Rain?"
+
+
 def test_any_other_gets_the_hermes_format(seen):
     system, rest = seen(tiny.TEMPLATE, MESSAGES, tools=[WEATHER]).split("<user>", 1)
     assert system.startswith("<system>Be brief.\n\n")

@@ -1,5 +1,6 @@
 import json
 import random
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -109,6 +110,17 @@ def test_a_byte_without_a_token_still_parts_its_neighbours():
 )
 def test_sentencepiece_joins_the_best_pair_and_the_leftmost_of_equals(scores, text, pieces):
     assert cut(sentencepiece(scores, add_space_prefix=False), text) == pieces.split()
+
+
+def test_sentencepiece_holds_on_to_no_text_without_spaces():
+    tokenizer = build(sentencepiece())
+    tracemalloc.start()
+    for length in range(500, 520):
+        tokenizer.encode("c" * length, add_special_tokens=False)
+    held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/scored_merges.py")])
+    tracemalloc.stop()
+    lists = [trace.size for trace in held.traces if trace.size > 500]
+    assert lists == []
 
 
 def test_sentencepiece_puts_a_space_first_and_after_each_added_token():

@@ -2,7 +2,6 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forerun.errors import ForerunError
 from forerun.text.reply_text import ReplyText
 from forerun.text.tokenizer import FileTokenizer
 
@@ -86,11 +85,6 @@ def test_a_stop_string_matches_in_a_token_that_ends_inside_a_character(byte_leve
     reply = ReplyText(byte_level, [], ["b"])
     assert reply.push(byte_level.vocabulary()["bè"]) == ""
     assert reply.stopped
-
-
-def test_an_empty_stop_string_is_refused(byte_level):
-    with pytest.raises(ForerunError, match="empty"):
-        ReplyText(byte_level, [], ["a", ""])
 
 
 @quick

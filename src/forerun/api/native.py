@@ -48,7 +48,7 @@ def find_native(
             engine, run_by = gpu.start(graph, task, drafts=bits is not None)
         else:
             engine = CpuEngine(graph, machine, bits, task(missing_bytes(graph, machine, bits)))
-            run_by = f"{machine.instruction_set}, {machine.threads} threads"
+            run_by = f"{machine.instruction_set}, {machine.threads} thread{'s' * (machine.threads > 1)}"
             if engine.pass_bytes < sum(weight.nbytes for weight in graph.matrices):
                 title += f" at {bits or graph.bits} bits"
         ends = files.end_tokens | files.tokenizer.end_token_ids

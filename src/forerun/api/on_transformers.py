@@ -42,7 +42,7 @@ def find_loaded(model: Any, options: LoadOptions) -> Found:
 def _start(name: str, model: Any, tokenizer: Tokenizer, options: LoadOptions, spare_bytes: int) -> Started:
     context_length = options.context_within(loading.longest_context(model))
     engine = loading.start_engine(model, context_length, options.threads, spare_bytes)
-    generation = {key: value for key, value in model.generation_config.to_dict().items() if value is not None}
+    generation = loading.generation_config(model)
     ends = end_token_ids(generation, "the generation config") | tokenizer.end_token_ids
     ends |= end_token_ids(model.config.get_text_config(decoder=True).to_dict(), "the config")
     return Started(name, engine, tokenizer, generation, ends, loading.describe(model))

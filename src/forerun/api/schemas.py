@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from forerun.errors import ForerunError, one_line
+from forerun.errors import ForerunError, must_be, one_line
 
 MAX_SCHEMA_BYTES = 256_000
 MAX_TOOLS_BYTES = 1_000_000
@@ -16,13 +16,13 @@ def checked_schema(name: str, value: Any) -> dict[str, Any]:
     if hasattr(value, "model_json_schema"):
         value = value.model_json_schema()
     if not isinstance(value, Mapping):
-        raise ForerunError(f"{name} is {value!r:.60}, but must be a JSON Schema object or a pydantic model.")
+        raise must_be(name, value, "a JSON Schema object or a pydantic model")
     return dict(_copied(name, dict(value), MAX_SCHEMA_BYTES))
 
 
 def checked_tools(name: str, value: object) -> list[dict[str, Any]]:
     if not isinstance(value, list | tuple):
-        raise ForerunError(f"{name} is {value!r:.60}, but must be a list of tools.")
+        raise must_be(name, value, "a list of tools")
     if len(value) > MAX_TOOLS:
         raise ForerunError(f"There are {len(value)} tools, and the limit is {MAX_TOOLS}; pass fewer.")
     tools, names = _copied(name, value, MAX_TOOLS_BYTES), set()
@@ -42,9 +42,8 @@ def checked_tool_choice(name: str, value: object) -> object:
     if called := named(value):
         return {"type": "function", "function": {"name": called}}
     if not isinstance(value, str) or value not in ("auto", "none", "required"):
-        raise ForerunError(
-            f"{name} is {value!r:.60}, but must be 'auto', 'none', 'required' or "
-            "{'type': 'function', 'function': {'name': ...}}."
+        raise must_be(
+            name, value, "'auto', 'none', 'required' or {'type': 'function', 'function': {'name': ...}}"
         )
     return value
 

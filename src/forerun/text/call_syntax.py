@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-import regex  # type: ignore[import-untyped]
+import regex
 
 from forerun.text.tag_values import typed
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, must_be
 from forerun.text.template import ChatTemplate
 
 Message = dict[str, Any]
@@ -22,6 +22,7 @@ To call a function, write its name and its arguments as JSON, in exactly this fo
 {{"name": <the function's name>, "arguments": <a JSON object>}}
 </tool_call>"""
 
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 _QUESTION: Message = {"role": "user", "content": "?"}
 _WITH_SYSTEM: list[Message] = [{"role": "system", "content": "."}, _QUESTION]
 _CALL = {"id": "0" * 9, "type": "function", "function": {"name": "f", "arguments": {}}}
@@ -36,6 +37,10 @@ def render(template: ChatTemplate, given: Sequence[Mapping[str, Any]], variables
     """What the template does not know of tools is written in the Hermes format."""
     tools = variables.get("tools")
     known = template.words(with_tools=tools is not None)
+    for index, message in enumerate(given):
+        # Many templates would drop such a message without a word.
+        if message["role"] not in _ROLES and message["role"] not in known:
+            raise must_be(f"The role of messages[{index}]", message["role"], f"one of {', '.join(_ROLES)}")
     names: dict[str, str] = {}
     messages = [_standard(dict(each), f"messages[{i}]", names) for i, each in enumerate(given)]
     if "developer" not in known:

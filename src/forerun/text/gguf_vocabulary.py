@@ -5,15 +5,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from forerun.text.known_formats import TURN_ENDS
+
 T = TypeVar("T")
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
 
 # A file has room for one end of each kind, and converters have often given these the wrong type.
-_ENDS = (
-    *("<|endoftext|>", "<|end_of_text|>", "<eos>", "<｜end▁of▁sentence｜>"),  # noqa: RUF001
-    *("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<turn|>", "<|tool_response>"),
-)
+_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "<｜end▁of▁sentence｜>", "<|end|>", *TURN_ENDS)  # noqa: RUF001
 
 _ROLES = {"bos": "bos", "eos": "eos", "eot": "eot", "eom": "eom", "unk": "unknown", "pad": "padding"}
 _SENTENCEPIECE_ROLES = {"unk": 0, "bos": 1, "eos": 2}

@@ -1,4 +1,4 @@
-"""A JSON Schema as a rule of a grammar."""
+"""A JSON Schema as a rule of a grammar, and a text as its literal."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -15,6 +15,11 @@ _BEST_EFFORT = {"lenient": True, "coerce_one_of": True}
 _CONSTRAINTS = {"properties", "required", "additionalProperties", "items", "prefixItems", "pattern"}
 
 _Placed = tuple[dict[str, Any], int, int]
+
+
+def quoted(text: str) -> str:
+    """Lark has no empty literal."""
+    return json.dumps(text, ensure_ascii=False) if text else ""
 
 
 def json_rule(schema: Mapping[str, Any], *, strict: bool) -> str:

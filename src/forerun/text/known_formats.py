@@ -68,7 +68,7 @@ _CALLS: dict[tuple[str, ...], Field] = {
     (): {"open": "<tool_call>", "close": "</tool_call>", "content": "json"},
 }
 
-_TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<turn|>", "<|tool_response>")
+TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<turn|>", "<|tool_response>")
 
 
 def known_fields(chat: ChatTemplate | None) -> dict[str, Field]:
@@ -80,4 +80,4 @@ def known_fields(chat: ChatTemplate | None) -> dict[str, Field]:
 
 def turn_ends(chat: ChatTemplate | None) -> list[str]:
     """The tokens with which the assistant hands over. Many checkpoints declare only the end of a text."""
-    return [end for end in _TURN_ENDS if chat and chat.mentions(end)]
+    return [end for end in TURN_ENDS if chat and chat.mentions(end)]

@@ -1,12 +1,11 @@
 """What a reply may be, written in llguidance's dialect of Lark: any thinking, then JSON or tool calls."""
 
-import json
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any
 
 from forerun.errors import ForerunError
-from forerun.text.json_rule import json_rule
+from forerun.text.json_rule import json_rule, quoted
 from forerun.text.response_format import Marker, ResponseFormat
 from forerun.text.tag_rules import tag_rules, takes_tags
 
@@ -31,12 +30,12 @@ def lark(wanted: Wanted, form: ResponseFormat, ends: Set[str]) -> str:
     if thinking and wanted.inside == "reasoning":
         lead = "thought"
     elif form.think and wanted.may_think:
-        lead = f"(GAP? {_quoted(form.think)} thought)?"
+        lead = f"(GAP? {quoted(form.think)} thought)?"
     if thinking and lead:
-        rules.append(f"thought[lazy]: /(?s:.*)/ {_quoted(_spelled(thinking.close))}")
+        rules.append(f"thought[lazy]: /(?s:.*)/ {quoted(_spelled(thinking.close))}")
     if wanted.schema is not None:
         marker = form.regions["text"].open if "text" in form.regions and wanted.inside != "text" else None
-        choices.append(f"{_quoted(_spelled(marker)) if marker else ''} answer")
+        choices.append(f"{quoted(_spelled(marker)) if marker else ''} answer")
         rules.append(f"answer: {json_rule(wanted.schema, strict=True)}")
     if wanted.functions:
         choices.append("calls")
@@ -61,10 +60,10 @@ def _calls(wanted: Wanted, form: ResponseFormat, ends: Set[str]) -> list[str]:
     for index, function in enumerate(wanted.functions):
         name, schema = function["name"], function.get("parameters") or {"properties": {}}
         strict = bool(function.get("strict"))
-        head = f'{{"{keys[0]}": {_quoted(name)}, "{keys[1]}": ' if keys else _spelled(region.open, name)
+        head = f'{{"{keys[0]}": {quoted(name)}, "{keys[1]}": ' if keys else _spelled(region.open, name)
         if schema.get("properties") == {}:
             schema = {"additionalProperties": False, **schema}
-        rules += [f"tool{index}: {_quoted(head)} arguments{index} {_quoted('}' if keys else '')}"]
+        rules += [f"tool{index}: {quoted(head)} arguments{index} {quoted('}' if keys else '')}"]
         if keys is None:
             rules += tag_rules(f"arguments{index}", schema, strict=strict)
         else:
@@ -72,9 +71,9 @@ def _calls(wanted: Wanted, form: ResponseFormat, ends: Set[str]) -> list[str]:
     rules.append(f"tool: {' | '.join(f'tool{index}' for index in range(len(wanted.functions)))}")
     if form.syntax.each:
         more = '(", " tool)*' * several
-        return [f'calls: {_quoted(start)} " "? "[" tool {more} {_quoted("]" + close)}', *rules]
+        return [f'calls: {quoted(start)} " "? "[" tool {more} {quoted("]" + close)}', *rules]
     more = "(GAP? call)* GAP?" * (several and not last)
-    return [f"calls: call {more}", f"call: {_quoted(start)} tool {_quoted(close)}", *rules]
+    return [f"calls: call {more}", f"call: {quoted(start)} tool {quoted(close)}", *rules]
 
 
 def _closing(marker: Marker | None, ends: Set[str]) -> str:
@@ -92,7 +91,3 @@ def _spelled(marker: Marker | None, name: str = "") -> str:
             "drop schema and tool_choice."
         )
     return text
-
-
-def _quoted(text: str | None) -> str:
-    return json.dumps(text, ensure_ascii=False) if text else ""

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-import regex  # type: ignore[import-untyped]  # unlike `re`, it tells when a match may be under way
+import regex  # unlike `re`, it tells when a match may be under way
 
 from forerun.errors import one_line
 from forerun.text.call_syntax import CallSyntax

@@ -11,6 +11,8 @@ from heapq import heappop, heappush
 from itertools import groupby
 
 SPACE = "▁"
+# Chinese has no spaces, so a whole prompt can be one word, and remembering those would fill the memory.
+_LONGEST_REMEMBERED = 32
 
 
 class ScoredMerges:
@@ -22,14 +24,15 @@ class ScoredMerges:
         inner = (text for text in ids if SPACE in text[1:])
         glued = {SPACE, *(part[-1] for text in inner for part in text.split(SPACE)[:-1] if part)}
         self._word_start = re.compile(f"(?<=[^{re.escape(''.join(glued))}])(?={SPACE})")
-        self._merged = lru_cache(maxsize=1 << 14)(partial(_merged, ids, scores))
+        self._merged = partial(_merged, ids, scores)
+        self._remembered = lru_cache(maxsize=1 << 14)(self._merged)
 
     def __call__(self, tokens: Iterable[int]) -> list[int]:
         result: list[int] = []
         for are_letters, run in groupby(tokens, self._letters.__contains__):
             if are_letters:
                 for word in self._word_start.split("".join(map(self._letters.__getitem__, run))):
-                    result += self._merged(word)
+                    result += (self._merged if len(word) > _LONGEST_REMEMBERED else self._remembered)(word)
             else:
                 result += run
         return result

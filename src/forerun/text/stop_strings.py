@@ -3,15 +3,11 @@
 from collections.abc import Sequence
 from itertools import compress
 
-from forerun.errors import ForerunError
-
 
 class StopStrings:
     """Lets text through up to the first stop string, and holds back what may be the start of one."""
 
     def __init__(self, stop: Sequence[str]) -> None:
-        if "" in stop:
-            raise ForerunError("A stop string is empty, and would end every reply at once. Remove it.")
         self.matched = False
         self._stop = tuple(stop)
         self._held = ""  # between calls, shorter than the longest stop string

@@ -6,7 +6,7 @@ from typing import Any
 
 from forerun.errors import ForerunError
 from forerun.text.call_syntax import CallSyntax
-from forerun.text.json_rule import json_rule, require_bounded
+from forerun.text.json_rule import json_rule, quoted, require_bounded
 from forerun.text.tag_values import alternatives
 
 _OPEN, _CLOSE = "<parameter={}>\n", "</parameter>"
@@ -45,7 +45,7 @@ def tag_rules(rule: str, schema: Mapping[str, Any], *, strict: bool) -> list[str
     tags, rules = [], []
     for index, (key, part) in enumerate(properties.items()):
         value = f"{rule}_{index}"
-        tags.append(f'({_quoted(_OPEN.format(key))} {value} "\\n"){"" if key in required else "?"}')
+        tags.append(f'({quoted(_OPEN.format(key))} {value} "\\n"){"" if key in required else "?"}')
         rules += _value(value, part, schema, strict)
     if not properties and schema.get("additionalProperties") is not False:
         tags.append(f'(/{_OPEN.format("[^>]+").strip()}/ "\\n" {rule}_any "\\n")*')
@@ -64,15 +64,15 @@ def _value(rule: str, part: Any, root: Mapping[str, Any], strict: bool) -> list[
             )
         lengths = [each.get("maxLength", -1) for each in strings]
         most = max(lengths) if all(type(each) is int and each >= 0 for each in lengths) else ""
-        return [f"{rule}[lazy]: /(?s:.{{0,{most}}})\\n?/ {_quoted(_CLOSE)}"]
+        return [f"{rule}[lazy]: /(?s:.{{0,{most}}})\\n?/ {quoted(_CLOSE)}"]
     words = [each["const"] for each in options if "const" in each and each["type"] == "string"]
-    choices = [_quoted(word + close) for word in words]
+    choices = [quoted(word + close) for word in words]
     if words and len(words) == len(options):
         return [f"{rule}: {' | '.join(choices)}"]
     rest = {"anyOf": [each for each in options if each["type"] != "string"]} if words else part
     definitions = {key: root[key] for key in _DEFINITIONS if key in root and _refers(part)}
     return [
-        f"{rule}: {' | '.join([*choices, f'{rule}_json {_quoted(close)}'])}",
+        f"{rule}: {' | '.join([*choices, f'{rule}_json {quoted(close)}'])}",
         f"{rule}_json: {json_rule(rest | definitions, strict=strict)}",
     ]
 
@@ -87,7 +87,3 @@ def _refuse(keywords: Set[str]) -> None:
             f"This model writes a tool's arguments in tags, where {min(keywords)!r} cannot be enforced; "
             "drop that keyword, or the tool's strict."
         )
-
-
-def _quoted(value: object) -> str:
-    return json.dumps(value, ensure_ascii=False)

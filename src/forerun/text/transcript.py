@@ -22,7 +22,7 @@ def transcript_opening(
     """
     languages, tasks = config.get("lang_to_id") or {}, config.get("task_to_id") or {}
     forced = [token for _, token in config.get("forced_decoder_ids") or ()]
-    language = languages.get(f"<|{_code(config.get('language'))}|>") or _among(forced, languages)
+    language = languages.get(str(config.get("language"))) or _among(forced, languages)
     task = tasks.get(config.get("task")) or _among(forced, tasks)
     for mark in _MARK.finditer(prompt):
         if mark[0] in languages:
@@ -55,7 +55,3 @@ def transcript_opening(
 
 def _among(tokens: list[int | None], named: Mapping[str, int]) -> int | None:
     return next((token for token in tokens if token in named.values()), None)
-
-
-def _code(language: str | None) -> str:
-    return (language or "").strip("<|>")

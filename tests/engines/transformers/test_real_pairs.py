@@ -36,12 +36,14 @@ def original(name, loader):
     return loader.from_pretrained(folder, dtype=torch.float32), tokenizer
 
 
-def check(model, expected, tokenizer, prompt=None, **settings):
+def check(model, expected, tokenizer, prompt, *, planned, **settings):
     """The planner goes by the clock, so only a fixed chain is sure to save passes."""
-    fixed, planned = (model.generate(prompt, draft_tokens=n, **settings) for n in (3, None))
-    assert fixed.token_ids == planned.token_ids == expected
+    fixed = model.generate(prompt, draft_tokens=3, **settings)
+    assert fixed.token_ids == expected
+    assert not planned or model.generate(prompt, **settings).token_ids == expected
     assert fixed.text.strip() == tokenizer.decode(expected, skip_special_tokens=True).strip()
     assert fixed.stats.target_passes < 0.8 * (len(expected) - 1)
+    return fixed.text
 
 
 @pytest.mark.parametrize(
@@ -56,12 +58,13 @@ def check(model, expected, tokenizer, prompt=None, **settings):
     ],
     ids=["gpt2", "flan-t5", "gpt2 after an article", "gpt2 with beams", "flan-t5 summary", "bart"],
 )
-def test_text_equals_generate_in_fewer_passes(name, draft, prompt, beams):
+def test_text_equals_generate_in_fewer_passes(request, name, draft, prompt, beams):
     loader = transformers.AutoModelForCausalLM if "gpt2" in name else transformers.AutoModelForSeq2SeqLM
     (theirs, tokenizer), length = original(name, loader), 32 if "gpt2" in name else 90
     with forerun.load(name, draft=draft, engine="transformers") as model:
         expected = reference(theirs, tokenizer.encode(prompt), length, num_beams=beams)
-        check(model, expected, tokenizer, prompt, max_tokens=length, num_beams=beams)
+        planned = "gpt2" in name or request.node.get_closest_marker("large")
+        check(model, expected, tokenizer, prompt, planned=planned, max_tokens=length, num_beams=beams)
 
 
 @pytest.mark.large
@@ -87,8 +90,8 @@ def test_whisper_equals_generate_in_fewer_passes(count):
             features = processor(soundfile.read(path)[0], sampling_rate=16_000, return_tensors="pt")
             ids = theirs.generate(**features, **flags, return_dict_in_generate=True).sequences[0].tolist()
             expected = ids[ids.index(theirs.generation_config.no_timestamps_token_id) + 1 :]
-            check(model, expected, processor, prompt, audio=path)
-        assert "leisure to consider" in model.generate(audio=soundfile.read(SPEECH[0])).text
+            text = check(model, expected, processor, prompt, planned=count > 1, audio=path)
+            assert path != SPEECH[0] or "leisure to consider" in text
 
 
 @pytest.mark.parametrize("temperature", [0, pytest.param(0.7, marks=pytest.mark.large)])

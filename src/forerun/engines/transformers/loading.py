@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import transformers
 from transformers.models.auto import modeling_auto
+from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 from transformers.utils import logging
 
 from forerun.engines.transformers.engine import TransformersEngine
@@ -99,6 +100,15 @@ def longest_context(model: Any) -> int | None:
     return next((length for name in names if (length := getattr(config, name, None) or 0) > 0), None)
 
 
+def generation_config(model: Any) -> dict[str, Any]:
+    """The fields that are set. Whisper's language, which a checkpoint may give by name, comes as its mark."""
+    config = {name: value for name, value in model.generation_config.to_dict().items() if value is not None}
+    if isinstance(language := config.get("language"), str):
+        name = language.lower().strip("<|>")
+        config["language"] = f"<|{TO_LANGUAGE_CODE.get(name, name)}|>"
+    return config
+
+
 def start_engine(
     model: Any, context_length: int, threads: int | None, spare_bytes: int
 ) -> TransformersEngine:
@@ -116,7 +126,8 @@ def start_engine(
 
 
 def describe(model: Any) -> str:
-    place = f"{torch.get_num_threads()} threads" if model.device.type == "cpu" else model.device
+    threads = torch.get_num_threads()
+    place = f"{threads} thread{'s' * (threads > 1)}" if model.device.type == "cpu" else model.device
     return f"transformers in {str(model.dtype).removeprefix('torch.')}, {place}"
 
 
