@@ -1,0 +1,175 @@
+"""The released surface, read from the running product and held to public_surface.txt.
+
+A line there may be added, and none may change or go. `python tests/test_public_surface.py` prints the file.
+"""
+
+import dataclasses
+import inspect
+import json
+import re
+import tempfile
+import typing
+from collections import defaultdict
+from pathlib import Path
+
+import typer
+from fastapi.testclient import TestClient
+from prometheus_client.parser import text_string_to_metric_families
+from support import scripted
+from typer.testing import CliRunner
+
+import forerun
+from forerun.cli.main import app
+from forerun.server.app import Access, create_app
+
+EXPECTED = Path(__file__).with_name("public_surface.txt")
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+MESSAGES = [{"role": "user", "content": "Rain?"}]
+ASKED = {"messages": MESSAGES, "tools": [scripted.WEATHER], "logprobs": True, "top_logprobs": 1}
+TABLES = re.compile(r"\.(settings|tasks|tasks\.\*|prompts\[]|passes\.rows_ms|.*logprobs\.top_logprobs\[])")
+TYPES = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string"}
+
+
+def test_the_public_surface_is_the_released_one(tmp_path):
+    assert surface(tmp_path).splitlines() == EXPECTED.read_text().splitlines()
+
+
+def surface(folder):
+    path = scripted.save(folder / "model")
+    with forerun.load(path, threads=1) as model:
+        sections = {**library(model), **commands(), **outputs(path, folder), **server(model)}
+    return "\n".join(
+        f"## {title}\n" + "".join(f"{line}\n" for line in lines) for title, lines in sections.items()
+    )
+
+
+def library(model):
+    with model.stream(MESSAGES, logprobs=True) as stream:
+        [piece, *_] = stream
+    reply, theory = stream.reply, forerun.theory
+    [settings] = typing.get_args(inspect.signature(model.generate).parameters["settings"].annotation)
+    return {
+        "forerun": [
+            f"names: {' '.join(forerun.__all__)}",
+            call("load", forerun.load),
+            f"ForerunError({forerun.ForerunError.__base__.__name__})",
+            *(call(f"theory.{name}", getattr(theory, name)) for name in theory.__all__),
+        ],
+        "Model": members(model),
+        "settings": list(settings.__annotations__),
+        "Reply": members(reply),
+        "Reply.stats": members(reply.stats),
+        "a record of log-probabilities": members(reply.logprobs[0]),
+        "a stream": members(stream),
+        "a piece": members(piece),
+        "environment": variables(),
+    }
+
+
+def call(name, function):
+    parameters = inspect.signature(function).parameters.values()
+    return f"{name}{inspect.Signature([each.replace(annotation=each.empty) for each in parameters])}"
+
+
+def members(value):
+    names = [name for name in dir(value) if not name.startswith("_")]
+    names += [name for name in ("__enter__", "__iter__") if hasattr(value, name)]
+    if dataclasses.is_dataclass(value):
+        return [f"{name}: {type(getattr(value, name)).__name__}" for name in names]
+    return [call(name, member) if callable(member := getattr(value, name)) else name for name in names]
+
+
+def variables():
+    sources = (path.read_text() for path in Path(forerun.__file__).parent.rglob("*.py"))
+    return sorted({name for text in sources for name in re.findall(r"\bFORERUN_[A-Z_]+", text)})
+
+
+def commands():
+    group = typer.main.get_command(app)
+    named = {"forerun": group} | {f"forerun {name}": command for name, command in group.commands.items()}
+    return {f"flags of {name}": flags(command) for name, command in named.items()}
+
+
+def flags(command):
+    def line(each):
+        names = [*each.opts, *each.secondary_opts] if each.opts[0].startswith("-") else ["(argument)"]
+        usual = f"= {each.default}" if each.default not in (None, False) else ""
+        return " ".join([*names, usual, "(required)" * each.required, "(repeats)" * each.multiple]).split()
+
+    return sorted(" ".join(line(each)) for each in command.params)
+
+
+def outputs(path, folder):
+    def run(*words, status=0):
+        result = CliRunner().invoke(app, [*map(str, words), "-m", str(path), "--threads", "1"])
+        assert result.exit_code == status, result.exception
+        return result.stdout
+
+    def saved(name, *rows):
+        (folder / name).write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+        return folder / name
+
+    reply = run("generate", "Rain?", "--json", "--top-logprobs", 1, "--tools", json.dumps([scripted.WEATHER]))
+    timing = ["--prompts", saved("prompts.jsonl", {"prompt": "Rain?"}), "--draft", path, "--json"]
+    posted = {"custom_id": "a", "method": "POST", "url": CHAT}
+    lines = {
+        "a reply": {"id": "a", **ASKED},
+        "an error": {"id": "a", "prompt": ""},
+        "an OpenAI result": posted | {"body": {"messages": MESSAGES}},
+        "an OpenAI error": posted | {"body": {}},
+    }
+    run("batch", saved("in.jsonl", *lines.values()), "-o", folder / "out.jsonl", status=1)
+    records = map(json.loads, (folder / "out.jsonl").read_text().splitlines())
+    return {
+        "generate --json": fields(json.loads(reply)),
+        "bench --json": fields(json.loads(run("bench", *timing))),
+        "analyze --json": fields(json.loads(run("analyze", *timing))),
+        **{f"batch: {name}": fields(record) for name, record in zip(lines, records, strict=True)},
+    }
+
+
+def server(model):
+    site = create_app(model._parts, {}, Access(None, (), 8))
+    streamed = {"stream": True, "stream_options": {"include_usage": True, "include_drafts": True}}
+    routes = [f"{verb.upper()} {path}" for path, verbs in site.openapi()["paths"].items() for verb in verbs]
+    found = {"routes": sorted(routes)}
+    with TestClient(site) as client:
+        for route, body in ((CHAT, ASKED), (COMPLETIONS, {"prompt": "Rain?", "logprobs": 1, "echo": True})):
+            found[f"POST {route}"] = fields(client.post(route, json=body).json())
+            chunks = re.findall(r"^data: (\{.*)", client.post(route, json=body | streamed).text, re.MULTILINE)
+            found[f"POST {route}, streamed"] = fields(*map(json.loads, chunks))
+        for route in ("/v1/models", "/v1/models/any", "/health"):
+            found[f"GET {route}"] = fields(client.get(route).json())
+        refused = [client.post(CHAT, json={}), client.post(COMPLETIONS, json={"prompt": [1] * 5000})]
+        found["an error of the server"] = fields(*(each.json() for each in refused))
+        metrics = text_string_to_metric_families(client.get("/metrics").text)
+    found["GET /metrics"] = sorted(
+        " ".join([f"{each.name}:", each.type, *each.samples[0].labels])
+        for each in metrics
+        if each.name.startswith("forerun_") and not each.name.endswith("_created")
+    )
+    return found
+
+
+def fields(*documents):
+    """The path of each value, with the types that it has had. A star stands for keys that are data."""
+    types = defaultdict(set)
+
+    def walk(value, path):
+        if isinstance(value, dict):
+            for key, inner in value.items():
+                walk(inner, f"{path}.{'*' if TABLES.fullmatch(path) else key}")
+        elif isinstance(value, list):
+            for inner in value:
+                walk(inner, f"{path}[]")
+        else:
+            types[path].add(TYPES[type(value)])
+
+    for document in documents:
+        walk(document, "")
+    return [f"{path[1:]}: {' | '.join(sorted(kinds))}" for path, kinds in sorted(types.items())]
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        print(surface(Path(scratch)), end="")
