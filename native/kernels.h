@@ -9,6 +9,7 @@ namespace forerun {
 
 enum class Format { f32, f16, bf16, q8_0, q4_0, q4_1, q5_0, q5_1, q4_k, q5_k, q6_k, iq4_nl, iq4_xs };
 constexpr int kFormats = 13;
+constexpr int kCacheLine = 64;
 
 // A matrix is cut into panels of outputs, and a panel into groups of 32 inputs. A group is eight
 // quads of four inputs, and each quad lies in another stripe of memory: a core that reads eight
@@ -58,7 +59,7 @@ struct FormatKernels {
   int input_bytes;  // of one row's group
   int tile_rows;
   void (*pack_weights)(const Source& source, Panel panel);
-  void (*round_weights)(const Source& floats, Panel panel);  // only to Q8_0 and Q4_0
+  void (*round_weights)(const Source& floats, Panel panel);  // only to Q8_0, Q5_0 and Q4_0
   void (*read_output)(Panel panel, int output, int inputs, float* out);
   void (*pack_input)(const float* x, int inputs, char* packed, ptrdiff_t group_stride);
   void (*multiply)(int rows, const Tile& tile);

@@ -9,6 +9,7 @@ namespace forerun {
 namespace {
 
 constexpr int kBlockGroups = 64;
+constexpr int kSetsSpan = 4096;  // bytes, after which the first-level cache's sets repeat
 // For each stripe. Eight times this is in flight, and must fit the first-level cache. Many rows
 // take longer over each byte, and need that cache for their input.
 constexpr int kFetchAhead = 1024, kFetchAheadOfMany = 512;
@@ -38,7 +39,7 @@ Matrix::Matrix(std::shared_ptr<Machine> owner, const Source& source, Format form
   const auto lock = machine->use();
   const size_t count = size_t(panels_) * groups_;
   // The stripes start evenly spread over the sets of the first-level cache.
-  stripe_ = round_up(count * kernels.quad_bytes, 4096) + 4096 / kStripes;
+  stripe_ = round_up(count * kernels.quad_bytes, kSetsSpan) + kSetsSpan / kStripes;
   memory_ = machine->arena.take(kernels.stripes * stripe_ + count * kernels.scale_bytes);
   const int width = machine->kernels.panel_width;
   const auto pack = format == source.format ? kernels.pack_weights : kernels.round_weights;
@@ -70,7 +71,7 @@ void Matrix::read_output(int output, float* out) const {
 }
 
 void Matrix::read() const {
-  constexpr size_t kShare = 16384, kCacheLine = 64;
+  constexpr size_t kShare = 16384;
   const size_t count = size_t(panels_) * groups_, bytes = count * kernels.quad_bytes;
   const auto touch = [](const char* line) {
     __builtin_prefetch(line + kFetchAhead);

@@ -7,6 +7,11 @@
 namespace forerun {
 namespace {
 
+inline Floats round_to_bf16(Floats x) {
+  const Words bits = Words(x);
+  return x == x ? Floats((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000) : splat(__builtin_nanf(""));
+}
+
 struct Bf16Dot : Bf16 {
   static constexpr int kInputBytes = kGroup * 2;
 

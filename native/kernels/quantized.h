@@ -42,10 +42,12 @@ struct QuantizedInput {
 
 template <int kZero, int kSpan>
 void round_input(const float* x, char* packed) {
+  // Compared as integers, a NaN is the largest magnitude, and so reaches the logits through the scale.
+  const auto larger = [](Floats a, Floats b) { return Floats(at_least(Ints(a), Ints(b))); };
   Floats peaks{}, sums[2] = {};
-  for (int i = 0; i < kGroup; i += kLanes) peaks = at_least(magnitude(load<Floats>(x + i)), peaks);
+  for (int i = 0; i < kGroup; i += kLanes) peaks = larger(magnitude(load<Floats>(x + i)), peaks);
   QuantizedInput input{};
-  input.scale = largest(peaks) / 127;
+  input.scale = reduce(peaks, larger) / 127;
   const float inverse = input.scale > 0x1p-126f ? 1 / input.scale : 0;
   for (int i = 0; i < kGroup; i += kLanes) {
     const Floats rounded = load<Floats>(x + i) * inverse + kRounder;

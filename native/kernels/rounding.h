@@ -1,4 +1,4 @@
-// Quantizing floats to Q8_0 or Q4_0.
+// Quantizing floats to Q8_0, Q5_0 or Q4_0.
 #pragma once
 
 #include "kernels/floating.h"
@@ -21,15 +21,16 @@ struct ToBytes {
   static Floats scale(const Block& block, int half) { return extreme(block, half) / 127; }
 };
 
-struct ToNibbles {
-  static constexpr int kZero = 8;
-  static Floats level(Floats x) { return nearest(clamp(x, -8, 7)); }
+template <int kBits>
+struct ToSmall {
+  static constexpr int kZero = 1 << (kBits - 1);
+  static Floats level(Floats x) { return nearest(clamp(x, -kZero, kZero - 1)); }
 
   // Tries several grids, fits each one's scale by least squares, and takes the best fit.
   static Floats scale(const Block& block, int half) {
     const Floats inverse = reciprocal(extreme(block, half));
     Floats best{}, most_explained{};
-    for (float reach = -7; reach > -9.5f; reach -= 0.25f) {
+    for (float reach = 1 - kZero; reach > -1.5f - kZero; reach -= 0.25f) {
       Floats products{}, squares{};
       for (const auto& input : block) {
         const Floats q = level(input[half] * (inverse * reach));

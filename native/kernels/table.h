@@ -53,16 +53,16 @@ constexpr Kernels table(const char* name) {
               floating<F32>(),
               floating<F16>(),
               floating<Bf16Weights>(),
-              quantized<ByteLevels, kFlat, kCentered>(pack_rounded<ByteLevels, ToBytes>),            // Q8_0
-              quantized<SmallLevels<4>, kFlat, kCentered>(pack_rounded<SmallLevels<4>, ToNibbles>),  // Q4_0
-              quantized<SmallLevels<4>, kFlat, kBiased>(),                                           // Q4_1
-              quantized<SmallLevels<5>, kFlat, kCentered>(),                                         // Q5_0
-              quantized<SmallLevels<5>, kFlat, kBiased>(),                                           // Q5_1
-              quantized<SmallLevels<4>, kNested, kBiased>(),                                         // Q4_K
-              quantized<SmallLevels<5>, kNested, kBiased>(),                                         // Q5_K
-              quantized<SmallLevels<6>, kNested, kCentered>(),                                       // Q6_K
-              quantized<TableLevels, kFlat, kCentered>(),                                            // IQ4_NL
-              quantized<TableLevels, kNested, kCentered>(),                                          // IQ4_XS
+              quantized<ByteLevels, kFlat, kCentered>(pack_rounded<ByteLevels, ToBytes>),             // Q8_0
+              quantized<SmallLevels<4>, kFlat, kCentered>(pack_rounded<SmallLevels<4>, ToSmall<4>>),  // Q4_0
+              quantized<SmallLevels<4>, kFlat, kBiased>(),                                            // Q4_1
+              quantized<SmallLevels<5>, kFlat, kCentered>(pack_rounded<SmallLevels<5>, ToSmall<5>>),  // Q5_0
+              quantized<SmallLevels<5>, kFlat, kBiased>(),                                            // Q5_1
+              quantized<SmallLevels<4>, kNested, kBiased>(),                                          // Q4_K
+              quantized<SmallLevels<5>, kNested, kBiased>(),                                          // Q5_K
+              quantized<SmallLevels<6>, kNested, kCentered>(),                                        // Q6_K
+              quantized<TableLevels, kFlat, kCentered>(),    // IQ4_NL
+              quantized<TableLevels, kNested, kCentered>(),  // IQ4_XS
           },
       .norm = norm,
       .activate = activate,

@@ -16,7 +16,6 @@ namespace {
 
 constexpr int kLanes = FORERUN_LANES, kVectorBytes = 4 * kLanes;
 constexpr int kPanel = 2 * kLanes;
-constexpr int kCacheLine = 64;
 constexpr float kInfinity = __builtin_inff();
 
 using Floats = float __attribute__((vector_size(kVectorBytes)));
@@ -60,11 +59,6 @@ inline Floats clamp(Floats x, float low, float high) { return at_most(at_least(x
 // Past 2^23 a float has no fraction, so the addition rounds to the nearest integer.
 constexpr float kRounder = 0x1.8p23f;
 inline Floats nearest(Floats x) { return x + kRounder - kRounder; }
-
-inline Floats round_to_bf16(Floats x) {
-  const Words bits = Words(x);
-  return x == x ? Floats((bits + 0x7fff + (bits >> 16 & 1)) & 0xffff0000) : splat(__builtin_nanf(""));
-}
 
 // Lane i is lane pick(i) of `a` followed by `b`.
 template <class Pick>

@@ -59,7 +59,7 @@ def test_a_checkpoint_that_transformers_saved_loads_without_a_warning(tmp_path, 
     assert not [warning for warning in recwarn if "config.json" in str(warning.message)]
 
 
-@pytest.mark.parametrize(("bits", "low", "high"), [(8, 0.003, 0.04), (4, 0.04, 0.35)])
+@pytest.mark.parametrize(("bits", "low", "high"), [(8, 0.003, 0.04), (5, 0.03, 0.17), (4, 0.04, 0.35)])
 def test_quantized_logits_lose_what_their_bits_explain(tmp_path, isa, bits, low, high):
     assert low < error(tiny.save(tmp_path, hidden_size=78, intermediate_size=2101), bits) < high
 

@@ -71,6 +71,16 @@ def test_a_row_has_the_same_bits_in_a_tile_of_any_size(dtype, isa):
         assert product(x, weight, together=together).tobytes() == alone.tobytes()
 
 
+@pytest.mark.parametrize("place", [0, 13, 2143])
+def test_a_nan_in_the_input_is_not_rounded_to_a_number(dtype, isa, place):
+    weight = awkward(dtype)
+    x = np.ones((2, weight.shape[1]), np.float32)
+    x[0, place] = np.nan
+    damaged, sound = product(x, weight)
+    assert np.isnan(damaged).all()
+    assert np.isfinite(sound).all()
+
+
 def test_a_drafter_rounds_only_what_that_makes_much_smaller(dtype):
     weight = awkward(dtype)
     graph = op.Graph([op.Linear("x", [op.Projection(weight, "y")])], 37, 64)

@@ -24,6 +24,7 @@ VARIANTS = {
     "f32 tied": ({"dtype": np.float32, "tie_word_embeddings": True, "num_key_value_heads": 6}, None),
     "two blocks of inputs": ({"dtype": ml_dtypes.bfloat16, "intermediate_size": 2101, "head_dim": 70}, None),
     "8 bits": ({"intermediate_size": 2101}, 8),
+    "5 bits": ({}, 5),
     "4 bits": ({"num_key_value_heads": 1}, 4),
 }
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 Function = Literal["silu", "gelu", "sigmoid", "tanh"]
 """gelu is its approximation by tanh."""
-Bits = Literal[4, 8] | None
+Bits = Literal[4, 5, 8] | None
 """How far matrices are quantized at load. None keeps them as they are stored."""
 
 BLOCK_TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS")

@@ -14,7 +14,7 @@ Entry = tuple[op.Weight, str]
 """A matrix, and the type that it has in memory."""
 
 # Each type with its bytes for 32 weights.
-_ROUNDED = {8: ("Q8_0", 34), 4: ("Q4_0", 18)}
+_ROUNDED = {8: ("Q8_0", 34), 5: ("Q5_0", 22), 4: ("Q4_0", 18)}
 _WORTH_ROUNDING = 1.25  # times the bytes that it would leave
 # So that a model and its quantized copy share their tables. A matrix keeps its machine, and so its id, alive.
 _packed: WeakValueDictionary[tuple[int, op.Weight, str], _native.Matrix] = WeakValueDictionary()

@@ -20,8 +20,9 @@ _TOLERANCE = 0.03
 # Each row count up to a full tile is a function of its own. Together these pass the edge of a cache page.
 _TILES = range(1, 17)
 _FLOATS: list[tuple[DTypeLike, op.Bits]] = [
-    (np.float32, None), (np.float16, None), (np.uint16, None), (np.float32, 8), (np.float32, 4)
-]  # fmt: skip
+    *((dtype, None) for dtype in (np.float32, np.float16, np.uint16)),
+    *((np.float32, bits) for bits in (8, 5, 4)),
+]
 # The layouts that rounding does not reach, with the bytes of 256 weights.
 _BLOCKS = {"Q4_K": 144, "Q5_K": 176, "Q6_K": 210, "IQ4_XS": 136}
 
