@@ -6,6 +6,7 @@ from support import families
 from support.table import TableModel, decode, finish, request
 from support.tiny import oracle
 
+from forerun.decoding import running
 from forerun.decoding.engine import Traits
 from forerun.decoding.loop import Loop
 from forerun.decoding.prefix import PrefixCache
@@ -28,14 +29,14 @@ VOCAB, LENGTH = 200, 200
 class Machine:
     def __init__(self, monkeypatch, ridge=6):
         self.now, self.ridge = 0.0, ridge
-        monkeypatch.setattr(costs, "time", self)
-        monkeypatch.setattr(function, "time", self)
+        for module in (costs, function, running):
+            monkeypatch.setattr(module, "time", self)
 
     def perf_counter(self):
         return self.now
 
     def engine(self, seconds, **table):
-        model = TableModel(VOCAB, **{"scale": 5} | table)
+        model = TableModel(VOCAB, **{"scale": 5, "local": True} | table)
         model.pass_bytes, run = int(seconds * 25e9), model.run
 
         def timed(batch):
@@ -179,6 +180,39 @@ def test_a_large_batch_is_not_slower_than_plain(monkeypatch, company, ridge):
         finish(Loop(target), *(request(target, [i, *prompt], 60, drafter=drafter) for i in range(company)))
         seconds.append(machine.now)
     assert seconds[0] / seconds[1] > 0.97
+
+
+def long_prompt(target, small, length, replies):
+    """The speed-ups of decoding for replies of these lengths, in the turns of one chat."""
+    target, small, tokens = TimedEngine(target), TimedEngine(small), [i % VOCAB for i in range(length)]
+    prefixes, found = PrefixCache(small), []
+
+    def planner(sampler):
+        return Planner(target, [], DraftModel(SmallModel(prefixes, sampler), small))
+
+    for count in replies:
+        run = decode(target, tokens, count, drafter=planner)
+        tokens = [*tokens, *run.tokens, 1, 2, 3]
+        found.append((count - 1) / run.outcome.decode_seconds)
+    return found
+
+
+@pytest.mark.parametrize("reply", [8, 16, 32])
+def test_a_short_reply_does_not_wait_for_the_drafter_to_read_a_long_prompt(monkeypatch, reply):
+    machine = Machine(monkeypatch)
+    small = machine.engine(0.1, blur=1.2)
+    assert long_prompt(machine.engine(1.0), small, 1000, [reply])[0] > 0.95
+    assert sum(small.passes) < 300
+
+
+def test_a_long_reply_earns_the_drafter_the_whole_prompt_and_later_turns_keep_it(monkeypatch):
+    machine = Machine(monkeypatch)
+    small = machine.engine(0.04, blur=1.2)
+    speeds = long_prompt(machine.engine(1.0), small, 500, [150, 10, 10])
+    assert min(speeds) > 1.5
+    glance, *rest = [size for size in small.passes if size > 40]
+    assert glance <= 64
+    assert 450 < sum(rest) < 650
 
 
 def test_a_drafter_stands_idle_where_noise_decides_the_tokens(monkeypatch):

@@ -19,20 +19,23 @@ class Witness(TableModel):
 
 
 @pytest.mark.parametrize(("context", "prompt_length"), [(4096, 5), (4096, 1500), (40, 100), (8, 3)])
-def test_its_cache_stays_in_step_through_trees_idle_rounds_and_abridging(context, prompt_length):
+@pytest.mark.parametrize("rationed", [False, True])
+def test_its_cache_stays_in_step_through_trees_idle_rounds_and_abridging(context, prompt_length, rationed):
     rng, engine = np.random.default_rng(0), Witness(3, context_length=context)
     tokens = rng.integers(0, 3, prompt_length).tolist()
     model, checked = SmallModel(PrefixCache(engine), Sampler(Sampling(), 0, tokens, 3)), 0
     for _ in range(80):
         tree, level = Tree(tokens[-1]), [0]
         model.begin(tokens, tree)
+        if rationed:
+            model.ration(rng.choice([0, 0, 0, 2000]))
         for _ in range(rng.integers(0, 4)):
             answered = [node for node, odds in zip(level, model.guess(level), strict=True) if odds]
             for node, seen in zip(answered, engine.seen, strict=False):
                 whole = (*tokens, *tree.paths[node])
-                head = min(context * 3 // 4, 1024) // 4
-                assert seen == whole[:head] + whole[head + len(whole) - len(seen) :]
-                assert (seen == whole) if prompt_length == 5 else len(seen) < 1400
+                heads = [min(context * 3 // 4, limit) // 4 for limit in (1024, 64)[: 1 + rationed]]
+                assert seen in [whole[:head] + whole[head + len(whole) - len(seen) :] for head in heads]
+                assert (seen == whole) if prompt_length == 5 and not rationed else len(seen) < 1400
                 checked += 1
             level = sorted({tree.add(node, int(rng.integers(3))) for node in level for _ in range(2)})
         tokens = tokens + rng.integers(0, 3, rng.integers(1, 4)).tolist()

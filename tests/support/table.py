@@ -46,19 +46,20 @@ class TableLogits(list):
 
 
 class TableModel:
-    """With `blur`, it is a drafter for the model of the same seed."""
+    """With `blur`, it is a drafter for the model of the same seed. A `local` one ignores the length."""
 
     pass_bytes = pass_weights = 10**9
     traits = Traits()
 
-    def __init__(self, vocab_size=4, *, seed=0, blur=0.0, scale=1.0, context_length=4096):
+    def __init__(self, vocab_size=4, *, seed=0, blur=0.0, scale=1.0, context_length=4096, local=False):
         self.vocab_size = vocab_size
         self.context_length = context_length
         self.passes = []
 
         @cache
         def logits(prefix):
-            own, noise = np.random.default_rng([seed, len(prefix), *prefix[-6:]]).normal(size=(2, vocab_size))
+            rng = np.random.default_rng([seed, 0 if local else len(prefix), *prefix[-6:]])
+            own, noise = rng.normal(size=(2, vocab_size))
             return (scale * own + blur * noise).astype(np.float32)
 
         self.logits = logits

@@ -17,7 +17,9 @@ from forerun.drafting.source import Source
 
 _MAX_GUESSES = 47
 _MAX_LEVEL = 6  # nodes in one pass of the drafter
-_EXPECTED_REPLY = 128
+_LONGEST_HORIZON = 128  # tokens, that an encoder's input promises
+_FIRST_HORIZON = 16
+_READING_GAIN = 0.1  # of the time that guesses save, what a drafter adds by reading more than a glance
 _TOKENS_OF_SPEECH = 3.5  # in a second
 
 
@@ -33,8 +35,11 @@ class DraftModel:
     def seconds(self, target: TimedEngine) -> NDArray[np.float64]:
         return self.engine.costs.seconds() if self.engine.costs.known else self.by_size(target)
 
+    def reading(self, target: TimedEngine) -> float:
+        """The seconds for a row of a prompt. A table of n-grams has no size, but takes some time too."""
+        return self.engine.reading or self.reading_by_size(target) or 1e-9
+
     def reading_by_size(self, target: TimedEngine) -> float:
-        """What a row of a prompt should cost it."""
         reading = target.reading or target.costs.seconds()[PROMPT_ROWS - 1] / PROMPT_ROWS
         return float(reading * self.engine.pass_bytes / target.pass_bytes)
 
@@ -53,9 +58,8 @@ class Planner:
         source: EncoderInput | None = None,
     ) -> None:
         self._target = target
-        # A translation, a summary or a transcript is hardly longer than what it is made from.
-        bound = math.inf if source is None else len(source.tokens) + source.seconds * _TOKENS_OF_SPEECH
-        self._expected_reply = math.ceil(min(bound, _EXPECTED_REPLY))
+        self._source = source
+        self._first: int | None = None  # the place of the reply's first token
         self._free = free
         self._model = model
         self._calibration = Calibration()
@@ -81,7 +85,10 @@ class Planner:
         drafting = 0.0
         if self._model is not None:
             self._model.source.begin(tokens, candidates.tree)
-            drafting = self._consult(self._model, candidates, prices, rate, min(depth, self._expected_reply))
+            left = min(depth, self._horizon(len(tokens)))
+            saved = left * (plain - 1 / rate)
+            self._model.source.ration(_READING_GAIN * saved / self._model.reading(self._target))
+            drafting = self._consult(self._model, candidates, prices, rate, left)
 
         ranked = self._ranked(candidates)
         rows, value = _best_size([candidates.worths[node] for node in ranked], prices)
@@ -97,13 +104,22 @@ class Planner:
         if self._model is not None:
             self._model.source.close()
 
+    def _horizon(self, length: int) -> int:
+        """How many more tokens to count on. A reply that has gone on for long will go on for longer."""
+        self._first = self._first or length
+        if self._source is None:
+            return _FIRST_HORIZON + 2 * (length - self._first)
+        # A translation, a summary or a transcript is about as long as what it is made from.
+        bound = len(self._source.tokens) + self._source.seconds * _TOKENS_OF_SPEECH
+        return math.ceil(min(bound, _LONGEST_HORIZON))
+
     def _consult(
         self, model: DraftModel, candidates: Candidates, prices: NDArray[np.float64], rate: float, left: int
     ) -> float:
         """Run the small model a level at a time while that pays. Returns the seconds spent."""
         by_size, seconds = model.by_size(self._target), model.seconds(self._target)
-        backlog, likely = model.source.unread, model.reading_by_size(self._target)
-        reading = model.engine.reading or likely
+        backlog = model.source.unread
+        reading, likely = model.reading(self._target), model.reading_by_size(self._target)
         # Catching up is paid once, and serves all the rounds that are left.
         catching_up = backlog * reading * prices[0] / left
         # A retry also mends a cost that was measured at a bad moment, so that cost must not bar it.

@@ -16,6 +16,7 @@ from forerun.drafting.source import Odds
 
 # Of a longer prompt it reads the start and the end, and leaves the middle to lookup.
 _READ_LIMIT = 1024
+_GLANCE = 64  # the same, while reading more would not pay. It is right about 64% of the time, against 74%.
 _CANDIDATES = 8
 
 
@@ -40,7 +41,9 @@ class SmallModel:
         self._source: EncoderInput | None = None
         self._cache: Cache | None = None
         self._tokens: Sequence[int] = ()
-        self._view: list[int] = []  # the tokens as this model reads them
+        self._text: list[int] = []  # the tokens as this model spells them
+        self._view: list[int] = []  # those of them that it reads
+        self._glancing = False
         self._tree = Tree(0)
         # This round's rows for each node that has run. The root's are all that was unread.
         self._rows: dict[int, range] = {}
@@ -49,22 +52,25 @@ class SmallModel:
     @property
     def unread(self) -> int:
         """The rows that its next pass has to run first, its encoder's too."""
-        if self._cache is not None:
-            return len(self._view) - self._cache.length
-        if self._source is None:
-            return len(self._view)
-        return len(self._view) + (len(self._source.tokens) or self._engine.traits.encoder_length)
+        return self._lacking(self._view) if self._cache is None else len(self._view) - self._cache.length
 
     def begin(self, tokens: Sequence[int], tree: Tree) -> None:
         new = tokens[len(self._tokens) :]
         self._keep(new[:-1])
-        more = self._read(new) if self._view else []
+        more = self._read(new) if self._text else self._opening(tokens)
+        self._text += more
         if self._view and len(self._view) + len(more) <= self._engine.context_length:
             self._view += more
         else:
-            self.close()
-            self._start_over(tokens)
+            self._look(glancing=False)
         self._tokens, self._tree, self._lengths = tuple(tokens), tree, {ROOT: len(self._view)}
+
+    def ration(self, rows: float) -> None:
+        """Before a round's first guess: only glance at the text, unless reading it takes so few more rows."""
+        if self._glancing and self._lacking(self._abridged(_READ_LIMIT)) <= min(self.unread, _GLANCE) + rows:
+            self._look(glancing=False)
+        elif self._source is None and self.unread > _GLANCE + (0 if self._glancing else rows):
+            self._look(glancing=True)
 
     def runnable(self, nodes: Sequence[int]) -> list[int]:
         """Those of `nodes`, parents first, that one pass can take. Some engines only extend one chain."""
@@ -111,15 +117,29 @@ class SmallModel:
     def _read(self, tokens: Sequence[int]) -> list[int]:
         return [own for token in tokens for own in self._bridge.token(token)]
 
-    def _start_over(self, tokens: Sequence[int]) -> None:
+    def _opening(self, tokens: Sequence[int]) -> list[int]:
         split, traits = self._sampler.prompt_length, self._engine.traits
         source, prompt = self._bridge.opening(self._given, tokens[:split])
         if source is not None:
             kept = _abridged(source.tokens, min(_READ_LIMIT, traits.encoder_length))
             source = replace(source, tokens=tuple(kept))
         self._source = source if traits.encoder else None
-        limit = min(_READ_LIMIT, self._engine.context_length * 3 // 4)
-        self._view = _abridged(prompt + self._read(tokens[split:]), max(1, limit))
+        return prompt + self._read(tokens[split:])
+
+    def _look(self, *, glancing: bool) -> None:
+        self.close()
+        self._view, self._glancing = self._abridged(_GLANCE if glancing else _READ_LIMIT), glancing
+        self._lengths = {ROOT: len(self._view)}
+
+    def _abridged(self, limit: int) -> list[int]:
+        return _abridged(self._text, max(1, min(limit, self._engine.context_length * 3 // 4)))
+
+    def _lacking(self, view: Sequence[int]) -> int:
+        """The rows that no earlier request has left in a cache."""
+        cached = self._prefixes.shared(view[:-1], self._source)
+        if cached or self._source is None:
+            return len(view) - cached
+        return len(view) + (len(self._source.tokens) or self._engine.traits.encoder_length)
 
     def _fits(self, node: int) -> bool:
         if node != ROOT:
