@@ -94,7 +94,7 @@ def main() -> None:
     parser.add_argument("--json", type=Path, help="write every figure here")
     parser.add_argument("--plot", type=Path)
     arguments = parser.parse_args()
-    cases = read_cases(arguments.prompts)[: arguments.limit]
+    cases = read_cases(arguments.prompts, arguments.limit)
     if arguments.plot:
         check_plot(arguments.plot)
 

@@ -8,8 +8,10 @@ from support.command import forerun
 from typer.testing import CliRunner
 
 import forerun as library
+from forerun.cli.flags import PromptFlags
 from forerun.cli.main import app
 from forerun.decoding import rules
+from forerun.errors import ForerunError
 
 
 @pytest.fixture
@@ -76,6 +78,13 @@ def test_json_holds_each_task_and_a_servers_column(target, prompts, server):
         "server": (32, 1),
     }
     assert total["plain"]["tokens_per_pass"] == 1 < 2 < total["speculative"]["tokens_per_pass"]
+
+
+def test_the_limit_takes_the_start_of_a_file_that_is_too_long(tmp_path):
+    (path := tmp_path / "long.jsonl").write_text('{"prompt": "a"}\n' * 10_001)
+    assert len(PromptFlags(path, limit=2).cases()) == 2
+    with pytest.raises(ForerunError, match="--limit"):
+        PromptFlags(path).cases()
 
 
 def test_a_changed_reply_fails_the_benchmark(target, prompts, monkeypatch):

@@ -127,7 +127,7 @@ class PromptFlags:
     limit: Annotated[int | None, Option(min=1, help="Take only the first so many prompts.")] = None
 
     def cases(self) -> list[Case]:
-        return read_cases(self.prompts or BUILT_IN)[: self.limit]
+        return read_cases(self.prompts or BUILT_IN, self.limit)
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ def gumbel(key: int, position: int, ids: NDArray[np.integer]) -> NDArray[np.floa
 
 def noisy_argmax(scores: NDArray[np.float64], key: int, position: int) -> int:
     """The argmax of scores plus noise. Logarithms are taken only for the tokens that could win."""
-    best = scores.argmax(keepdims=True)
+    best = np.array([scores.argmax()])
     [bar] = scores[best] + gumbel(key, position, best)
     found = []
     for start in range(0, len(scores), _STRETCH):
