@@ -7,6 +7,7 @@ from scipy import stats
 from forerun.decoding import noise
 from forerun.decoding.noise import gumbel, noisy_argmax, open_uniforms, request_key
 from forerun.decoding.sampling import Sampler, Sampling
+from forerun.errors import ForerunError
 
 LOGITS = np.random.default_rng(0).normal(0, 2, 50).astype(np.float32)
 PROMPT, REPLY = [3, 9, 9, 41], [7, 7, 3]
@@ -85,3 +86,23 @@ def test_no_noise_passes_the_bounds_that_the_shortcut_counts_on():
 def test_the_key_follows_the_seed_the_prompt_and_the_choice():
     keys = {request_key(1, [1, 2]), request_key(2, [1, 2]), request_key(1, [1, 3]), request_key(1, [1, 2], 1)}
     assert len(keys) == 4
+
+
+def test_a_guess_that_overtaxes_the_grammar_leaves_the_choice_alone():
+    class Brittle:
+        """As llguidance's matcher, it stays broken once a reply has passed one of its limits."""
+
+        broken = False
+
+        def copy(self):
+            return Brittle()
+
+        def allowed(self, reply):
+            self.broken |= 2 in reply
+            if self.broken:
+                raise ForerunError("too many items")
+            return np.array([False, True, True])
+
+    sampler, logits = Sampler(Sampling(), 0, [0], 3, grammar=Brittle()), np.float32([3, 2, 1])
+    sampler.imitate(np.int32([0, 1, 2]), logits, [0, 2])
+    assert sampler.choose(logits, [0, 1]) == 1
