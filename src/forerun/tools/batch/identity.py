@@ -17,6 +17,7 @@ from forerun.models.hub.files import weight_files
 from forerun.tools.batch.asking import Defaults
 
 _SPECULATION = ("speculate", "draft_tokens", "prediction")
+# Part of the stored format, so this list must not follow the download's.
 _SMALL_FILES = (
     "config.json",
     "generation_config.json",
