@@ -20,7 +20,7 @@ from forerun.drafting.function import DraftFunction
 from forerun.engines.cpu.host import free_memory
 from forerun.engines.cpu.lowering import missing_bytes, pass_bytes
 from forerun.engines.ngram import NgramEngine
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, must_be
 from forerun.files import read_text
 from forerun.models.graph import Bits
 from forerun.models.siblings import sibling
@@ -29,6 +29,7 @@ Draft: TypeAlias = Name | LoadedModel | DraftFunction
 Starter: TypeAlias = Callable[[Started], Guessing]
 
 _LOOKUP = Guessing("lookup")
+_SIBLING_BITS: Bits = 5  # against 8, a third less time for 2% fewer tokens in a round
 _WORTH_A_COPY = 10**9  # bytes that a pass reads
 _COPY_SHARE = 0.4  # of those, the most that a copy may read
 _MAX_CHARACTERS = 50_000_000
@@ -37,10 +38,8 @@ _LINES_AT_ONCE = 1000  # a tokenizer takes some hundred bytes for each token of 
 
 def check_draft(draft: object) -> None:
     if not isinstance(draft, str | os.PathLike) and not callable(draft):
-        raise ForerunError(
-            f"draft is {draft!r:.60}, but must be 'auto', 'lookup', 'quantized', 'unigram:FILE', "
-            "'bigram:FILE', a model or a function."
-        )
+        names = "'auto', 'lookup', 'quantized', 'unigram:FILE', 'bigram:FILE'"
+        raise must_be("draft", draft, f"{names}, a model or a function")
 
 
 def find_draft(
@@ -80,9 +79,9 @@ def _automatic(finder: Finder, target: Found) -> Starter:
     def start(started: Started) -> Guessing:
         with _dispensable(name):
             if found is not None:
-                if not _fits(finder, found, 8):
+                if not _fits(finder, found, _SIBLING_BITS):
                     raise ForerunError("It would leave too little memory for the caches.")
-                return _model(started, found.start(8))
+                return _model(started, found.start(_SIBLING_BITS))
         with _dispensable("a quantized copy"):
             if _copy_pays(finder, target, started):
                 return replace(_model(started, target.start(4)), twin=True)
