@@ -100,7 +100,7 @@ def measure(folder: str, size: int) -> str:
     more = [f"{rows} rows {median(each / passes[0]):.2f}" for rows, each in zip(ROWS, passes, strict=True)]
     return (
         f"{size / 1e9:.2f} GB, loaded in {loading:.0f} s with a peak of {peak / size:.3f} times that; "
-        f"{parts.run_by}\n  floor {1000 * floor:.0f} ms at {engine.pass_bytes / floor / 1e9:.1f} GB/s, "
+        f"{parts.run_by}\n  floor {1000 * floor:.0f} ms at {engine.read_weights() / floor / 1e9:.1f} GB/s, "
         f"a plain pass {median(passes[0] / floors):.2f} times that; over one row, {', '.join(more[1:])}; "
         f"prompts at {CONTEXT / reading:.1f} tokens/s"
     )

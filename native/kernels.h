@@ -23,6 +23,17 @@ struct Scaling {
 };
 constexpr int kNest = 8;
 
+// Folded bf16 weights have upper bytes from `least` on, but for their signs. The others are strays.
+constexpr int kFoldedRange = 8;
+struct Stray {
+  uint16_t input, output;
+  float weight;
+};
+struct Folding {
+  int least, count;
+  Stray* strays;
+};
+
 // Where one group of a panel lies. The next group is `step` bytes on.
 struct Panel {
   char* weights;
@@ -30,6 +41,7 @@ struct Panel {
   ptrdiff_t step;
   char* scales;  // quantized formats only
   Scaling scaling;
+  Folding folding = {};
 };
 
 // Up to `tile_rows` rows times `groups` groups of one panel.
@@ -59,7 +71,8 @@ struct FormatKernels {
   int input_bytes;  // of one row's group
   int tile_rows;
   void (*pack_weights)(const Source& source, Panel panel);
-  void (*round_weights)(const Source& floats, Panel panel);  // only to Q8_0, Q5_0 and Q4_0
+  void (*round_weights)(const Source& floats, Panel panel);        // only to Q8_0, Q5_0 and Q4_0
+  int (*fold_weights)(const Source& bf16, Panel panel) = nullptr;  // lists the strays, and counts them
   void (*read_output)(Panel panel, int output, int inputs, float* out);
   void (*pack_input)(const float* x, int inputs, char* packed, ptrdiff_t group_stride);
   void (*multiply)(int rows, const Tile& tile);
@@ -100,6 +113,7 @@ struct Kernels {
   const char* name;
   int panel_width;
   FormatKernels formats[kFormats];
+  const FormatKernels* folded;  // for bf16, if unfolding is quicker than memory. It takes the same input.
   void (*norm)(const float* x, const float* gain, int size, float epsilon, bool centered, float* out);
   // These rows are padded to whole groups. `times` may be null.
   void (*activate)(Activation function, const float* x, const float* times, int size, float* out);

@@ -1,9 +1,11 @@
 #include "matrix.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "blocks.h"
 #include "check.h"
+#include "folding.h"
 
 namespace forerun {
 namespace {
@@ -27,71 +29,106 @@ struct Tiling {
 Matrix::Matrix(std::shared_ptr<Machine> owner, const Source& source, Format format)
     : machine(std::move(owner)),
       format(format),
-      kernels(machine->kernels.formats[int(format)]),
       outputs(source.outputs),
       inputs(source.inputs),
+      least_(machine->kernels.folded && format == Format::bf16 && format == source.format
+                 ? folding_range(source)
+                 : std::nullopt),
+      kernels_(least_ ? *machine->kernels.folded : machine->kernels.formats[int(format)]),
       panels_(divide_up(outputs, machine->kernels.panel_width)),
       groups_(divide_up(inputs, kGroup)),
       blocks_(divide_up(groups_, kBlockGroups)) {
-  const BlockSize size = block_size(source.format);
-  require(format == source.format || (kernels.round_weights && size.weights == 1),
+  require(format == source.format || (kernels_.round_weights && block_size(source.format).weights == 1),
           "weights are either kept as they are or rounded from floats");
   const auto lock = machine->use();
   const size_t count = size_t(panels_) * groups_;
   // The stripes start evenly spread over the sets of the first-level cache.
-  stripe_ = round_up(count * kernels.quad_bytes, kSetsSpan) + kSetsSpan / kStripes;
-  memory_ = machine->arena.take(kernels.stripes * stripe_ + count * kernels.scale_bytes);
-  const int width = machine->kernels.panel_width;
-  const auto pack = format == source.format ? kernels.pack_weights : kernels.round_weights;
+  stripe_ = round_up(count * kernels_.quad_bytes, kSetsSpan) + kSetsSpan / kStripes;
+  memory_ = machine->arena.take(kernels_.stripes * stripe_ + count * kernels_.scale_bytes);
+  if (least_) {
+    fold(source);
+    return;
+  }
+  const auto pack = format == source.format ? kernels_.pack_weights : kernels_.round_weights;
   machine->pool.each(panels_, [&](int index, int) {
-    for (int block = 0; block < blocks_; ++block) {
-      const int first = first_group(block) * kGroup;
-      const Source part{
-          source.data + index * width * source.stride + size_t(first) / size.weights * size.bytes,
-          source.format, source.stride, outputs - index * width,
-          std::min(inputs - first, block_groups(block) * kGroup)};
-      pack(part, panel(block, index));
-    }
+    for (int block = 0; block < blocks_; ++block) pack(part(source, block, index), panel(block, index));
   });
 }
 
+void Matrix::fold(const Source& source) {
+  const size_t most = size_t(machine->kernels.panel_width) * (kBlockGroups + kNest) * kGroup;
+  const auto room = std::make_unique_for_overwrite<Stray[]>(machine->pool.threads() * most);
+  strays_.resize(size_t(blocks_) * panels_);
+  std::atomic<bool> failed = false;
+  machine->pool.each(panels_, [&](int index, int thread) {
+    for (int block = 0; block < blocks_; ++block) {
+      Panel to = panel(block, index);
+      Stray* strays = to.folding.strays = &room[thread * most];
+      const int count = kernels_.fold_weights(part(source, block, index), to);
+      try {
+        strays_[size_t(block) * panels_ + index].assign(strays, strays + count);
+      } catch (const std::bad_alloc&) {
+        failed = true;
+      }
+    }
+  });
+  if (failed) throw std::bad_alloc();
+}
+
+Source Matrix::part(const Source& source, int block, int index) const {
+  const BlockSize size = block_size(source.format);
+  const int skipped = index * machine->kernels.panel_width, first = first_group(block) * kGroup;
+  return {source.data + skipped * source.stride + size_t(first) / size.weights * size.bytes, source.format,
+          source.stride, outputs - skipped, std::min(inputs - first, block_groups(block) * kGroup)};
+}
+
 Panel Matrix::panel(int block, int index) const {
+  Folding folding{};
+  if (least_) {
+    const auto& strays = strays_[size_t(block) * panels_ + index];
+    folding = {*least_, int(strays.size()), const_cast<Stray*>(strays.data())};
+  }
   const size_t before = size_t(first_group(block)) * panels_ + size_t(index) * block_groups(block);
-  return {memory_.get() + before * kernels.quad_bytes, ptrdiff_t(stripe_), kernels.quad_bytes,
-          memory_.get() + kernels.stripes * stripe_ + before * kernels.scale_bytes, kernels.scaling};
+  return {memory_.get() + before * kernels_.quad_bytes,
+          ptrdiff_t(stripe_),
+          kernels_.quad_bytes,
+          memory_.get() + kernels_.stripes * stripe_ + before * kernels_.scale_bytes,
+          kernels_.scaling,
+          folding};
 }
 
 void Matrix::read_output(int output, float* out) const {
   const int width = machine->kernels.panel_width;
   for (int block = 0; block < blocks_; ++block) {
     const int first = first_group(block) * kGroup;
-    kernels.read_output(panel(block, output / width), output % width,
-                        std::min(inputs - first, block_groups(block) * kGroup), out + first);
+    kernels_.read_output(panel(block, output / width), output % width,
+                         std::min(inputs - first, block_groups(block) * kGroup), out + first);
   }
 }
 
-void Matrix::read() const {
+size_t Matrix::read() const {
   constexpr size_t kShare = 16384;
-  const size_t count = size_t(panels_) * groups_, bytes = count * kernels.quad_bytes;
+  const size_t count = size_t(panels_) * groups_, bytes = count * kernels_.quad_bytes;
   const auto touch = [](const char* line) {
     __builtin_prefetch(line + kFetchAhead);
     (void)*static_cast<const volatile char*>(line);
   };
-  const char* scales = memory_.get() + kernels.stripes * stripe_;
+  const char* scales = memory_.get() + kernels_.stripes * stripe_;
   machine->pool.each(divide_up(bytes, kShare), [&](int task, int) {
-    size_t scale = task * kShare / kernels.quad_bytes * kernels.scale_bytes;
+    size_t scale = task * kShare / kernels_.quad_bytes * kernels_.scale_bytes;
     for (size_t at = task * kShare; at < std::min(bytes, (task + 1) * kShare); at += kCacheLine) {
-      for (int stripe = 0; stripe < kernels.stripes; ++stripe) touch(memory_.get() + stripe * stripe_ + at);
-      for (; scale * kernels.quad_bytes < at * kernels.scale_bytes; scale += kCacheLine)
+      for (int stripe = 0; stripe < kernels_.stripes; ++stripe) touch(memory_.get() + stripe * stripe_ + at);
+      for (; scale * kernels_.quad_bytes < at * kernels_.scale_bytes; scale += kCacheLine)
         touch(scales + scale);
     }
   });
+  return kernels_.stripes * bytes + count * kernels_.scale_bytes;
 }
 
 void Matrix::multiply(std::span<const float* const> x, std::span<const int> starts,
                       std::span<const Product> products, Scratch& packed) {
   const Matrix& shape = *products[0].matrix;
-  const FormatKernels& kernels = shape.kernels;
+  const FormatKernels& kernels = shape.kernels_;
   Pool& pool = shape.machine->pool;
   const auto tiling_of = [&](int batch) {
     const int rows = starts[batch + 1] - starts[batch];
@@ -125,7 +162,7 @@ void Matrix::multiply(std::span<const float* const> x, std::span<const int> star
       const ptrdiff_t fetch_step = divide_up(panel.step, tiling.tiles);
       for (int tile = 0, first = 0; tile < tiling.tiles; ++tile) {
         const int size = tiling.size(tile);
-        kernels.multiply(
+        product->matrix->kernels_.multiply(
             size,
             {panel, groups, input + first * row_bytes + size_t(skipped) * size * kernels.input_bytes,
              product->out[first] + index * shape.machine->kernels.panel_width, product->out.stride,

@@ -3,7 +3,9 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <span>
+#include <vector>
 
 #include "machine.h"
 
@@ -23,8 +25,8 @@ class Matrix {
   // One output's weights as floats: an embedding.
   void read_output(int output, float* out) const;
 
-  // Loads every cache line of the weights and their scales, and does nothing with them.
-  void read() const;
+  // Loads every cache line of the weights and their scales, and does nothing with them. Gives their bytes.
+  size_t read() const;
 
   struct Product {
     const Matrix* matrix;
@@ -39,7 +41,6 @@ class Matrix {
 
   const std::shared_ptr<Machine> machine;
   const Format format;
-  const FormatKernels& kernels;
   const int outputs, inputs;
 
  private:
@@ -50,7 +51,12 @@ class Matrix {
   }
   int block_groups(int block) const { return first_group(block + 1) - first_group(block); }
   Panel panel(int block, int index) const;
+  Source part(const Source& source, int block, int index) const;
+  void fold(const Source& source);
 
+  const std::optional<int> least_;  // of the range, if the weights are folded
+  const FormatKernels& kernels_;
+  std::vector<std::vector<Stray>> strays_;  // [block][panel]
   int panels_, groups_, blocks_;
   size_t stripe_;
   std::shared_ptr<char> memory_;

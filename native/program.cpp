@@ -38,9 +38,11 @@ CacheShape& Program::grow_shape() {
   return *(shape_ = std::make_shared<CacheShape>(*shape_));
 }
 
-void Program::read_weights() const {
+size_t Program::read_weights() const {
   const auto lock = machine_->use();
-  for (const auto& matrix : matrices_) matrix->read();
+  size_t bytes = 0;
+  for (const auto& matrix : matrices_) bytes += matrix->read();
+  return bytes;
 }
 
 void Program::arrange(const std::vector<Rows>& batch) {

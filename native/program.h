@@ -47,7 +47,7 @@ class Program {
                   int key_size, bool tiled, Name out);
 
   // Loads the weights that a pass of one row loads, with no arithmetic: the benchmark's floor.
-  void read_weights() const;
+  size_t read_weights() const;
 
   size_t cache_bytes(size_t slots, size_t rows) const { return Cache::bytes(*shape_, slots, rows); }
   Cache open() const { return Cache(machine_, shape_); }

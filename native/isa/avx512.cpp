@@ -12,8 +12,8 @@ inline Floats dot_pairs(Floats sum, Words a, Words b) {
 }  // namespace
 }  // namespace forerun
 
-#include "kernels/bf16_dot.h"
+#include "isa/avx512_folded.h"
 #include "kernels/table.h"
 
 constinit const forerun::Kernels forerun::kAvx512 = table<Bf16>("avx512");
-constinit const forerun::Kernels forerun::kAvx512Bf16 = table<Bf16Dot>("avx512bf16");
+constinit const forerun::Kernels forerun::kAvx512Bf16 = table<Bf16Dot>("avx512bf16", &kFolded);

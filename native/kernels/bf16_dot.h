@@ -22,14 +22,18 @@ struct Bf16Dot : Bf16 {
 
   template <int R>
   static void quad(Floats (&sums)[R][2], const char* weights, const char* input, ptrdiff_t first) {
-    FORERUN_UNROLL for (int k = 0; k < kQuad; k += 2) {
-      const Words left = load<Words>(weights + k * kVectorBytes);
-      const Words right = load<Words>(weights + (k + 1) * kVectorBytes);
-      FORERUN_UNROLL for (int r = 0; r < R; ++r) {
-        const Words x = Words{} + load<uint32_t>(input + r * kInputBytes + 2 * (first + k));
-        sums[r][0] = dot_pairs(sums[r][0], left, x);
-        sums[r][1] = dot_pairs(sums[r][1], right, x);
-      }
+    FORERUN_UNROLL for (int k = 0; k < kQuad; k += 2)
+        add_pairs(sums, load<Words>(weights + k * kVectorBytes),
+                  load<Words>(weights + (k + 1) * kVectorBytes), input + 2 * (first + k));
+  }
+
+  template <int R>
+  [[gnu::always_inline]] static void add_pairs(Floats (&sums)[R][2], Words left, Words right,
+                                               const char* input) {
+    FORERUN_UNROLL for (int r = 0; r < R; ++r) {
+      const Words x = Words{} + load<uint32_t>(input + r * kInputBytes);
+      sums[r][0] = dot_pairs(sums[r][0], left, x);
+      sums[r][1] = dot_pairs(sums[r][1], right, x);
     }
   }
 };

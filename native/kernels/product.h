@@ -9,14 +9,14 @@ namespace {
 
 // The quads stay a loop, since unrolled they would crowd the decoded-instruction cache.
 template <class Weights, int R>
-[[gnu::always_inline]] inline void add_float_groups(Floats (&sums)[R][2], const Tile& tile) {
+[[gnu::always_inline]] inline void add_float_groups(Floats (&sums)[R][2], const Tile& tile, auto... more) {
   const char *start = tile.panel.weights, *input = tile.input, *ahead = tile.fetch;
   for (int group = 0; group < tile.groups; ++group) {
     const char *weights = start, *fetch = ahead;
     for (ptrdiff_t first = 0; first < kGroup;) {
       hide(weights, fetch);
       prefetch(fetch, Weights::kQuadBytes);
-      Weights::quad(sums, weights, input, first);
+      Weights::quad(sums, weights, input, first, more...);
       first += kQuad, weights += tile.panel.stripe, fetch += tile.panel.stripe;
       asm("" : "+r"(first));
     }

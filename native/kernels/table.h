@@ -43,7 +43,7 @@ constexpr FormatKernels quantized(decltype(FormatKernels::round_weights) round_w
 }
 
 template <class Bf16Weights>
-constexpr Kernels table(const char* name) {
+constexpr Kernels table(const char* name, const FormatKernels* folded = nullptr) {
   constexpr bool kFlat = false, kNested = true, kCentered = false, kBiased = true;
   return {
       .name = name,
@@ -64,6 +64,7 @@ constexpr Kernels table(const char* name) {
               quantized<TableLevels, kFlat, kCentered>(),    // IQ4_NL
               quantized<TableLevels, kNested, kCentered>(),  // IQ4_XS
           },
+      .folded = folded,
       .norm = norm,
       .activate = activate,
       .rotate = rotate,

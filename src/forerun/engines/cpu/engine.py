@@ -72,9 +72,12 @@ class CpuEngine:
         except MemoryError as error:
             raise ForerunError(too_large.format("the system refused it")) from error
 
-    def read_weights(self) -> None:
-        """Only load each weight from memory, with no arithmetic. The time of this is the floor."""
-        self._program.read_weights()
+    def read_weights(self) -> int:
+        """Only load each weight from memory, with no arithmetic. The time of this is the floor.
+
+        It gives their bytes, which are fewer than `pass_bytes` where the kernels fold bf16.
+        """
+        return self._program.read_weights()
 
     def cache_bytes(self, slots: int, rows: int) -> int:
         return self._program.cache_bytes(slots, rows)

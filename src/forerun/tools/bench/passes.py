@@ -61,7 +61,7 @@ def measure_passes(parts: Parts) -> Passes | None:
     prompt_speed = length / _seconds(lambda: _read(target, length))
 
     counts = [rows for rows in _ROWS if cache.length + rows <= target.context_length]
-    jobs: dict[int | str, Callable[[], None]] = {"floor": target.read_weights}
+    jobs: dict[int | str, Callable[[], object]] = {"floor": target.read_weights}
     jobs |= {rows: partial(_run, target, cache, rows, keep=False) for rows in counts}
     if small is not None:
         jobs["drafter"] = partial(
@@ -69,12 +69,13 @@ def measure_passes(parts: Parts) -> Passes | None:
         )
     rounds = [{name: _seconds(job) for name, job in jobs.items()} for _ in range(_REPEATS)]
     ms = {name: 1000 * statistics.median(each[name] for each in rounds) for name in jobs}
+    read = target.read_weights()
     return Passes(
         floor_ms=ms["floor"],
-        gigabytes_per_second=target.pass_bytes / ms["floor"] / 1e6,
+        gigabytes_per_second=read / ms["floor"] / 1e6,
         rows_ms={rows: ms[rows] for rows in counts},
         drafter_ms=ms.get("drafter"),
-        drafter_floor_ms=None if small is None else ms["floor"] * small.pass_bytes / target.pass_bytes,
+        drafter_floor_ms=None if small is None else ms["floor"] * small.pass_bytes / read,
         prompt_tokens=length,
         prompt_tokens_per_second=prompt_speed,
         prompt_gigaflops=2 * target.prompt_multiply_adds * prompt_speed / 1e9,
