@@ -175,7 +175,7 @@ def test_a_cut_off_file_is_refused(tmp_path):
     saved(tmp_path)
     weights = tmp_path / "model.safetensors"
     weights.write_bytes(weights.read_bytes()[:-100])
-    with pytest.raises(ForerunError, match="cannot load"):
+    with pytest.raises(ForerunError, match=r"model\.safetensors is cut off"):
         forerun.load(tmp_path)
 
 
