@@ -210,11 +210,9 @@ def test_ctrl_c_anywhere_in_a_call_cancels_it_and_leaves_the_model_sound(endless
 def test_ctrl_c_cancels_a_stream_that_waits_for_a_long_prompt(endless, expected):
     model = forerun.load(endless, threads=2)
     stream = model.stream([1] * 50_000)
-    usual = signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.1, signal.pthread_kill, [threading.get_ident(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         next(stream)
-    signal.signal(signal.SIGINT, usual)
     assert exact(model.generate("hi", **SHORT)) == expected
     assert not model._parts.runner.loop.busy
 
