@@ -91,7 +91,8 @@ NB_MODULE(_native, module) {
       .value("TANH", Activation::tanh);
 
   nb::class_<Machine>(module, "Machine")
-      .def(nb::init<const std::string&, int>())
+      .def(nb::init<const std::string&, int, bool>(), "instruction_set"_a, "threads"_a,
+           "striped"_a = prefers_stripes())
       .def_prop_ro("instruction_set", [](const Machine& self) { return self.kernels.name; })
       .def_prop_ro("threads", [](const Machine& self) { return self.pool.threads(); })
       .def("top", &top, "logits"_a, "ids"_a.noconvert(), "best"_a.noconvert());

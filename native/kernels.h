@@ -13,7 +13,8 @@ constexpr int kCacheLine = 64;
 
 // A matrix is cut into panels of outputs, and a panel into groups of 32 inputs. A group is eight
 // quads of four inputs, and each quad lies in another stripe of memory: a core that reads eight
-// streams at once keeps more requests in flight than one that reads a single stream.
+// streams at once keeps more requests in flight than one that reads a single stream. On a machine
+// that is not `striped`, the quads lie side by side.
 constexpr int kGroup = 32, kQuad = 4, kStripes = kGroup / kQuad;
 
 // A quantized weight is its group's scale times its level, perhaps plus the group's bias. Each of

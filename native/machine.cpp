@@ -49,6 +49,15 @@ std::vector<const Kernels*> instruction_sets() {
   return found;
 }
 
+// Zen 5 does not. It is AMD's first with VP2INTERSECT, and older compilers do not know it by name.
+bool prefers_stripes() {
+#ifdef FORERUN_X86
+  return !(__builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vp2intersect"));
+#else
+  return true;
+#endif
+}
+
 static const Kernels& named(const std::string& name) {
   for (const Kernels* kernels : instruction_sets())
     if (name == kernels->name) return *kernels;
@@ -79,8 +88,10 @@ static void after_fork() {
 
 [[maybe_unused]] static const int kRegistered = pthread_atfork(before_fork, after_fork, after_fork);
 
-Machine::Machine(const std::string& instruction_set, int threads)
-    : kernels(named(instruction_set)), pool(checked_size(threads, "the thread count is out of range")) {
+Machine::Machine(const std::string& instruction_set, int threads, bool striped)
+    : kernels(named(instruction_set)),
+      striped(striped),
+      pool(checked_size(threads, "the thread count is out of range")) {
   const std::lock_guard lock(all().guard);
   all().mutexes.insert(&mutex_);
 }

@@ -14,9 +14,12 @@ namespace forerun {
 // Those that this CPU can run, best first.
 std::vector<const Kernels*> instruction_sets();
 
+// Whether this CPU reads weights faster from stripes that lie apart than from a single stream.
+bool prefers_stripes();
+
 class Machine {
  public:
-  Machine(const std::string& instruction_set, int threads);
+  Machine(const std::string& instruction_set, int threads, bool striped);
   ~Machine();
 
   // Hold this while using the pool or the arena, running a program, or changing a cache.
@@ -24,6 +27,7 @@ class Machine {
   [[nodiscard]] std::unique_lock<std::mutex> use();
 
   const Kernels& kernels;
+  const bool striped;
   Pool pool;
   Arena arena;
 

@@ -15,6 +15,7 @@ constexpr int kSetsSpan = 4096;  // bytes, after which the first-level cache's s
 // For each stripe. Eight times this is in flight, and must fit the first-level cache. Many rows
 // take longer over each byte, and need that cache for their input.
 constexpr int kFetchAhead = 1024, kFetchAheadOfMany = 512;
+constexpr int kFetchAheadOfStream = 8192;
 
 // Rows dealt evenly into the fewest tiles.
 struct Tiling {
@@ -23,6 +24,19 @@ struct Tiling {
   int size(int tile) const { return first(tile + 1) - first(tile); }
   int holding(int row) const { return int((long(row + 1) * tiles - 1) / rows); }
 };
+
+// What a panel's first tile prefetches, and how far on each further tile and each further group does.
+struct Fetching {
+  ptrdiff_t ahead, share, step;
+};
+
+Fetching fetching(bool striped, Tiling tiling, int groups, ptrdiff_t step) {
+  if (!striped) return {kFetchAheadOfStream, 0, step};
+  if (tiling.tiles == 1) return {tiling.rows > 4 ? kFetchAheadOfMany : kFetchAhead, 0, step};
+  // Several tiles read the panel from the cache, and each fetches its share of the next one.
+  const ptrdiff_t part = divide_up(step, tiling.tiles);
+  return {groups * step, groups * part, part};
+}
 
 }  // namespace
 
@@ -43,8 +57,11 @@ Matrix::Matrix(std::shared_ptr<Machine> owner, const Source& source, Format form
   const auto lock = machine->use();
   const size_t count = size_t(panels_) * groups_;
   // The stripes start evenly spread over the sets of the first-level cache.
-  stripe_ = round_up(count * kernels_.quad_bytes, kSetsSpan) + kSetsSpan / kStripes;
-  memory_ = machine->arena.take(kernels_.stripes * stripe_ + count * kernels_.scale_bytes);
+  const size_t apart = round_up(count * kernels_.quad_bytes, kSetsSpan) + kSetsSpan / kStripes;
+  stripe_ = machine->striped ? apart : kernels_.quad_bytes;
+  step_ = machine->striped ? kernels_.quad_bytes : kernels_.stripes * kernels_.quad_bytes;
+  memory_ = machine->arena.take(kernels_.stripes * apart + count * kernels_.scale_bytes);
+  scales_ = memory_.get() + kernels_.stripes * apart;
   if (least_) {
     fold(source);
     return;
@@ -89,12 +106,8 @@ Panel Matrix::panel(int block, int index) const {
     folding = {*least_, int(strays.size()), const_cast<Stray*>(strays.data())};
   }
   const size_t before = size_t(first_group(block)) * panels_ + size_t(index) * block_groups(block);
-  return {memory_.get() + before * kernels_.quad_bytes,
-          ptrdiff_t(stripe_),
-          kernels_.quad_bytes,
-          memory_.get() + kernels_.stripes * stripe_ + before * kernels_.scale_bytes,
-          kernels_.scaling,
-          folding};
+  char *weights = memory_.get() + before * step_, *scales = scales_ + before * kernels_.scale_bytes;
+  return {weights, stripe_, step_, scales, kernels_.scaling, folding};
 }
 
 void Matrix::read_output(int output, float* out) const {
@@ -107,22 +120,21 @@ void Matrix::read_output(int output, float* out) const {
 }
 
 size_t Matrix::read() const {
-  constexpr size_t kShare = 16384;
-  const size_t count = size_t(panels_) * groups_, bytes = count * kernels_.quad_bytes;
-  const auto touch = [](const char* line) {
-    __builtin_prefetch(line + kFetchAhead);
+  const int streams = machine->striped ? kernels_.stripes : 1;
+  const ptrdiff_t ahead = fetching(machine->striped, {1, 1}, groups_, step_).ahead;
+  const size_t count = size_t(panels_) * groups_, bytes = count * step_, share = 16 * ahead;
+  const auto touch = [&](const char* line) {
+    __builtin_prefetch(line + ahead);
     (void)*static_cast<const volatile char*>(line);
   };
-  const char* scales = memory_.get() + kernels_.stripes * stripe_;
-  machine->pool.each(divide_up(bytes, kShare), [&](int task, int) {
-    size_t scale = task * kShare / kernels_.quad_bytes * kernels_.scale_bytes;
-    for (size_t at = task * kShare; at < std::min(bytes, (task + 1) * kShare); at += kCacheLine) {
-      for (int stripe = 0; stripe < kernels_.stripes; ++stripe) touch(memory_.get() + stripe * stripe_ + at);
-      for (; scale * kernels_.quad_bytes < at * kernels_.scale_bytes; scale += kCacheLine)
-        touch(scales + scale);
+  machine->pool.each(divide_up(bytes, share), [&](int task, int) {
+    size_t scale = task * share / step_ * kernels_.scale_bytes;
+    for (size_t at = task * share; at < std::min(bytes, (task + 1) * share); at += kCacheLine) {
+      for (int stream = 0; stream < streams; ++stream) touch(memory_.get() + stream * stripe_ + at);
+      for (; scale * step_ < at * kernels_.scale_bytes; scale += kCacheLine) touch(scales_ + scale);
     }
   });
-  return kernels_.stripes * bytes + count * kernels_.scale_bytes;
+  return streams * bytes + count * kernels_.scale_bytes;
 }
 
 void Matrix::multiply(std::span<const float* const> x, std::span<const int> starts,
@@ -155,18 +167,13 @@ void Matrix::multiply(std::span<const float* const> x, std::span<const int> star
       const Panel panel = product->matrix->panel(block, index);
       const Tiling tiling = tiling_of(product->batch);
       const char* input = packed.bytes() + starts[product->batch] * row_bytes;
-      // Several tiles read the panel from the cache, and each fetches its share of the next one.
-      const ptrdiff_t ahead = tiling.tiles > 1  ? groups * panel.step
-                              : tiling.rows > 4 ? kFetchAheadOfMany
-                                                : kFetchAhead;
-      const ptrdiff_t fetch_step = divide_up(panel.step, tiling.tiles);
+      const Fetching fetch = fetching(shape.machine->striped, tiling, groups, panel.step);
       for (int tile = 0, first = 0; tile < tiling.tiles; ++tile) {
         const int size = tiling.size(tile);
         product->matrix->kernels_.multiply(
-            size,
-            {panel, groups, input + first * row_bytes + size_t(skipped) * size * kernels.input_bytes,
-             product->out[first] + index * shape.machine->kernels.panel_width, product->out.stride,
-             product->add || block > 0, panel.weights + ahead + tile * groups * fetch_step, fetch_step});
+            size, {panel, groups, input + first * row_bytes + size_t(skipped) * size * kernels.input_bytes,
+                   product->out[first] + index * shape.machine->kernels.panel_width, product->out.stride,
+                   product->add || block > 0, panel.weights + fetch.ahead + tile * fetch.share, fetch.step});
         first += size;
       }
     });

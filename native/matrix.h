@@ -58,7 +58,8 @@ class Matrix {
   const FormatKernels& kernels_;
   std::vector<std::vector<Stray>> strays_;  // [block][panel]
   int panels_, groups_, blocks_;
-  size_t stripe_;
+  ptrdiff_t stripe_, step_;  // as in `Panel`
+  char* scales_;
   std::shared_ptr<char> memory_;
 };
 

@@ -11,6 +11,7 @@ from support.blocks import random_blocks
 from support.table import check_guessed_together, decode, request
 
 from forerun.decoding.engine import Rows, chain_parents
+from forerun.engines.cpu._native import Machine
 from forerun.engines.cpu.engine import CpuEngine
 from forerun.engines.cpu.machine import start_machine
 from forerun.models.checkpoint import Checkpoint, read_checkpoint
@@ -69,6 +70,20 @@ def test_no_block_type_changes_a_bit(dtype):
 
 def test_no_mix_of_block_types_changes_a_bit(isa):
     check_trees_threads_chunks_and_company(in_blocks(BLOCK_TYPES))
+
+
+@pytest.mark.parametrize("variant", [*VARIANTS, "blocks"])
+def test_stripes_and_a_single_stream_give_the_same_bits_from_as_many_bytes(tmp_path, isa, variant):
+    """A CPU uses only one of the two, so no other test here reaches the other."""
+    fields, bits = VARIANTS.get(variant, (None, None))
+    source = in_blocks(BLOCK_TYPES) if fields is None else read_checkpoint(tiny.save(tmp_path, **fields))
+    found = []
+    for striped in (True, False):
+        model = CpuEngine(read_graph(source), Machine(isa, 2, striped), bits)
+        cache = model.open()
+        logits = [last_logits(model, cache, part) for part in (range(40), [1], range(5))]
+        found.append((logits, model.read_weights()))
+    assert found[0] == found[1]
 
 
 def test_no_family_changes_a_bit(family, isa):
