@@ -25,6 +25,7 @@ class Input:
     source: EncoderInput | None = None
     blank: Blank | None = None
     is_chat: bool = False  # the prompt ends where the chat template lets the assistant speak
+    begun: str = ""  # of a continued message, the prompt's text after the assistant's header
 
 
 Inputs: TypeAlias = Callable[[Prompt | None, Options], Input]

@@ -7,6 +7,7 @@ from forerun.api.found import Found, Progress, Started, short_name
 from forerun.api.load_options import LoadOptions, Name
 from forerun.engines.cpu.host import free_memory
 from forerun.engines.transformers import loading
+from forerun.engines.transformers.tokenizer import read_tokenizer, tokenizer_of
 from forerun.models.checkpoint import end_token_ids, read_config
 from forerun.models.graph import Bits
 from forerun.models.hub import locate, transformers_files
@@ -22,7 +23,7 @@ def find_named(name: Name, options: LoadOptions, progress: Progress) -> Found:
     files = transformers_files(trusted)
     folder = locate(name, revision=options.revision, announce=progress.say, vet=vet, files=files)
     vet(folder)
-    config, tokenizer = read_config(folder), loading.read_tokenizer(folder, trusted)
+    config, tokenizer = read_config(folder), read_tokenizer(folder, trusted)
 
     def start(bits: Bits) -> Started:
         model = loading.read_model(folder, config, trusted)
@@ -34,7 +35,7 @@ def find_named(name: Name, options: LoadOptions, progress: Progress) -> Found:
 def find_loaded(model: Any, options: LoadOptions) -> Found:
     loading.require_generator(model)
     name = short_name(model.name_or_path) or type(model).__name__
-    tokenizer = loading.tokenizer_of(model, options.trust_remote_code)
+    tokenizer = tokenizer_of(model, options.trust_remote_code)
     # With no copy of its weights, since their owner may change them.
     return Found(model.config.to_dict(), lambda bits: _start(name, model, tokenizer, options, spare_bytes=0))
 

@@ -1,7 +1,6 @@
 """From a folder or a loaded model to an engine, a tokenizer and a generation config."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +8,12 @@ import torch
 import transformers
 from transformers.models.auto import modeling_auto
 from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
-from transformers.utils import logging
 
 from forerun.engines.transformers.engine import TransformersEngine
 from forerun.engines.transformers.modules import own_copy, use_onednn
 from forerun.engines.transformers.network import Network
-from forerun.engines.transformers.tokenizer import NoTokenizer, TransformersTokenizer
-from forerun.errors import ForerunError, one_line
-from forerun.text.tokenizer import Tokenizer
+from forerun.engines.transformers.quiet import quietly
+from forerun.errors import ForerunError
 
 _AUTO_CLASSES: dict[str, Mapping[str, Any]] = {
     "AutoModelForSeq2SeqLM": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
@@ -48,7 +45,7 @@ def auto_class(config: Mapping[str, Any], trust_remote_code: bool) -> Any:
 def read_model(folder: Path, config: Mapping[str, Any], trust_remote_code: bool) -> Any:
     """On the CPU, in the dtype that the checkpoint states."""
     loader = auto_class(config, trust_remote_code)
-    with _quietly(f"transformers cannot load {folder}"):
+    with quietly(f"transformers cannot load {folder}"):
         model, report = loader.from_pretrained(
             folder, dtype="auto", trust_remote_code=trust_remote_code, output_loading_info=True
         )
@@ -58,27 +55,6 @@ def read_model(folder: Path, config: Mapping[str, Any], trust_remote_code: bool)
             f"The weights in {folder} lack {missing[0]}; use a whole checkpoint of a language model."
         )
     return model
-
-
-def read_tokenizer(name: str | Path, trust_remote_code: bool) -> Tokenizer:
-    if Path(name).is_dir() and not any(
-        any(Path(name).glob(files)) for files in ("token*", "vocab*", "*.model")
-    ):
-        return NoTokenizer(f"{name} holds none")
-    with _quietly(f"transformers cannot load the tokenizer of {name}"):
-        return TransformersTokenizer(
-            transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-        )
-
-
-def tokenizer_of(model: Any, trust_remote_code: bool) -> Tokenizer:
-    """From where a loaded model came. Without one it still runs on token ids, so a failure waits for text."""
-    if not model.name_or_path:
-        return NoTokenizer("its name_or_path is empty")
-    try:
-        return read_tokenizer(model.name_or_path, trust_remote_code)
-    except ForerunError as error:
-        return NoTokenizer(one_line(error))
 
 
 def require_generator(model: object) -> None:
@@ -121,7 +97,7 @@ def start_engine(
         raise ForerunError(f"A {type(model).__name__} reads no text; use a language model, or Whisper.")
     model = own_copy(model)
     use_onednn(model, spare_bytes)
-    with _quietly("transformers cannot run the model"):
+    with quietly("transformers cannot run the model"):
         return TransformersEngine(Network(model, features), context_length)
 
 
@@ -129,21 +105,3 @@ def describe(model: Any) -> str:
     threads = torch.get_num_threads()
     place = f"{threads} thread{'s' * (threads > 1)}" if model.device.type == "cpu" else model.device
     return f"transformers in {str(model.dtype).removeprefix('torch.')}, {place}"
-
-
-@contextmanager
-def _quietly(failure: str) -> Iterator[None]:
-    """Without transformers' bars and reports, and with its errors as ours."""
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    except ForerunError:
-        raise
-    except Exception as error:
-        raise ForerunError(f"{failure}: {one_line(error):.400}.") from error
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()

@@ -1,12 +1,37 @@
 """A tokenizer of transformers, behind our own `Tokenizer` protocol."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
-from forerun.errors import ForerunError
+import transformers
+
+from forerun.engines.transformers.quiet import quietly
+from forerun.errors import ForerunError, one_line
 from forerun.text.known_formats import turn_ends
 from forerun.text.template import ChatTemplate
-from forerun.text.tokenizer import require_characters
+from forerun.text.tokenizer import Tokenizer, require_characters
+
+
+def read_tokenizer(name: str | Path, trust_remote_code: bool) -> Tokenizer:
+    if Path(name).is_dir() and not any(
+        any(Path(name).glob(files)) for files in ("token*", "vocab*", "*.model")
+    ):
+        return NoTokenizer(f"{name} holds none")
+    with quietly(f"transformers cannot load the tokenizer of {name}"):
+        return TransformersTokenizer(
+            transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        )
+
+
+def tokenizer_of(model: Any, trust_remote_code: bool) -> Tokenizer:
+    """From where a loaded model came. Without one it still runs on token ids, so a failure waits for text."""
+    if not model.name_or_path:
+        return NoTokenizer("its name_or_path is empty")
+    try:
+        return read_tokenizer(model.name_or_path, trust_remote_code)
+    except ForerunError as error:
+        return NoTokenizer(one_line(error))
 
 
 class TransformersTokenizer:
