@@ -10,7 +10,7 @@ from forerun.api.speculation import Speculation, rule
 from forerun.api.stream import ReplyBuilder
 from forerun.api.structure import Shape, Structure
 from forerun.decoding.beam import Beams, BeamSearch
-from forerun.decoding.constraints import Constraints
+from forerun.decoding.constraints import Constraints, GenerationRules
 from forerun.decoding.engine import Engine
 from forerun.decoding.noise import request_key
 from forerun.decoding.request import Request
@@ -75,13 +75,16 @@ class Parts:
 
     def _choice(self, given: Input, options: Options, prediction: list[int]) -> tuple[Request, ReplyBuilder]:
         shape = self._structure.shape(given, options, request_key(options.seed, given.prompt, options.choice))
-        request, builder = self._request(given, options, self.end_tokens, shape)
+        if shape.grammar is not None and options.ignore_eos:
+            raise ForerunError("A reply under a schema or an enforced tool must end; drop ignore_eos.")
+        ends = frozenset(() if options.ignore_eos else self.end_tokens).union(options.stop_token_ids)
+        request, builder = self._request(given, options, ends, shape)
         if options.num_beams > 1:
             request.search = BeamSearch(
                 Beams(options.num_beams, options.length_penalty, options.early_stopping),
                 request.sampler,
                 request.max_tokens,
-                self.end_tokens,
+                ends,
                 self.speculation.beam_drafter(options, request, prediction),
                 keep_logits=options.logprobs or options.top_logprobs > 0,
             )
@@ -124,17 +127,22 @@ class Parts:
                 f"The prompt's {len(ids)} tokens leave no room in a context of {self.context_length}; "
                 "shorten it."
             )
-        max_tokens = min(room, options.max_tokens or room)
+        max_tokens = min(room, options.max_tokens or _left_of(options.max_length, len(ids)) or room)
         builder = ReplyBuilder(
             self.tokenizer, ids, replace(options, max_tokens=max_tokens), end_tokens, shape
         )
-        constraints = None
-        if options.rules is not None:
+        constraints, rules = None, options.rules
+        if options.min_tokens is not None and (rules or options.min_tokens):
+            rules = replace(rules or GenerationRules(), min_length=0, min_new_tokens=options.min_tokens)
+        if rules is not None:
             ends = [token for token in end_tokens if token < size]
-            constraints = Constraints(
-                options.rules, len(ids), max_tokens, ends, source.tokens if source else ids
-            )
+            constraints = Constraints(rules, len(ids), max_tokens, ends, source.tokens if source else ids)
         sampler = Sampler(
             options.sampling, options.seed, ids, size, source, constraints, options.choice, shape.grammar
         )
         return Request(ids, max_tokens, sampler, builder, source=source, blank=given.blank), builder
+
+
+def _left_of(max_length: int | None, prompt_length: int) -> int:
+    """Nothing, once the prompt is past it: then only the context bounds the reply."""
+    return max(0, (max_length or 0) - prompt_length)

@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Annotated, Any, cast
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from forerun.api.load_options import LoadOptions
 from forerun.api.loading import load_parts
@@ -20,8 +20,14 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 TIMING_DEFAULTS: Settings = {"max_tokens": 128, "temperature": 0.0, "seed": 1}
 
 
+def _if_given(context: Context, value: bool) -> bool | None:
+    """Some engines speculate only for a user who asks."""
+    source = context.get_parameter_source("speculate")
+    return None if source is None or source.name == "DEFAULT" else value
+
+
 def _flag(panel: str) -> Callable[..., Any]:
-    return lambda text, *names: Option(*names, help=text, rich_help_panel=panel)
+    return lambda text, *names, **more: Option(*names, help=text, rich_help_panel=panel, **more)
 
 
 _model, _sampling, _speculation = _flag("Model"), _flag("Sampling"), _flag("Speculation")
@@ -29,6 +35,9 @@ _structure = _flag("Structure")
 
 ModelName = Annotated[str | None, Argument(metavar="MODEL", help="The same as --model.")]
 Speculate = Annotated[bool, _speculation("--no-speculate decodes plainly, and loads no drafter.")]
+AskedToSpeculate = Annotated[
+    bool | None, _speculation("--no-speculate decodes plainly, and loads no drafter.", callback=_if_given)
+]
 Raw = Annotated[bool, Option("--raw", help="Continue the prompt, with no chat template.")]
 Logprobs = Annotated[bool, Option("--logprobs", help="Put log-probabilities in the JSON.")]
 TopLogprobs = Annotated[int | None, Option(help="The log-probabilities of this many best tokens too.")]
@@ -61,8 +70,8 @@ class ModelFlags(TargetFlags):
         str, _speculation("auto, lookup, quantized, bigram:FILE, unigram:FILE, or a small model.")
     ] = "auto"
 
-    def load(self, *, speculate: bool = True) -> Parts:
-        return self.load_each([self.draft if speculate else "lookup"])[0]
+    def load(self, *, speculate: bool | None = None) -> Parts:
+        return self.load_each(["lookup" if speculate is False else self.draft])[0]
 
 
 @dataclass(frozen=True)
@@ -133,7 +142,7 @@ class PromptFlags:
 @dataclass(frozen=True)
 class ReplyFlags:
     system: Annotated[str | None, Option(help="A system message.")] = None
-    speculate: Speculate = True
+    speculate: AskedToSpeculate = True
     show_drafts: Annotated[bool, Option("--show-drafts", help="Colour guessed and supplied tokens.")] = False
     as_json: Annotated[bool, Option("--json", help="Print the whole reply as JSON.")] = False
     logprobs: Logprobs = False

@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 from forerun.cli import terminal
-from forerun.cli.flags import ModelFlags, ModelName, SamplingFlags, Speculate
+from forerun.cli.flags import AskedToSpeculate, ModelFlags, ModelName, SamplingFlags
 from forerun.errors import ForerunError, needs_extra, one_line
 
 _DRAIN_SECONDS = 600
@@ -27,7 +27,7 @@ def serve(
         list[str] | None, typer.Option(help="Let the pages of this origin call. May be repeated.")
     ] = None,
     max_queue: Annotated[int, typer.Option(min=1, help="The most sequences that run or wait.")] = 2048,
-    speculate: Speculate = True,
+    speculate: AskedToSpeculate = True,
 ) -> None:
     """Serve OpenAI clients, with a playground at /. The sampling flags are defaults for the requests."""
     with needs_extra("server", "The server"):

@@ -23,6 +23,7 @@ class Sampling:
     top_k: int = 0
     top_p: float = 1.0
     min_p: float = 0.0
+    typical_p: float = 1.0
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
@@ -49,8 +50,19 @@ def _nucleus_edge(scores: Floats, top_p: float) -> float:
     return float(ranked[np.searchsorted(np.cumsum(np.exp(ranked[:-1])), top_p * total)])
 
 
+def _atypical(scores: Floats, typical_p: float) -> NDArray[np.intp]:
+    """All but the tokens that hold `typical_p` of the mass, with surprise nearest to the entropy."""
+    ids = np.flatnonzero(scores > -np.inf)
+    logprobs = log_softmax(scores[ids])
+    chances = np.exp(logprobs)
+    distances = np.abs(logprobs - (chances * logprobs).sum())
+    order = np.argsort(distances, kind="stable")
+    last = order[np.searchsorted(np.cumsum(chances[order[:-1]]), typical_p)]
+    return ids[distances > distances[last]]
+
+
 def filtered(scores: Floats, settings: Sampling) -> Floats:
-    """Temperature, top-k, top-p and min-p, in that order and in place. Ties stay; the dropped get -inf."""
+    """Temperature, top-k, top-p, min-p and typical-p, in turn and in place. Ties stay; the rest get -inf."""
     scores -= scores.max()
     with np.errstate(over="ignore"):
         scores /= settings.temperature
@@ -62,6 +74,8 @@ def filtered(scores: Floats, settings: Sampling) -> Floats:
     if settings.min_p > 0:
         cut = max(cut, np.log(settings.min_p))
     scores[scores < cut] = -np.inf
+    if settings.typical_p < 1:
+        scores[_atypical(scores, settings.typical_p)] = -np.inf
     return scores
 
 
@@ -142,15 +156,17 @@ class Sampler:
         scores = self._penalized(logits, history, slice(None))
         if self._grammar and (allowed := self._grammar.allowed(history[self.prompt_length :])) is not None:
             scores = np.where(allowed, scores, -np.inf)
-        if self._constraints is None:
-            return scores
-        if not self._grammar and (forced := list(self._constraints.forced(history))):
-            scores.fill(-np.inf)
-            scores[forced] = 0
-            return scores
-        scores[self._constraints.banned(history)] = -np.inf
-        if scores.max() == -np.inf:
-            raise ForerunError("The checkpoint's generation rules ban every token; ask for a shorter reply.")
+        if self._constraints is not None:
+            if not self._grammar and (forced := list(self._constraints.forced(history))):
+                scores.fill(-np.inf)
+                scores[forced] = 0
+                return scores
+            scores[self._constraints.banned(history)] = -np.inf
+        if (self._constraints or self._bias is not None) and scores.max() == -np.inf:
+            raise ForerunError(
+                "logit_bias, min_tokens or the checkpoint's generation rules ban every token that may come "
+                "next; ban fewer, or ask for a shorter reply."
+            )
         return scores
 
     def _penalized(

@@ -70,7 +70,7 @@ class Rationed(Function):
             new = tokens[self._length :]
             right = len(Tree(0, self._chain).walk(new)) - 1
             self._credit = min(_MOST_CREDIT, self._credit + _SAVED * right + RETRY_SHARE * len(new))
-        self._length, self._chain = len(tokens), ()
+        self._tree, self._length, self._chain = tree, len(tokens), ()
         if self._credit > 0:
             started = time.perf_counter()
             super().begin(tokens, tree)
