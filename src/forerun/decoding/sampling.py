@@ -58,7 +58,7 @@ def _atypical(scores: Floats, typical_p: float) -> NDArray[np.intp]:
     distances = np.abs(logprobs - (chances * logprobs).sum())
     order = np.argsort(distances, kind="stable")
     last = order[np.searchsorted(np.cumsum(chances[order[:-1]]), typical_p)]
-    return ids[distances > distances[last]]
+    return np.extract(distances > distances[last], ids)
 
 
 def filtered(scores: Floats, settings: Sampling) -> Floats:
