@@ -29,6 +29,7 @@ Draft: TypeAlias = Name | LoadedModel | DraftFunction
 Starter: TypeAlias = Callable[[Started], Guessing]
 
 _LOOKUP = Guessing("lookup")
+_ON_REQUEST = Guessing("lookup on request", on_request=True)
 _SIBLING_BITS: Bits = 5  # against 8, a third less time for 2% fewer tokens in a round
 _WORTH_A_COPY = 10**9  # bytes that a pass reads
 _COPY_SHARE = 0.4  # of those, the most that a copy may read
@@ -72,13 +73,15 @@ def find_draft(
 
 def _automatic(finder: Finder, target: Found) -> Starter:
     """A sibling, or else a quantized copy where that pays, or else lookup alone."""
-    name, found = sibling(target.config), None
-    with _dispensable(name):
-        found = None if name is None else finder.find(name)
+    name = sibling(target.config)
 
+    # Only the started target tells whether a sibling is worth its download.
     def start(started: Started) -> Guessing:
+        if started.low_precision:
+            return _ON_REQUEST
         with _dispensable(name):
-            if found is not None:
+            if name is not None:
+                found = finder.find(name)
                 if not _fits(finder, found, _SIBLING_BITS):
                     raise ForerunError("It would leave too little memory for the caches.")
                 return _model(started, found.start(_SIBLING_BITS))

@@ -29,6 +29,7 @@ class Started:
     generation_config: Mapping[str, Any]
     end_tokens: frozenset[int]
     run_by: str
+    low_precision: bool = False  # its rounding lets guesses change most replies
 
 
 @dataclass(frozen=True)

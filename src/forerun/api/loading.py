@@ -57,7 +57,7 @@ def load_parts(options: LoadOptions, drafts: Sequence[Draft], progress: Progress
         check_draft(draft)
     finder = Finder.open(options, progress)
 
-    # Every file is found and checked before any weight is read.
+    # Every file that the user names is found and checked before any weight is read.
     found = finder.find_target()
     if found.graph is None:
         finder = replace(finder, gpu=None)

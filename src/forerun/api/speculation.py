@@ -36,6 +36,7 @@ class Guessing:
     bridge: Bridge | None = None
     function: DraftFunction | None = None
     twin: bool = False  # the engine takes the target's caches
+    on_request: bool = False  # a call that does not ask for guesses is decoded plainly
 
 
 class Speculation:
@@ -47,6 +48,7 @@ class Speculation:
         self.small = None if guessing.engine is None else TimedEngine(guessing.engine)
         self.prefixes = None if self.small is None else PrefixCache(self.small)
         self._bridge, self._function, self._twin = guessing.bridge, guessing.function, guessing.twin
+        self._on_request = guessing.on_request
 
     def cache_bytes(self, slots: int, rows: int) -> int:
         """Of one request. A twin owns only the pages that it writes to."""
@@ -66,7 +68,7 @@ class Speculation:
         )
 
     def drafter(self, options: Options, request: Request, prediction: list[int]) -> Drafter | None:
-        if not options.speculate:
+        if not self._guesses(options):
             return None
         if self.target.traits.guesses == "none":
             if options.draft_tokens or options.lenience < 1:
@@ -95,12 +97,15 @@ class Speculation:
             raise ForerunError(
                 "Beam search needs a model that runs trees of rows, and this one does not; drop num_beams."
             )
-        if not options.speculate:
+        if not self._guesses(options):
             return None
         lookup, model = self.sources(request, prediction)
         if prediction or (model is not None and model.engine.traits.guesses != "trees"):
             model = None
         return GuessedBeams(self.target, lookup, model, options.num_beams, options.draft_tokens)
+
+    def _guesses(self, options: Options) -> bool:
+        return options.speculate and (options.asks_to_speculate or not self._on_request)
 
 
 def rule(options: Options) -> rules.Rule:

@@ -11,6 +11,7 @@ from forerun.decoding.engine import Cache, EncoderInput, Logits, Rows, Top, Trai
 from forerun.engines.transformers.cache import TorchCache
 from forerun.engines.transformers.network import Network
 from forerun.engines.transformers.probe import probe
+from forerun.engines.transformers.whole_passes import WholePassCache
 from forerun.errors import EngineError
 
 # torch reads a prompt fastest in one piece. This only bounds the attention's memory.
@@ -31,8 +32,8 @@ class _Logits:
 
 
 class TransformersEngine:
-    def __init__(self, network: Network, context_length: int) -> None:
-        self._network = network
+    def __init__(self, network: Network, context_length: int, *, whole_passes: bool = False) -> None:
+        self._network, self._whole_passes = network, whole_passes
         self.context_length = context_length
         self.pass_weights = sum(weight.numel() for weight in network.pass_weights)
         self.pass_bytes = sum(weight.nbytes for weight in network.pass_weights)
@@ -53,12 +54,13 @@ class TransformersEngine:
         return slots * self._token_bytes
 
     def open(self, source: EncoderInput | None = None) -> Cache:
-        return TorchCache(self._network, source, rolls_back=self.traits.guesses != "none")
+        cache = TorchCache(self._network, source, rolls_back=self.traits.guesses != "none")
+        return WholePassCache(cache) if self._whole_passes else cache
 
     def run(self, batch: Sequence[Rows]) -> Sequence[Logits]:
         found = []
         for rows in batch:
-            assert isinstance(rows.cache, TorchCache)
+            assert isinstance(rows.cache, TorchCache | WholePassCache)
             try:
                 found.append(_Logits(rows.cache.run(rows.tokens, rows.parents, rows.wanted)))
             except (torch.OutOfMemoryError, MemoryError) as error:

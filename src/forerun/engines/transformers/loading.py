@@ -85,9 +85,15 @@ def generation_config(model: Any) -> dict[str, Any]:
     return config
 
 
+def is_low_precision(model: Any) -> bool:
+    """In 16 bits, another shape of a pass or another library's product changes most long replies."""
+    return any(weight.element_size() < torch.float32.itemsize for weight in model.parameters())
+
+
 def start_engine(
-    model: Any, context_length: int, threads: int | None, spare_bytes: int
+    model: Any, context_length: int, threads: int | None, spare_bytes: int, *, plain: bool
 ) -> TransformersEngine:
+    """Where it checks no guesses, a `plain` engine rounds as the model itself does."""
     if threads is not None:
         torch.set_num_threads(threads)
     features = None
@@ -98,7 +104,7 @@ def start_engine(
     model = own_copy(model)
     use_onednn(model, spare_bytes)
     with quietly("transformers cannot run the model"):
-        return TransformersEngine(Network(model, features), context_length)
+        return TransformersEngine(Network(model, features), context_length, whole_passes=plain)
 
 
 def describe(model: Any) -> str:

@@ -7,6 +7,9 @@ for one, but for one it is the slower.
 
 import copy
 import platform
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial
 from typing import Any
 
@@ -16,6 +19,7 @@ from transformers.pytorch_utils import Conv1D
 # Below this many weights, the cost of the call into oneDNN outweighs the product.
 _LEAST_WEIGHTS = 2**17
 _USUAL_ROWS = 8
+_torch_only = ContextVar("torch_only", default=False)
 
 
 def own_copy(module: Any) -> Any:
@@ -55,7 +59,17 @@ def use_onednn(model: Any, spare_bytes: int) -> None:
         layer.forward = partial(_product, copy.copy(layer).forward, weight, layer.bias)
 
 
+@contextmanager
+def torch_products(only: bool) -> Iterator[None]:
+    """For a pass that must round as transformers' own does."""
+    before = _torch_only.set(only)
+    try:
+        yield
+    finally:
+        _torch_only.reset(before)
+
+
 def _product(usual: Any, weight: torch.Tensor, bias: torch.Tensor | None, rows: torch.Tensor) -> Any:
-    if rows.numel() == rows.shape[-1]:
+    if rows.numel() == rows.shape[-1] or _torch_only.get():
         return usual(rows)
     return torch.ops.mkldnn._linear_pointwise.default(rows, weight, bias, "none", [], "")
