@@ -1,14 +1,14 @@
 """The commands, and the one place where errors and warnings become lines."""
 
-import io
 import sys
+import traceback
 import warnings
 from importlib.metadata import version
 from typing import Annotated
 
 import typer
 
-from forerun.cli import terminal
+from forerun.cli import streams, terminal
 from forerun.cli.analyze import analyze
 from forerun.cli.batch import BatchCommand, batch
 from forerun.cli.bench import bench
@@ -37,11 +37,22 @@ def _forerun(
 
 
 def main() -> None:
+    """Python ends with 1 or 120 for many a fault. Here a fault is 2, since a command gives 1 a meaning."""
+    streams.prepare()
     warnings.showwarning = lambda message, *_, **__: terminal.note(f"warning: {message}")
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
+    status = _run()
     try:
-        sys.exit(app(sys.argv[1:] or ["--help"], standalone_mode=False))
+        streams.flush()
+    except OSError as error:
+        if status != 2:
+            terminal.fail(f"Cannot write to stdout ({error.strerror}); send it elsewhere.")
+        status = 2
+    sys.exit(status)
+
+
+def _run() -> int:
+    try:
+        return app(sys.argv[1:] or ["--help"], standalone_mode=False) or 0
     except (ForerunError, OSError) as error:
         terminal.fail(str(error))
     except typer.TyperException as error:
@@ -50,4 +61,13 @@ def main() -> None:
         terminal.fail(
             f"{message}; {'put a prompt in quotes, and a model after -m' if stray else 'see --help'}."
         )
-    sys.exit(2)
+    except KeyboardInterrupt:
+        return 130
+    except SystemExit as ended:  # typer and rich give 1 when stdout's reader has left
+        if isinstance(status := ended.code or 0, int) and status != 1:
+            return status
+    except MemoryError:
+        terminal.fail("There is no memory left; free some, and run the command again.")
+    except BaseException:
+        traceback.print_exc()
+    return 2
