@@ -29,7 +29,7 @@ NOT_RUN = {
     r"(FORERUN_CASES=\S+ )?(pytest|ruff|mypy|lint-imports)( |$)": "it is a check, as this test is",
     r"python benchmarks/": "it times real models for minutes",
     r"guidellm run |lm_eval ": "it is another project's harness",
-    r"forerun batch .* --ray$": "it starts a cluster, as cli/test_batch_ray.py does",
+    r"forerun batch .* --ray$": "it starts a cluster, as cli/batch/test_batch_ray.py does",
     r"forerun .* --engine cuda": "it needs a GPU",
 }
 ADDRESS = "http://127.0.0.1:8000"

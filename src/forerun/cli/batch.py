@@ -15,15 +15,14 @@ from typer import Argument, Option
 from typer.core import TyperCommand
 
 from forerun.cli import terminal
-from forerun.cli.flags import Logprobs, ModelFlags, Raw, SettingFlags, Speculate, TopLogprobs
+from forerun.cli.flags import AskedToSpeculate, Logprobs, ModelFlags, Raw, SettingFlags, TopLogprobs
 from forerun.errors import ForerunError
-from forerun.tools.batch.answering import answer
+from forerun.tools.batch.answering import Answered, answer, require_context
 from forerun.tools.batch.asking import Defaults
 from forerun.tools.batch.identity import find_target, identify
-from forerun.tools.batch.lines import Place, read_lines
-from forerun.tools.batch.output import Output, open_output
+from forerun.tools.batch.lines import Span, read_spans
+from forerun.tools.batch.output import Output, hold_files
 from forerun.tools.batch.ray_extra import LOCAL, import_ray
-from forerun.tools.batch.records import Record
 from forerun.tools.batch.survey import survey
 
 _ADDRESS = re.compile(rf"{LOCAL}|auto|[^-].*:\d+")
@@ -48,7 +47,7 @@ def batch(
     sampling: SettingFlags,
     system: Annotated[str | None, Option(help="A system message, for chats that have none.")] = None,
     raw: Raw = False,
-    speculate: Speculate = True,
+    speculate: AskedToSpeculate = True,
     logprobs: Logprobs = False,
     top_logprobs: TopLogprobs = None,
     ray: Annotated[
@@ -61,65 +60,78 @@ def batch(
     The flags apply to what a line leaves unset. The exit status is 1 if any line got an error record.
     """
     settings = sampling.settings(
-        raw=raw or None, logprobs=logprobs or None, top_logprobs=top_logprobs, speculate=speculate and None
+        raw=raw or None, logprobs=logprobs or None, top_logprobs=top_logprobs, speculate=speculate
     )
-    if not speculate:
-        settings["speculate"], loading = False, replace(loading, draft="lookup")
+    if speculate is False:
+        loading = replace(loading, draft="lookup")
     if ray is not None:
         if loading.engine == "cuda":
             raise ForerunError("Ray's actors get no GPU; leave out --ray, or --engine cuda.")
         import_ray(ray)
     defaults = Defaults(settings, system, source.absolute().parent)
     found = survey(source, defaults)
-    with open_output(path, source) as output:
+    if not (path.is_file() and path.stat().st_size):
+        found.require_a_good_line()
+    with hold_files(path, source) as files:
+        found.warn()
         with terminal.loading() as progress:
             target = find_target(asdict(loading), progress)
-        start = output.resume(identify(target, asdict(loading), defaults, rejection=found.rejection))
-        if start is not None:
+        identity = identify(target, asdict(loading), defaults, rejection=found.rejection)
+        output = Output(*files, found, identity)
+        if spans := output.left():
+            found.require_a_good_line()
             if output.done:
-                terminal.note(f"Resuming after {output.done} of {found.lines} lines.")
+                again = f", and trying again {output.retries} that failed" if output.retries else ""
+                terminal.note(f"Resuming after {output.done} of {found.lines} lines{again}.")
             if loading.engine == "auto":
                 loading = replace(loading, engine=target.engine)
+            # Free memory differs from run to run, so without the flag only the lines that need more fail.
+            context = None if loading.cache_gb is None else output.context
             if ray is None:
-                records = _answer_here(source, start, defaults, loading)
+                answers = _answer_here(source, spans, defaults, loading, context)
             else:
                 from forerun.tools.batch.cluster import answer_on_ray
 
-                left = found.lines - output.done
-                records = answer_on_ray(
-                    ray, source, start, left, defaults, asdict(loading), target, terminal.note
+                answers = answer_on_ray(
+                    ray, source, spans, defaults, asdict(loading), target, context, terminal.note
                 )
             try:
-                with closing(records):
-                    _write(records, output, found.lines)
+                with closing(answers):
+                    _write(answers, output, found.lines)
             except KeyboardInterrupt:
                 terminal.note(
                     f"Stopped after {output.done} of {found.lines} lines; the same command goes on."
                 )
                 raise
+        cut = output.finish()
+    if cut:
+        terminal.note(
+            f"{cut} {'reply was' if cut == 1 else 'replies were'} cut off by max_tokens or the context."
+        )
     errors = f", {output.failed} of them with an error" if output.failed else ""
-    terminal.note(f"{path} {'already has' if start is None else 'has'} all {output.done} lines{errors}.")
+    terminal.note(f"{path} {'has' if spans else 'already has'} all {output.done} lines{errors}.")
     if output.failed:
         raise typer.Exit(1)
 
 
 def _answer_here(
-    source: Path, start: Place, defaults: Defaults, loading: ModelFlags
-) -> Generator[list[Record]]:
+    source: Path, spans: Iterable[Span], defaults: Defaults, loading: ModelFlags, context: int | None
+) -> Generator[Answered]:
     parts = loading.load()
     with closing(parts.runner):
-        yield from answer(parts, read_lines(source, start), defaults)
+        require_context(parts, context)
+        yield from answer(parts, read_spans(source, spans), defaults)
 
 
-def _write(ready: Iterable[list[Record]], output: Output, total: int) -> None:
+def _write(answers: Iterable[Answered], output: Output, total: int) -> None:
     """A terminal gets a bar, and a log gets a line now and then."""
     due = time.monotonic() + _SECONDS_BETWEEN_NOTES
     with terminal.bars() as add_bar:
         advance = add_bar("Answering", total)
-        advance(output.done)
-        for records in ready:
-            output.append(records)
-            advance(len(records))
+        advance(output.done - output.retries)
+        for answered in answers:
+            output.add(answered.records, answered.context)
+            advance(len(answered.records))
             if not sys.stderr.isatty() and time.monotonic() >= due:
-                terminal.note(f"{output.done} of {total} lines")
+                terminal.note(f"{output.done - output.retries} of {total} lines")
                 due = time.monotonic() + _SECONDS_BETWEEN_NOTES

@@ -34,7 +34,6 @@ _model, _sampling, _speculation = _flag("Model"), _flag("Sampling"), _flag("Spec
 _structure = _flag("Structure")
 
 ModelName = Annotated[str | None, Argument(metavar="MODEL", help="The same as --model.")]
-Speculate = Annotated[bool, _speculation("--no-speculate decodes plainly, and loads no drafter.")]
 AskedToSpeculate = Annotated[
     bool | None, _speculation("--no-speculate decodes plainly, and loads no drafter.", callback=_if_given)
 ]

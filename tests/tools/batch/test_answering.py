@@ -28,7 +28,7 @@ def answer(parts, given, tokens=1):
 
 
 def rows(groups):
-    return [json.loads(record.data) for group in groups for record in group]
+    return [json.loads(record.data) for group in groups for record in group.records]
 
 
 def test_a_slow_line_holds_up_the_output_but_not_the_loop(parts):
@@ -44,7 +44,7 @@ def test_a_slow_line_holds_up_the_output_but_not_the_loop(parts):
 
     groups = list(answer(replace(parts, runner=SimpleNamespace(submit=submit)), lines(200)))
     assert [row["id"] for row in rows(groups)] == list(range(200))
-    assert len(groups[0]) > 150
+    assert len(groups[0].records) > 150
 
 
 def test_records_behind_a_slow_line_take_bounded_memory(parts, monkeypatch):
@@ -57,7 +57,7 @@ def test_records_behind_a_slow_line_take_bounded_memory(parts, monkeypatch):
             taken.append(index)
             yield Line(Place(0, index + 2), "", b"bad")
 
-    first = next(answer(parts, given()))
+    first = next(answer(parts, given())).records
     assert 2 < len(first) == 1 + len(taken) < 20
 
 

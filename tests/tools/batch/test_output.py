@@ -1,20 +1,24 @@
 import json
 import shutil
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 from support import tiny
 
+from forerun.api.reply import Reply
+from forerun.decoding.request import Stats
 from forerun.errors import ForerunError
 from forerun.tools.batch.asking import Defaults
 from forerun.tools.batch.identity import Identity, Target, digest_model, identify
-from forerun.tools.batch.lines import read_lines
-from forerun.tools.batch.output import open_output
-from forerun.tools.batch.records import Record
+from forerun.tools.batch.lines import read_lines, read_spans
+from forerun.tools.batch.output import Output, hold_files
+from forerun.tools.batch.records import error_record, reply_record, response_record, starts_a_record
+from forerun.tools.batch.survey import survey
 
 JOB = Identity(Target("abc", "cpu", "avx2"), {"seed": 1}, None)
-INPUT = "".join(f'{{"prompt": "{letter}"}}\n' for letter in "abc")
+INPUT = '{"prompt": "a"}\n{"id": -1.5e-9, "prompt": "b"}\n{"id": [null, "é"], "prompt": "c"}\n'
 
 
 @pytest.fixture
@@ -23,14 +27,32 @@ def source(tmp_path):
     return tmp_path / "in"
 
 
-def run(source, identity=JOB):
-    """Answers what is left by repeating it, and fails for "b". Returns how many lines that was."""
-    with open_output(source.with_name("out"), source) as output:
-        start, before = output.resume(identity), output.done
-        for line in read_lines(source, start) if start else ():
-            output.append([Record(line.digest, line.data, b'"b"' in line.data)])
-        assert output.failed == 1
-        return output.done - before
+@contextmanager
+def opened(source, identity=JOB, name="out"):
+    with hold_files(source.with_name(name), source) as held:
+        yield Output(*held, survey(source, Defaults()), identity)
+
+
+def record(line, failing):
+    row = json.loads(line.data)
+    if row["prompt"] in failing:
+        return error_record(line, row, ForerunError("No."))
+    return reply_record(line, row, Reply(row["prompt"] + ' "é🙂', [1], None, "stop", 1, Stats()))
+
+
+def run(source, identity=JOB, failing=""):
+    """Answers what is left by repeating it. Returns how many lines that was."""
+    with opened(source, identity) as output:
+        lines = list(read_spans(source, output.left()))
+        for line in lines:
+            output.add([record(line, failing)], context=64)
+        output.finish()
+        assert output.failed == len(failing)
+        return len(lines)
+
+
+def said(folder):
+    return "".join(json.loads(line).get("text", "-")[0] for line in (folder / "out").read_text().splitlines())
 
 
 def files(folder):
@@ -46,7 +68,8 @@ def refusal(source, identity=JOB):
 
 
 @pytest.mark.parametrize("zeros", [b"", b"\0" * 9])
-def test_a_kill_at_any_byte_loses_and_doubles_nothing(source, tmp_path, zeros):
+def test_a_kill_at_any_byte_loses_and_doubles_nothing(source, tmp_path, zeros, monkeypatch):
+    monkeypatch.setattr("os.fsync", lambda file: None)
     assert run(source) == 3
     whole = files(tmp_path)
     out, job = whole["out"], whole["out.job"]
@@ -65,7 +88,7 @@ def test_the_input_may_be_saved_again_and_grow(source, tmp_path):
     run(source)
     source.write_text("\ufeff" + INPUT.replace("\n", "\r\n\r\n") + '{"prompt": "d"}')
     assert run(source) == 1
-    assert (tmp_path / "out").read_text() == INPUT + '{"prompt": "d"}\n'
+    assert said(tmp_path) == "abcd"
 
 
 @pytest.mark.parametrize(
@@ -73,8 +96,7 @@ def test_the_input_may_be_saved_again_and_grow(source, tmp_path):
     [
         ("in", "\n" + INPUT.replace('"c"', '"x"'), "line 4 differs"),
         ("in", INPUT[:16], "fewer lines"),
-        ("out", INPUT.replace('"c"', '"x"'), "Line 3 of"),
-        ("out", INPUT + '{"mine', "Line 4 of"),
+        ("out", INPUT, "Line 1 of"),
         ("out", "my notes", "Line 1 of"),
         ("out", '{"my": "notes"}', "Line 1 of"),
         ("out.job", "my notes", "is damaged"),
@@ -87,12 +109,102 @@ def test_files_that_do_not_belong_together_are_refused_and_left_alone(source, tm
     assert cause in refusal(source)
 
 
+@pytest.mark.parametrize(
+    ("name", "edit", "cause"),
+    [
+        ("out", lambda text: text.replace('"text": "c', '"text": "x'), "Line 3 of"),
+        ("out", lambda text: text + '{"text": "mine', "Line 4 of"),
+        ("out", lambda text: text[: text.index("\n") + 1] + "{'mine': 1}", "Line 2 of"),
+        ("out.job", lambda text: text + "my notes", "is damaged"),
+    ],
+)
+def test_what_somebody_has_added_is_not_cut_off(source, tmp_path, name, edit, cause):
+    run(source)
+    (tmp_path / name).write_text(edit((tmp_path / name).read_text()))
+    assert cause in refusal(source)
+
+
+@pytest.mark.parametrize("entries", [0, 3])
+@pytest.mark.parametrize("bare", [False, True], ids=["whole header", "identity alone"])
+def test_a_new_file_beside_an_old_job_file_does_not_pass_for_a_torn_record(source, tmp_path, entries, bare):
+    run(source)
+    torn = (tmp_path / "out").read_text()[:40]
+    header, *told = map(json.loads, (tmp_path / "out.job").read_text().splitlines())
+    if bare:
+        del header["opening"], header["context"]
+    (tmp_path / "out.job").write_text("".join(json.dumps(each) + "\n" for each in [header, *told[:entries]]))
+    mine = [
+        "{'mine': 'only copy'}",
+        '{"mine": "only',
+        '{"text": "a", "mine',
+        '{"id": 1, "b',
+        '{"text": "é',
+        " ",
+    ]
+    for text in mine + ['{"text": "only copy'] * (not bare or not entries):
+        (tmp_path / "out").write_text(text)
+        assert "Line 1 of" in refusal(source)
+    (tmp_path / "out").write_text(torn * bool(entries))
+    assert run(source) == 3
+
+
+def test_every_start_of_every_kind_of_record_passes_for_torn(source):
+    for line in read_lines(source):
+        for whole in (
+            record(line, ""),
+            record(line, "abc"),
+            response_record(line, {"custom_id": "é"}, 200, {}),
+        ):
+            assert all(starts_a_record(whole.data[:size].decode()) for size in range(len(whole.data)))
+
+
+def test_a_failed_line_is_tried_until_it_has_a_reply_and_may_be_mended(source, tmp_path):
+    run(source, failing="ac")
+    before = files(tmp_path)
+    assert (run(source, failing="ac"), files(tmp_path)) == (2, before)
+    source.write_text(INPUT.replace('"c"', '"x"') + '{"prompt": "d"}')
+    assert (run(source, failing="a"), said(tmp_path)) == (3, "-bxd")
+    assert (run(source), said(tmp_path), run(source)) == (1, "abxd", 0)
+    assert files(tmp_path).keys() == before.keys()
+
+
+def test_a_kill_while_a_record_is_replaced_loses_nothing(source, tmp_path):
+    run(source, failing="b")
+    old = (tmp_path / "out").read_bytes()
+    run(source)
+    whole = files(tmp_path)
+    (tmp_path / "out").write_bytes(old)  # The job file is replaced first.
+    assert (run(source), files(tmp_path)) == (1, whole)
+
+
+def test_a_replaced_output_keeps_its_link_its_mode_and_its_lock(source, tmp_path):
+    (tmp_path / "real").touch(0o640)
+    (tmp_path / "out").symlink_to("real")
+    run(source, failing="b")
+    with opened(source) as output:
+        output.add([record(line, "") for line in read_spans(source, output.left())], context=64)
+        assert "Another run" in refusal(source)
+    assert (said(tmp_path), (tmp_path / "out").is_symlink()) == ("abc", True)
+    assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("real", "out.job")] == [0o640] * 2
+
+
+def test_errors_alone_block_neither_another_input_nor_other_settings(source, tmp_path):
+    run(source, failing="abc")
+    assert run(source, replace(JOB, settings={}), failing="abc") == 3
+    source.write_text('{"prompt": "x"}')
+    assert (run(source, replace(JOB, settings={})), said(tmp_path)) == (1, "x")
+
+
 def test_somebody_elses_file_is_left_alone(source, tmp_path):
     (tmp_path / "out").write_text('{"prompt": ')
     assert "has no out.job" in refusal(source)
     (tmp_path / "out").write_text("")
-    (tmp_path / "out.job").write_text("#!/bin/sh")
-    assert "not Forerun's" in refusal(source)
+    for mine in ("#!/bin/sh", "\0" * 99 + "a disk's image"):
+        (tmp_path / "out.job").write_text(mine)
+        assert "not Forerun's" in refusal(source)
+    (tmp_path / "out.job").unlink()
+    (tmp_path / "out.job").symlink_to("out")
+    assert "is a link to" in refusal(source)
 
 
 @pytest.mark.parametrize(
@@ -120,11 +232,13 @@ def test_the_drafter_counts_only_under_rejection(rejection):
 
     assert bool(job("lookup").difference(job("quantized"))) == rejection
     assert bool(job("lookup").difference(job("lookup", draft_tokens=2))) == rejection
+    assert bool(job("lookup").difference(job("lookup", speculate=False))) == rejection
+    assert not job("lookup", speculate=True).difference(job("lookup"))
     assert job("lookup").difference(job("lookup", temperature=0.0))
 
 
 def test_two_runs_cannot_share_an_output(source, tmp_path):
-    with open_output(tmp_path / "out", source):
+    with opened(source):
         assert "Another run" in refusal(source)
     assert run(source) == 3
 
@@ -166,7 +280,7 @@ def test_format_1_is_still_resumed(tmp_path):
         Defaults(settings, "Be brief."),
         rejection=True,
     )
-    with open_output(folder / "out.jsonl", folder / "in.jsonl") as output:
-        assert output.resume(identity).number == 5
+    with opened(folder / "in.jsonl", identity, "out.jsonl") as output:
+        assert [(span.start.number, span.count) for span in output.left()] == [(5, 1)]
         assert (output.done, output.failed) == (3, 1)
     assert len([json.loads(line) for line in (folder / "out.jsonl").read_text().splitlines()]) == 3

@@ -2,17 +2,19 @@
 
 import queue
 from collections.abc import Callable, Generator, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeAlias
 
 from forerun.api.parts import Parts
 from forerun.api.reply import Piece, Reply
-from forerun.api.stream import Event, ReplyBuilder
+from forerun.api.stream import Event
 from forerun.decoding.request import Request
 from forerun.decoding.schedule import MAX_RUNNING
+from forerun.errors import ContextError, ForerunError
+from forerun.protocol.call import Call, Job
 from forerun.protocol.routes import prepare_call
-from forerun.tools.batch.asking import Defaults, Posted, read_request
+from forerun.tools.batch.asking import Defaults, Posted, Prompted, read_request
 from forerun.tools.batch.lines import Line, read_object
 from forerun.tools.batch.records import Record, error_record, reply_record, response_record
 
@@ -50,7 +52,21 @@ class _Open:
             request.cancelled = True
 
 
-def answer(parts: Parts, lines: Iterable[Line], defaults: Defaults) -> Generator[list[Record]]:
+@dataclass(frozen=True)
+class Answered:
+    records: list[Record]
+    context: int  # of the model that made them
+
+
+def require_context(parts: Parts, least: int | None) -> None:
+    if least is not None and parts.context_length < min(least, parts.engine.context_length):
+        raise ForerunError(
+            f"--cache-gb lowers the context to {parts.context_length} tokens, and this job was begun with "
+            f"{least}; raise it, or leave it out."
+        )
+
+
+def answer(parts: Parts, lines: Iterable[Line], defaults: Defaults) -> Generator[Answered]:
     """Yields whatever is next in order, as soon as it is ready. Closing it cancels the rest."""
     ended: queue.SimpleQueue[tuple[int, int, _Outcome]] = queue.SimpleQueue()
     unread = enumerate(lines)
@@ -90,7 +106,7 @@ def answer(parts: Parts, lines: Iterable[Line], defaults: Defaults) -> Generator
                 held_bytes -= len(ready[-1].data)
                 given += 1
             if ready:
-                yield ready
+                yield Answered(ready, parts.context_length)
     finally:
         for each in running.values():
             each.cancel()
@@ -100,19 +116,36 @@ def _start(
     parts: Parts, line: Line, defaults: Defaults, hear: Callable[[int, Event], None]
 ) -> _Open | Record:
     row: dict[str, Any] = {}
-    jobs: Sequence[tuple[Request, ReplyBuilder]]
+    lowered = parts.context_length < parts.engine.context_length
+
+    def with_whole_context() -> Sequence[Job]:
+        return _prepare(replace(parts, context_length=parts.engine.context_length), asked, defaults)[1]
+
     try:
         row = read_object(line)
         asked = read_request(row, defaults)
-        if isinstance(asked, Posted):
-            call = prepare_call(parts, asked.url, asked.body, defaults.settings)
-            jobs = call.jobs
-        else:
-            call, jobs = None, [parts.prepare(asked.prompt, asked.settings)]
+        try:
+            call, jobs = _prepare(parts, asked, defaults)
+        except ContextError as error:
+            if lowered and with_whole_context():
+                raise _short_of_memory(parts, "this prompt") from error
+            raise
     except Exception as error:  # Whatever one line sets off must not end a night's work.
         return error_record(line, row, error)
+    requests = [request for request, _ in jobs]
 
     def succeed(replies: list[Reply]) -> Record:
+        full = [
+            job
+            for job, (request, reply) in enumerate(zip(requests, replies, strict=True))
+            if reply.finish_reason == "length"
+            and len(request.prompt) + request.max_tokens >= parts.context_length
+        ]
+        if lowered and full:
+            # The line's own limit may end just where the context does.
+            whole = with_whole_context()
+            if any(whole[job][0].max_tokens > requests[job].max_tokens for job in full):
+                raise _short_of_memory(parts, "the reply")
         if call is None:
             return reply_record(line, row, replies[0])
         return response_record(line, row, 200, call.response(replies))
@@ -121,4 +154,18 @@ def _start(
         return succeed([])
     for job, (_, builder) in enumerate(jobs):
         builder.send = partial(hear, job)
-    return _Open([request for request, _ in jobs], succeed, partial(error_record, line, row))
+    return _Open(requests, succeed, partial(error_record, line, row))
+
+
+def _prepare(parts: Parts, asked: Prompted | Posted, defaults: Defaults) -> tuple[Call | None, Sequence[Job]]:
+    if isinstance(asked, Prompted):
+        return None, [parts.prepare(asked.prompt, asked.settings)]
+    call = prepare_call(parts, asked.url, asked.body, defaults.settings)
+    return call, call.jobs
+
+
+def _short_of_memory(parts: Parts, subject: str) -> ContextError:
+    return ContextError(
+        f"The caches' memory holds {parts.context_length} of the context's {parts.engine.context_length} "
+        f"tokens, too few for {subject}; raise --cache-gb or free some memory, and run the command again."
+    )

@@ -1,6 +1,7 @@
 """What a line asks for. Nothing here needs the model."""
 
 import difflib
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -8,13 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from forerun.api.settings import Settings, checked
-from forerun.errors import ForerunError
-from forerun.protocol.bodies import plain_number
-from forerun.protocol.settings import by_token_id
+from forerun.errors import ForerunError, must_be
+from forerun.protocol.bodies import plain_number, required
+from forerun.protocol.routes import CHAT, COMPLETIONS, count_choices
+from forerun.protocol.settings import by_token_id, common_settings
 
 _SETTINGS = tuple(Settings.__annotations__)
 _FIELDS = ("id", "prompt", "messages", *_SETTINGS)
 _ANY_VOCABULARY = 2**24
+# Azure leaves out the version, and some tools write the whole address.
+_ROUTE = re.compile(
+    r"(https?://[^/]+)?/?(openai/(deployments/[^/]+/)?)?(v1/)?(?P<chat>chat/)?completions/?(\?.*)?"
+)
 
 
 @dataclass(frozen=True)
@@ -37,7 +43,7 @@ class Posted:
     """A line of an OpenAI batch file."""
 
     url: str
-    body: object
+    body: Mapping[str, Any]
 
 
 def is_posted(row: Mapping[str, Any]) -> bool:
@@ -53,11 +59,30 @@ def read_request(row: Mapping[str, Any], defaults: Defaults) -> Prompted | Poste
     return _posted(row, defaults) if is_posted(row) else _prompted(row, defaults)
 
 
+def require_sound(asked: Prompted | Posted, defaults: Defaults) -> None:
+    """Refuses what no model would answer."""
+    match asked:
+        case Posted(url, body):
+            count_choices(url, body)
+            if url == CHAT:
+                required(body, "messages", list)
+            # Only an echo may ask for no token.
+            checked(
+                {**common_settings({name: plain_number(body[name]) for name in body}), "max_tokens": None},
+                _ANY_VOCABULARY,
+            )
+        case Prompted(prompt, settings) if "audio" not in settings:
+            if not isinstance(prompt, str | list):
+                raise must_be("The prompt", prompt, "some text, or a list of token ids")
+
+
 def _posted(row: Mapping[str, Any], defaults: Defaults) -> Posted:
     match {"method": "POST", **row}:
         case {"custom_id": str(), "method": "POST", "url": str(url), "body": dict(body)}:
             if isinstance(body.get("messages"), list):
                 body = body | {"messages": _opened(body["messages"], defaults.system)}
+            if route := _ROUTE.fullmatch(url):
+                url = CHAT if route["chat"] else COMPLETIONS
             return Posted(url, body)
     raise ForerunError(
         'A line of an OpenAI batch needs "custom_id" and "url" as strings, "method" as "POST" '

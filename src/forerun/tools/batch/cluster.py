@@ -4,10 +4,11 @@ import logging
 import os
 import pickle
 import socket
-from collections.abc import Callable, Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
-from itertools import islice
+from itertools import groupby, islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -18,12 +19,12 @@ from ray.exceptions import RayError
 
 from forerun.engines.cpu.host import usable_cores
 from forerun.errors import ForerunError, one_line
+from forerun.tools.batch.answering import Answered
 from forerun.tools.batch.asking import Defaults
 from forerun.tools.batch.identity import Target
-from forerun.tools.batch.lines import Place, read_lines
+from forerun.tools.batch.lines import Span, read_spans, span
 from forerun.tools.batch.nodes import check_nodes, share_out, this_node
 from forerun.tools.batch.ray_extra import LOCAL
-from forerun.tools.batch.records import Record
 from forerun.tools.batch.worker import Worker, read_chunk
 
 # An actor's chunks hold twice the lines that its loop runs, so that a chunk's last line idles nothing.
@@ -38,19 +39,16 @@ _NODE = "ray.io/node-id"
 def answer_on_ray(
     address: str,
     source: Path,
-    start: Place,
-    left: int,
+    spans: Sequence[Span],
     defaults: Defaults,
     loading: Mapping[str, Any],
     target: Target,
+    context: int | None,
     say: Callable[[str], None],
-) -> Generator[list[Record]]:
-    """The records of the `left` lines from `start` on, in order."""
-    size = max(_CHUNK_LINES, -(-left // _MAX_CHUNKS))
-    chunks = [
-        {"offset": line.place.offset, "number": line.place.number, "count": min(size, left - index * size)}
-        for index, line in enumerate(islice(read_lines(source, start), 0, left, size))
-    ]
+) -> Generator[Answered]:
+    """The records of the lines in `spans`, in order. No actor may have less than `context`."""
+    if not (chunks := [{"spans": pickle.dumps(chunk)} for chunk in _chunks(source, spans)]):
+        return  # The input has been emptied, which the output's last check tells.
     with _connected(address, loading["threads"]):
         nodes = ray.nodes()  # type: ignore[no-untyped-call]
         cpus = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]}
@@ -80,7 +78,7 @@ def answer_on_ray(
             )
             .map(
                 Worker,
-                fn_constructor_args=[{**loading, **paths, "threads": threads}, target, defaults],
+                fn_constructor_args=[{**loading, **paths, "threads": threads}, target, defaults, context],
                 compute=pool,
                 num_cpus=threads,
                 max_restarts=_RESTARTS,
@@ -92,6 +90,13 @@ def answer_on_ray(
             if isinstance(outcome, ForerunError):
                 raise outcome
             yield outcome
+
+
+def _chunks(source: Path, spans: Sequence[Span]) -> Iterator[list[Span]]:
+    size = max(_CHUNK_LINES, -(-sum(each.count for each in spans) // _MAX_CHUNKS))
+    lines = ((each, line) for each in spans for line in read_spans(source, [each]))
+    while chunk := [span(line for _, line in run) for _, run in groupby(islice(lines, size), itemgetter(0))]:
+        yield chunk
 
 
 @contextmanager

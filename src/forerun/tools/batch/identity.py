@@ -75,6 +75,8 @@ def identify(target: Target, loading: Mapping[str, Any], defaults: Defaults, *, 
     """Only what was given is stored, so that a later release may add settings."""
     given = {**defaults.settings, "system": defaults.system}
     given |= {name: loading[name] for name in ("context_length", "quantize")}
+    if given.get("speculate"):  # Only --no-speculate is stored.
+        del given["speculate"]
     given["logit_bias"] = dict(sorted((given.get("logit_bias") or {}).items())) or None
     settings = {name: value for name, value in given.items() if value is not None}
     drafting = {name: settings.pop(name) for name in _SPECULATION if name in settings}

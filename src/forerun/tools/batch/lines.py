@@ -2,12 +2,15 @@
 
 import codecs
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import groupby, islice
 from pathlib import Path
 
 from forerun.errors import ForerunError
 from forerun.protocol.bodies import MAX_BODY_BYTES, Json, parse_json
+
+DIGEST_BYTES = 8
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,29 @@ class Line:
     data: bytes | None  # None if it is too long
 
 
+@dataclass(frozen=True)
+class Span:
+    """Lines that follow each other."""
+
+    start: Place
+    count: int
+
+
+def spans_of(lines: Iterable[Line], wanted: Callable[[int], bool]) -> list[Span]:
+    """Of those whose index is wanted."""
+    runs = groupby(enumerate(lines), lambda each: wanted(each[0]))
+    return [span(line for _, line in run) for taken, run in runs if taken]
+
+
+def span(lines: Iterator[Line]) -> Span:
+    return Span(next(lines).place, 1 + sum(1 for _ in lines))
+
+
+def read_spans(path: Path, spans: Iterable[Span]) -> Iterator[Line]:
+    for each in spans:
+        yield from islice(read_lines(path, each.start), each.count)
+
+
 def read_object(line: Line) -> Json:
     if line.data is None:
         raise ForerunError(f"The line has more than {MAX_BODY_BYTES:,} bytes; shorten it.")
@@ -41,7 +67,7 @@ def read_object(line: Line) -> Json:
 
 def digest(data: bytes) -> str:
     """Part of the job file's format."""
-    return hashlib.sha256(data.strip()).hexdigest()[:16]
+    return hashlib.sha256(data.strip()).digest()[:DIGEST_BYTES].hex()
 
 
 def read_lines(path: Path, start: Place = _START) -> Iterator[Line]:

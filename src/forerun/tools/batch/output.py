@@ -1,165 +1,197 @@
-"""The output, and the job file beside it that makes it safe to go on with.
+"""The output: what is left to answer, and where each new record goes.
 
-The job file's first line is the job's identity, and each later line tells of one record. That line is
-on the disk before its record is written, so after any kill the output is a prefix of what it tells of.
+A reply stands for good. An error record stands only until a later run has something else for its line,
+since no run can tell for sure whether the line or the machine was at fault.
 """
 
-import fcntl
-import io
-import json
-import os
+import time
+from collections import deque
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
-from dataclasses import asdict
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
-from typing import BinaryIO
+from typing import NamedTuple
 
 from forerun.errors import ForerunError
-from forerun.tools.batch.identity import Identity, Target
-from forerun.tools.batch.lines import Place, digest, read_lines
-from forerun.tools.batch.records import Record
+from forerun.tools.batch.held import HeldFile
+from forerun.tools.batch.identity import Identity
+from forerun.tools.batch.job_file import OTHERWISE, Header, Reading, entry, opening, require_ours
+from forerun.tools.batch.lines import Span, digest, read_lines, spans_of
+from forerun.tools.batch.records import Record, cut_replies, gist
+from forerun.tools.batch.survey import Survey
 
-FORMAT = 1
-_OPENING = b'{"forerun_batch":'
-_OTHERWISE = "give another -o, or delete it to start over"
+# Replacing records copies the output. They wait for each other, so that this takes a twentieth of the time.
+_PATIENCE = 20
+_WAITING_BYTES = 64 * 2**20
+
+
+class _Retry(NamedTuple):
+    """A line's index, and what is known of its error record."""
+
+    line: int
+    digest: str
+    gist: str
 
 
 class Output:
-    """Made by `open_output`. `done` and `failed` count the records of earlier runs too."""
+    """`done` and `failed` count the records of earlier runs too."""
 
-    def __init__(self, path: Path, records: io.FileIO, source: Path) -> None:
+    def __init__(self, records: HeldFile, job: HeldFile, source: Survey, identity: Identity) -> None:
+        """Reads what earlier runs have left, and changes no file."""
+        self._records, self._job, self._source = records, job, source
+        self._header = Header(identity)
         self.done = self.failed = 0
-        self._path, self._records, self._source = path, records, source
-        self._job_path = _job_path(path)
-        self._header = b""  # if it is still to be written
+        self._ends: tuple[int, int] | None = (0, 0)  # where both files are cut before they are written
+        self._retries: deque[_Retry] = deque()
+        self._waiting: dict[int, Record] = {}  # by their lines' indices
+        self._replaced: set[str] = set()  # the digests of the records that those will replace
+        self._waiting_bytes, self._due = 0, 0.0
+        if records.size:
+            self._resume()
+        else:
+            require_ours(job.path)
 
-    def resume(self, identity: Identity) -> Place | None:
-        """The first line that has no record, if there is one. A refusal changes no file."""
-        lines = read_lines(self._source)
-        records_end = job_end = 0
-        with ExitStack() as stack:
-            records = stack.enter_context(self._path.open("rb"))
-            if records.peek(1):
-                if not self._job_path.is_file():
-                    raise ForerunError(
-                        f"{self._path} exists, but has no {self._job_path.name} to resume by; {_OTHERWISE}."
-                    )
-                job = stack.enter_context(self._job_path.open("rb"))
-                stored = self._read_header(job)
-                for record in records:
-                    asked, failed = self._read_entry(job, record)
-                    if not record.endswith(b"\n"):
-                        break
-                    if not self.done and (difference := identity.difference(stored)):
-                        raise ForerunError(f"{self._path} was made {difference}, or another -o.")
-                    line = next(lines, None)
-                    if line is None or line.digest != asked:
-                        what = "it has fewer lines" if line is None else f"line {line.place.number} differs"
-                        raise ForerunError(
-                            f"{self._path} answers another input than {self._source} ({what}); {_OTHERWISE}."
-                        )
-                    self.done, self.failed = self.done + 1, self.failed + failed
-                    records_end, job_end = records.tell(), job.tell()
-        if not self.done and self._job_path.exists():
-            with self._job_path.open("rb") as job:
-                if not _OPENING.startswith(job.read(len(_OPENING)).rstrip(b"\0")):
-                    raise ForerunError(f"{self._job_path} is not Forerun's; move it, or give another -o.")
-        # In this order, so that a kill between the two leaves no record that the job file lacks.
-        with _writing(self._path):
-            if os.fstat(self._records.fileno()).st_size > records_end:
-                self._records.truncate(records_end)
-                os.fsync(self._records)
-            if self.done:
-                os.truncate(self._job_path, job_end)
-            else:
-                self._header = _json_line({"forerun_batch": FORMAT, **asdict(identity)})
-        return next((line.place for line in lines), None)
+    @property
+    def context(self) -> int | None:
+        """That of the run that began the job, if a reply of the job is there to be kept."""
+        return self._header.context if self.done > self.failed else None
 
-    def append(self, records: Sequence[Record]) -> None:
-        entries = [_json_line([record.asked, digest(record.data), record.failed]) for record in records]
-        with _writing(self._path):
-            with self._job_path.open("wb" if self._header else "ab") as job:
-                job.writelines([self._header, *entries])
-                job.flush()
-                os.fsync(job)
-            self._header = b""
-            rest = memoryview(b"".join(record.data + b"\n" for record in records))
-            while rest:
-                rest = rest[self._records.write(rest) :]
+    @property
+    def retries(self) -> int:
+        return len(self._retries)
+
+    def left(self) -> list[Span]:
+        """The lines whose records `add` expects, in order."""
+        again = {retry.line for retry in self._retries}
+        if not again and self.done == self._source.lines:
+            return []
+        lines = islice(read_lines(self._source.path), self._source.lines)
+        return spans_of(lines, lambda index: index in again or index >= self.done)
+
+    def add(self, records: Sequence[Record], context: int) -> None:
+        """`context` is that of the model that made them."""
+        retried = min(len(records), self.retries)
+        for record in records[:retried]:
+            retry = self._retries.popleft()
+            self._source.require(retry.line, record.asked)
+            if gist(record) != retry.gist:
+                self._waiting[retry.line] = record
+                self._replaced.add(retry.digest)
+                self._waiting_bytes += len(record.data)
+        if self._waiting and (
+            not self._retries or self._waiting_bytes > _WAITING_BYTES or time.monotonic() >= self._due
+        ):
+            self._replace()
+        if records[retried:]:
+            self._append(records[retried:], context)
+
+    def finish(self) -> int:
+        """Reads all three files again by their paths, and refuses unless each line has its record.
+
+        Returns how many replies a limit has cut off.
+        """
+        self._make_ready()
+        self._records.sync()
+        found = cut = 0
+        with self._reading() as reading:
+            for record in reading:
+                found, cut = found + 1, cut + cut_replies(record)
+        self._source.require_unchanged()
+        self._make_ready()
+        if self._retries or found != self._source.lines:
+            raise self._source.changed
+        return cut
+
+    def _resume(self) -> None:
+        path, source = self._records.path, self._source
+        if not self._job.size:
+            raise ForerunError(f"{path} exists, but has no {self._job.path.name} to resume by; {OTHERWISE}.")
+        with self._reading() as reading:
+            difference = self._header.identity.difference(reading.header.identity)
+            for index, record in enumerate(reading):
+                same = source.has(index, record.asked)
+                if record.failed:
+                    if not (same and source.is_bad(index)):
+                        self._retries.append(_Retry(index, digest(record.data), gist(record)))
+                elif difference:
+                    raise ForerunError(f"{path} was made {difference}, or another -o.")
+                elif not same:
+                    raise self._another_input(index)
+                self.done, self.failed = self.done + 1, self.failed + record.failed
+        if self.done == self.failed and (difference or not 0 < self.done <= source.lines):
+            # Errors alone are no work to keep, and must not stand in the way of a mended command.
+            self.done = self.failed = 0
+            self._retries.clear()
+        elif self.done > source.lines:
+            raise self._another_input(source.lines)
+        else:
+            self._header, self._ends = reading.header, (reading.records_end, reading.job_end)
+
+    def _another_input(self, index: int) -> ForerunError:
+        line = next(islice(read_lines(self._source.path), index, None), None)
+        what = "it has fewer lines" if line is None else f"line {line.place.number} differs"
+        return ForerunError(
+            f"{self._records.path} answers another input than {self._source.path} ({what}); {OTHERWISE}."
+        )
+
+    def _make_ready(self) -> None:
+        self._records.check()
+        self._job.check()
+        if self._ends is not None:
+            # In this order, so that a kill between the two leaves no record that the job file lacks.
+            self._records.cut(self._ends[0])
+            self._job.cut(self._ends[1])
+            self._ends = None
+
+    def _append(self, records: Sequence[Record], context: int) -> None:
+        for index, record in enumerate(records, self.done):
+            self._source.require(index, record.asked)
+        self._make_ready()
+        if not self.done:
+            self._header = replace(self._header, context=context, opening=opening(records[0]))
+            self._job.append(self._header.line())
+        self._job.append(b"".join(map(entry, records)))
+        self._job.sync()
+        self._records.append(b"".join(record.data + b"\n" for record in records))
         self.done += len(records)
         self.failed += sum(record.failed for record in records)
 
-    def _read_header(self, job: BinaryIO) -> Identity:
-        match _parsed(job.readline()):
-            case {"forerun_batch": int(version)} if version > FORMAT:
-                raise ForerunError(f"{self._path} was made by a later Forerun; upgrade to resume it.")
-            case {
-                "forerun_batch": 1,
-                "target": {"model": model, "engine": engine, "instruction_set": instruction_set},
-                "settings": dict(settings),
-                "drafting": dict() | None as drafting,
-            }:
-                return Identity(Target(model, engine, instruction_set), settings, drafting)
-        raise ForerunError(f"{self._job_path} is damaged, so {self._path} cannot be resumed; {_OTHERWISE}.")
+    def _replace(self) -> None:
+        started = time.monotonic()
+        self._make_ready()
+        self._header = replace(self._header, replaced=frozenset(self._replaced))
+        if 0 in self._waiting:
+            self._header = replace(self._header, opening=opening(self._waiting[0]))
+        # The new job file takes its place first, and tells of both outputs.
+        with self._records.replacement() as records, self._job.replacement() as job, self._reading() as old:
+            job.write(self._header.line())
+            for index, former in enumerate(old):
+                record = self._waiting.get(index, former)
+                job.write(entry(record))
+                records.write(record.data + b"\n")
+        self.failed -= sum(not record.failed for record in self._waiting.values())
+        self._waiting, self._replaced, self._waiting_bytes = {}, set(), 0
+        self._due = started + _PATIENCE * (time.monotonic() - started)
 
-    def _read_entry(self, job: BinaryIO, record: bytes) -> tuple[str, bool]:
-        match _parsed(job.readline()):
-            case [str(asked), str(written), bool(failed)] if _matches(record, written):
-                return asked, failed
-        raise ForerunError(
-            f"Line {self.done + 1} of {self._path} is not what {self._job_path.name} says was written; "
-            f"{_OTHERWISE}."
-        )
+    @contextmanager
+    def _reading(self) -> Iterator[Reading]:
+        with self._records.path.open("rb") as records, self._job.path.open("rb") as job:
+            yield Reading(records, job)
 
 
 @contextmanager
-def open_output(path: Path, source: Path) -> Iterator[Output]:
-    """Holds a lock on it, which ends with the process."""
-    for ours in (path, _job_path(path)):
+def hold_files(path: Path, source: Path) -> Iterator[tuple[HeldFile, HeldFile]]:
+    """The output and its job file."""
+    job_path = Path(f"{path}.job")
+    for ours in (path, job_path):
         if ours.exists() and ours.samefile(source):
             raise ForerunError(f"The output would overwrite the input {source}; give another -o.")
         if str(path) == "-" or (ours.exists() and not ours.is_file()):
             raise ForerunError(f"{ours} is not a regular file, which resuming needs; give -o a file's name.")
-    with _writing(path):
-        records = path.open("ab", buffering=0)
-    with records:
-        try:
-            fcntl.flock(records, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError as error:
-            raise ForerunError(f"Another run is writing {path}; wait for it, or give another -o.") from error
-        yield Output(path, records, source)
-        with _writing(path):
-            os.fsync(records)
-
-
-def _job_path(path: Path) -> Path:
-    return Path(f"{path}.job")
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise ForerunError(
-            f"Cannot write {error.filename or path} ({error.strerror}); mend that, and run the command again."
-        ) from error
-
-
-def _matches(record: bytes, written: str) -> bool:
-    """Or is the start of a record. After a power cut, some file systems show zeros for the rest."""
-    kept = record.rstrip(b"\0")
-    if digest(kept) == written:
-        return True
-    return not kept.endswith(b"\n") and kept[:1] in b"{" and _parsed(kept) is None
-
-
-def _parsed(data: bytes) -> object:
-    try:
-        return json.loads(data)
-    except (ValueError, RecursionError):
-        return None
-
-
-def _json_line(value: object) -> bytes:
-    return json.dumps(value).encode() + b"\n"
+    with ExitStack() as stack:
+        records = stack.enter_context(closing(HeldFile(path)))
+        if job_path.exists() and job_path.samefile(path):
+            raise ForerunError(f"{job_path} is a link to {path}; remove the link, or give another -o.")
+        # It holds the start of a record, so nobody may read it who may not read the output.
+        yield records, stack.enter_context(closing(HeldFile(job_path, records.mode & 0o666)))

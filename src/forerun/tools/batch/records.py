@@ -1,15 +1,26 @@
 """The lines of the output."""
 
 import json
+import re
 import uuid
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from forerun.api.reply import Reply
 from forerun.protocol.errors import error_response
 from forerun.tools.batch.asking import is_posted
-from forerun.tools.batch.lines import Line
+from forerun.tools.batch.lines import Line, digest
+
+# How each kind of record starts. None stands for any value.
+_STARTS = [
+    ['{"id": ', None, ', "custom_id": ', None, ', "response": {"status_code": '],
+    *(
+        [*own_id, *rest]
+        for own_id in (["{"], ['{"id": ', None, ", "])
+        for rest in (['"text": ', None, ', "token_ids": ['], ['"line": ', None, ', "error": {"code": '])
+    ),
+]
 
 
 @dataclass(frozen=True)
@@ -39,6 +50,45 @@ def error_record(line: Line, row: Mapping[str, Any], error: BaseException) -> Re
         return response_record(line, row, status, {"error": numbered})
     brief = {"code": details["code"] or details["type"], "message": details["message"]}
     return _record(line, {**_own_id(row), "line": number, "error": brief}, failed=True)
+
+
+def gist(record: Record) -> str:
+    """A digest of it and its line, less the random ids of an OpenAI record."""
+    fields = json.loads(record.data)
+    said = fields["response"]["body"] if "response" in fields else fields
+    return digest(json.dumps([record.asked, said]).encode())
+
+
+def cut_replies(record: Record) -> int:
+    if b'"length"' not in record.data:
+        return 0
+    fields = json.loads(record.data)
+    replies = fields["response"]["body"].get("choices", []) if "response" in fields else [fields]
+    return sum(reply.get("finish_reason") == "length" for reply in replies)
+
+
+def starts_a_record(text: str) -> bool:
+    """Whether a record that was torn might have left this."""
+    return any(_follows(text, start) for start in _STARTS)
+
+
+def _follows(text: str, pieces: Sequence[str | None]) -> bool:
+    for piece in pieces:
+        if piece is None:
+            try:
+                text = text[json.JSONDecoder().raw_decode(text)[1] :]
+            except json.JSONDecodeError as error:
+                # The text ends inside the value: in a string, or in a word or an escape.
+                return error.msg.startswith("Unterminated") or len(text) - error.pos <= len(r"u0000")
+            except (ValueError, RecursionError):
+                return False
+            if re.fullmatch(r"\.|e[+-]?", text):  # or in a number
+                return True
+        elif not piece.startswith(text[: len(piece)]):
+            return False
+        else:
+            text = text[len(piece) :]
+    return True
 
 
 def _own_id(row: Mapping[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import os
 import pickle
 import socket
 from collections.abc import Mapping
-from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +11,17 @@ from forerun.api.found import Progress
 from forerun.api.loading import load_parts
 from forerun.api.parts import Parts
 from forerun.errors import ForerunError
-from forerun.tools.batch.answering import answer
+from forerun.tools.batch.answering import Answered, answer, require_context
 from forerun.tools.batch.asking import Defaults
 from forerun.tools.batch.identity import Target, find_target, load_options
-from forerun.tools.batch.lines import Line, Place, read_lines
-from forerun.tools.batch.records import Record
+from forerun.tools.batch.lines import Line, read_spans
 
 
-def read_chunk(row: Mapping[str, int], source: Path) -> dict[str, bytes]:
-    lines = read_lines(source, Place(int(row["offset"]), int(row["number"])))
-    return {"lines": pickle.dumps(list(islice(lines, int(row["count"]))))}
+def read_chunk(row: Mapping[str, bytes], source: Path) -> dict[str, bytes]:
+    try:
+        return {"lines": pickle.dumps(list(read_spans(source, pickle.loads(row["spans"]))))}
+    except ForerunError as error:
+        return {"lines": pickle.dumps(error)}
 
 
 class Worker:
@@ -30,21 +30,27 @@ class Worker:
     A user's error comes back as a result: raised, it would reach the terminal as pages of Ray's own.
     """
 
-    def __init__(self, loading: Mapping[str, Any], target: Target, defaults: Defaults) -> None:
+    def __init__(
+        self, loading: Mapping[str, Any], target: Target, defaults: Defaults, context: int | None
+    ) -> None:
         self._defaults = defaults
         self._loaded: Parts | ForerunError
         try:
             self._loaded = load_like(loading, target)
+            require_context(self._loaded, context)
         except ForerunError as error:
             self._loaded = ForerunError(f"On the Ray node {socket.gethostname()}: {error}")
 
     def __call__(self, row: Mapping[str, bytes]) -> dict[str, bytes]:
         return {"outcome": pickle.dumps(self._answer(pickle.loads(row["lines"])))}
 
-    def _answer(self, lines: list[Line]) -> list[Record] | ForerunError:
+    def _answer(self, lines: list[Line] | ForerunError) -> Answered | ForerunError:
+        if isinstance(lines, ForerunError):
+            return lines
         if isinstance(self._loaded, ForerunError):
             return self._loaded
-        return list(chain.from_iterable(answer(self._loaded, lines, self._defaults)))
+        records = [record for each in answer(self._loaded, lines, self._defaults) for record in each.records]
+        return Answered(records, self._loaded.context_length)
 
 
 def load_like(loading: Mapping[str, Any], target: Target) -> Parts:

@@ -3,7 +3,6 @@ import resource
 import shutil
 import signal
 import subprocess
-import warnings
 
 import pytest
 from openai.types import Completion
@@ -13,34 +12,20 @@ from support.batch import generated, read, seeded, under_way, write
 from support.command import COMMAND
 
 import forerun as library
-from forerun.cli.main import main
 
 HELLO = [{"role": "user", "content": "héllo"}]
-
-
-@pytest.fixture
-def batch(target, tmp_path, monkeypatch, capsys):
-    """Runs the command in this process, from in to out. Gives its exit status and its stderr."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("warnings.showwarning", warnings.showwarning)
-
-    def run(*flags, files=("in", "-o", "out")):
-        words = ["forerun", "batch", *files, "-m", target, "--threads=1", *flags]
-        monkeypatch.setattr("sys.argv", [str(word) for word in words])
-        with pytest.raises(SystemExit) as ended:
-            main()
-        out, err = capsys.readouterr()
-        assert not out
-        return ended.value.code or 0, err
-
-    return run
+THREE_DONE = "3 replies were cut off by max_tokens or the context.\nout already has all 3 lines.\n"
 
 
 def test_each_line_gets_what_generate_gives_in_order(batch, target, tmp_path):
     rows = [*seeded(40, 30), {"messages": HELLO, "top_logprobs": 2}, {"prompt": [5, 6], "stop": ["a"]}]
     write(tmp_path / "in", rows)
     status, err = batch("--seed=7", "--temperature=1.2", "--max-tokens=9", "--draft=quantized")
-    assert (status, err) == (0, "out has all 42 lines.\n")
+    cut = sum(record["finish_reason"] == "length" for record in read(tmp_path / "out"))
+    assert (status, err) == (
+        0,
+        f"{cut} replies were cut off by max_tokens or the context.\nout has all 42 lines.\n",
+    )
     assert read(tmp_path / "out") == generated(target, rows, seed=7, temperature=1.2, max_tokens=9)
     assert sum(json.loads(line)["stats"]["new_tokens"] for line in (tmp_path / "out").open()) > 400
 
@@ -115,6 +100,23 @@ def test_an_openai_batch_file_gets_openais_results(batch, target, tmp_path):
     assert refused["error"]["message"].startswith("Line 5: top_p")
 
 
+def test_an_openai_line_may_spell_its_route_as_azure_does(batch, tmp_path):
+    chats = [
+        "/chat/completions",
+        "v1/chat/completions/",
+        "/openai/deployments/a/chat/completions?api-version=1",
+    ]
+    rows = [{"url": url, "body": {"messages": HELLO}} for url in chats]
+    rows += [
+        {"url": url, "body": {"prompt": "a"}} for url in ("/completions", "https://a.invalid/v1/completions")
+    ]
+    write(tmp_path / "in", [row | {"custom_id": "a"} for row in rows])
+    status, err = batch("--max-tokens=2")
+    assert (status, err.startswith("5 replies were cut off")) == (0, True)
+    kinds = [record["response"]["body"]["object"] for record in read(tmp_path / "out")]
+    assert kinds == ["chat.completion"] * 3 + ["text_completion"] * 2
+
+
 def test_it_goes_on_after_a_kill_and_after_ctrl_c(batch, target, tmp_path):
     rows = seeded(90, 60)
     source, out = write(tmp_path / "in", rows), tmp_path / "out"
@@ -154,7 +156,7 @@ def test_a_finished_job_is_left_as_it_is_and_another_is_refused(batch, target, t
     whole = (tmp_path / "out").read_bytes()
     monkeypatch.setattr("forerun.cli.flags.load_parts", None)
     moved = shutil.copytree(target, tmp_path / "moved")
-    assert batch(*flags[::-1], "-m", moved, "--no-speculate") == (0, "out already has all 3 lines.\n")
+    assert batch(*flags[::-1], "-m", moved, "--no-speculate") == (0, THREE_DONE)
     others = {
         "--top-k=4": "without --top-k",
         "--system=Hi": "without --system",
@@ -190,7 +192,7 @@ def test_a_gguf_job_goes_by_the_files_contents(batch, target, tmp_path):
     assert batch("-m", gguf_files.save(tmp_path / "a.gguf", target))[0] == 0
     assert read(tmp_path / "out") == generated(tmp_path / "a.gguf", rows)
     gguf_files.save(tmp_path / "b-F32.gguf", target)
-    assert batch("-m", ".:F32") == (0, "out already has all 3 lines.\n")
+    assert batch("-m", ".:F32") == (0, THREE_DONE)
     gguf_files.save(tmp_path / "a.gguf", target, metadata={"llama.rope.freq_base": 501.0})
     assert "by another model" in batch("-m", "a.gguf")[1]
 
@@ -216,6 +218,24 @@ def test_the_transformers_engine_runs_a_batch_and_is_part_of_the_job(batch, tmp_
         ('{"prompt": "a"}\n'.encode("utf-16"), "in -o out", "save it as UTF-8"),
         (b"id,prompt\n1,a\n", "in -o out", "No line of in is a JSON object"),
         (b'[\n {\n  "prompt": "a"\n }\n]\n', "in -o out", "No line of in is a JSON object"),
+        (
+            b'{"text": "a"}\n' * 30,
+            "in -o out",
+            "No line of in can be answered. Line 1: The line has no prompt",
+        ),
+        (b'{"prompt": 7}\n{"prompt": {}}\nbad', "in -o out", "No line of in can be answered"),
+        (b'{"custom_id": "a", "url": "/v1/embeddings", "body": {}}', "in -o out", "no route"),
+        (
+            b'{"custom_id": "a", "url": "/v1/chat/completions", "body": {"prompt": "a"}}',
+            "in -o out",
+            "messages",
+        ),
+        (
+            b'{"custom_id": "a", "url": "/completions", "body": {"prompt": "a", "top_p": 7}}',
+            "in -o out",
+            "top_p",
+        ),
+        (b'{"prompt": "a"}', "in -o out", "no-model"),
         (b'{"prompt": "a"}', "absent -o out", "Cannot read absent"),
         (b'{"prompt": "a"}', ". -o out", "not a regular file"),
         (b'{"prompt": "a"}', "in -o ./in", "overwrite the input"),
@@ -226,7 +246,7 @@ def test_the_transformers_engine_runs_a_batch_and_is_part_of_the_job(batch, tmp_
         (b'{"prompt": "a"}', "in -o out --ray ray://127.0.0.1:1", "start on a node"),
     ],
 )
-def test_a_mistake_gives_one_line_before_the_model_is_looked_for(batch, tmp_path, data, files, cause):
+def test_a_mistake_gives_one_line_and_leaves_no_file(batch, tmp_path, data, files, cause):
     (tmp_path / "in").write_bytes(data)
     status, err = batch("-m", "./no-model", files=files.split())
     assert (status, err.count("\n")) == (2, 1)
