@@ -8,7 +8,6 @@ assisted generation drafts before its first token.
 """
 
 import argparse
-import warnings
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -95,7 +94,6 @@ def main() -> None:
     parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--repeats", type=int, default=1)
     arguments = parser.parse_args()
-    warnings.filterwarnings("ignore", ".*num_beams")
     sounds = sorted(arguments.audio.glob("*.wav")) if arguments.audio else []
     cases = read_cases(arguments.prompts) + [Case(0, "speech", "", audio=sound) for sound in sounds]
     for name in arguments.only:

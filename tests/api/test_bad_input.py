@@ -47,10 +47,10 @@ def test_a_config_that_we_cannot_follow_is_refused_by_name(tmp_path, fields, mes
 
 
 def test_fields_that_are_ignored_are_named(tmp_path):
-    tiny.save(tmp_path, made_by="someone", generation={"typical_p": 0.5, "num_beams": 1})
+    tiny.save(tmp_path, made_by="someone")
     with pytest.warns(UserWarning, match="config.json") as caught:
         forerun.load(tmp_path)
-    assert {str(each.message).split(": ")[1] for each in caught} == {"made_by.", "typical_p."}
+    assert {str(each.message).split(": ")[1] for each in caught} == {"made_by."}
 
 
 def test_an_empty_folder_and_a_cut_off_file_are_refused(tmp_path):

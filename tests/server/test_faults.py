@@ -57,7 +57,7 @@ def nested(depth):
         ({"stop": ["a"] * 257}, "up to 256 strings"),
         ({"logit_bias": {"the": 1}}, "'the'"),
         ({"functions": [{"name": "f"}]}, "send tools"),
-        ({"modalities": ["text", "audio"]}, "only in text"),
+        ({"modalities": ["text", "audio"]}, "modalities"),
         ({"tool_choice": "required"}, "tools"),
         ({"response_format": {"type": "yaml"}}, "json_schema"),
         (
@@ -76,9 +76,7 @@ def test_a_bad_body_gets_a_400_that_names_the_cause(server, body, cause):
 
 
 def test_what_is_just_within_the_limits_passes(server):
-    padded = (
-        json.dumps({"messages": HELLO, "n": 128, "max_tokens": 1, "audio": "x.wav"}).encode().ljust(2**24)
-    )
+    padded = json.dumps({"messages": HELLO, "n": 128, "max_tokens": 1}).encode().ljust(2**24)
     for body in (nested(127), b"\xef\xbb\xbf" + nested(1), padded):
         assert server.http.post(CHAT, content=body).status_code == 200
     for body in (padded + b" ", iter([padded, b" "])):

@@ -1,43 +1,54 @@
 """A checkpoint's generation config, as the settings that a call starts from."""
 
-import warnings
 from collections.abc import Mapping
 from dataclasses import fields
 from typing import Any
 
-from forerun.api.settings import checked, real_number, whole_number
+from forerun.api.fields import GENERATION_CONFIG, unmet
+from forerun.api.settings import Settings, checked_as, real_number, whole_number
 from forerun.decoding.constraints import GenerationRules
 from forerun.errors import ForerunError
 
-# Fields that we do not apply, each with the value that turns it off.
-_UNAPPLIED: dict[str, object] = {
-    "encoder_repetition_penalty": 1, "epsilon_cutoff": 0, "eta_cutoff": 0,
-    "exponential_decay_length_penalty": None, "guidance_scale": 1, "return_timestamps": False,
-    "sequence_bias": [], "stop_strings": [], "top_h": None, "typical_p": 1,
-}  # fmt: skip
+# What transformers takes where a config is silent, and what older releases wrote out for "unset".
+_TOP_K, _MAX_LENGTH = 50, 20
+_CUTOFFS = ("epsilon_cutoff", "eta_cutoff", "top_h")  # these change nothing in greedy decoding
 
 
 def checkpoint_defaults(config: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
     """Decoding is greedy unless the config asks to sample."""
-    if unapplied := [name for name, off in _UNAPPLIED.items() if config.get(name) not in (None, off)]:
-        warnings.warn(
-            f"Not applying these fields of generation_config.json: {', '.join(unapplied)}.", stacklevel=1
+    given = {name: config[name] for name in GENERATION_CONFIG if config.get(name) is not None}
+    lacking = unmet(given, "checkpoint")
+    if always := [name for name in lacking if name not in _CUTOFFS]:
+        raise ForerunError(
+            f"The model's generation config sets {' and '.join(always)}, which Forerun does not support; "
+            "take that out of a copy's generation_config.json."
         )
-    if (beams := config.get("num_beams")) not in (None, 1):
-        warnings.warn(
-            f"generation_config.json suggests num_beams={beams}, which a call must ask for.", stacklevel=1
-        )
-    names = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
     try:
-        defaults = checked({name: config.get(name) for name in names}, vocab_size)
-        defaults["rules"] = _rules(config, vocab_size)
-        if (penalty := config.get("length_penalty")) is not None:
-            defaults["length_penalty"] = real_number("length_penalty", penalty, -10, 10)
+        defaults = _settings(given, vocab_size) | {"rules": _rules(given, vocab_size), "cutoffs": lacking}
+        if "length_penalty" in given:
+            defaults["length_penalty"] = real_number("length_penalty", given["length_penalty"], -10, 10)
+        if given.get("max_length", _MAX_LENGTH) != _MAX_LENGTH:
+            defaults["max_length"] = whole_number("max_length", given["max_length"])
     except ForerunError as error:
         raise ForerunError(f"In the model's generation config, {error}") from error
-    early = config.get("early_stopping")
+    early = given.get("early_stopping")
     defaults["early_stopping"] = early if early == "never" else early is True
-    return defaults | {"temperature": defaults.get("temperature", 1.0) if config.get("do_sample") else 0.0}
+    if given.get("do_sample"):
+        return {"temperature": 1.0, "top_k": _TOP_K} | defaults
+    return defaults | {"temperature": 0.0}
+
+
+def _settings(config: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
+    """One at a time, since a call may still resolve a clash among them. `min_new_tokens` is a rule."""
+    settings: dict[str, Any] = {}
+    for name, value in config.items():
+        setting = GENERATION_CONFIG[name].setting or name
+        if setting in Settings.__annotations__ and setting != "min_tokens":
+            # In a config written for vLLM, -1 keeps every token.
+            settings[setting] = checked_as(
+                name, setting, 0 if (name, value) == ("top_k", -1) else value, vocab_size
+            )
+    return settings
 
 
 def _rules(config: Mapping[str, Any], vocab_size: int) -> GenerationRules | None:

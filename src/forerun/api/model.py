@@ -71,7 +71,7 @@ class Model:
         if parts.engine.traits.encoder == "audio":
             raise ForerunError("This model reads sound, not tokens; call generate with audio=.")
         settings = {"chat_template_kwargs": chat_template_kwargs, "tools": tools, "thinking": thinking}
-        given = parts.inputs(prompt, parts.settle({"raw": raw, **settings}))
+        given = parts.inputs(prompt, parts.settle_reading({"raw": raw, **settings}))
         return list(given.prompt if given.source is None else given.source.tokens)
 
     def close(self) -> None:

@@ -56,6 +56,10 @@ class Parts:
     def settle(self, settings: Mapping[str, object]) -> Options:
         return settle(settings, self.defaults, self.engine.vocab_size)
 
+    def settle_reading(self, settings: Mapping[str, object]) -> Options:
+        """For a call that chooses no token, so the generation config has no say."""
+        return settle(settings, {}, self.engine.vocab_size)
+
     def read(self, prompt: Prompt | None, options: Options) -> Input:
         """What could never fit is refused before the tokenizer spends time on it."""
         room = max(self.context_length, self.engine.traits.encoder_length)
@@ -96,7 +100,7 @@ class Parts:
     def prepare_score(
         self, prompt: Prompt | None, continuation: str | Sequence[int], settings: Mapping[str, object]
     ) -> tuple[Request, ReplyBuilder]:
-        options = self.settle(settings)
+        options = self.settle_reading(settings)
         given = self.read(prompt, options)
         if not isinstance(continuation, Collection):
             raise ForerunError("The continuation must be a string or a list of token ids.")

@@ -244,6 +244,11 @@ def checked(settings: Mapping[str, object], vocab_size: int) -> dict[str, Any]:
     return given
 
 
+def checked_as(name: str, setting: str, value: object, vocab_size: int) -> Any:
+    """One setting's value, which an error calls by the `name` that it came under."""
+    return _checks(vocab_size)[setting](name, value)
+
+
 def _against_beams(settings: Mapping[str, Any]) -> list[str]:
     clashes = [name for name in ("temperature", "stop", "tools") if settings.get(name)]
     clashes += ["schema"] * ("schema" in settings)

@@ -95,7 +95,7 @@ class Speculation:
     def beam_drafter(self, options: Options, request: Request, prediction: list[int]) -> BeamDrafter | None:
         if self.target.traits.guesses != "trees":
             raise ForerunError(
-                "Beam search needs a model that runs trees of rows, and this one does not; drop num_beams."
+                "Beam search needs a model that runs trees of rows, and this one does not; pass num_beams=1."
             )
         if not self._guesses(options):
             return None

@@ -7,7 +7,7 @@ from forerun.api.reply import Piece, Reply
 from forerun.errors import ForerunError
 from forerun.protocol.bodies import Body, Json, required
 from forerun.protocol.logprobs import Logprobs
-from forerun.protocol.settings import chat_settings, choice_count
+from forerun.protocol.settings import choice_count
 
 
 class Chat:
@@ -19,7 +19,7 @@ class Chat:
         messages = required(body, "messages", list)
         if not messages or not all(isinstance(message, dict) for message in messages):
             raise ForerunError("messages must be an array of one or more objects with a role and content.")
-        self.jobs = parts.prepare_choices(messages, settings | chat_settings(body), choice_count(body))
+        self.jobs = parts.prepare_choices(messages, settings, choice_count(body))
         self._logprobs = Logprobs(parts.tokenizer)
         self._drafts = drafts
         self._opened = 0

@@ -33,14 +33,12 @@ class Completions:
 
     def __init__(self, parts: Parts, body: Body, settings: Json) -> None:
         prompts, n = read_prompts(body), choice_count(body)
-        if body.get("suffix") or body.get("best_of") not in (None, 1, n):
-            raise ForerunError("Forerun supports neither suffix nor best_of; leave them out.")
         self._echo = bool(optional(body, "echo", bool))
         self._logprobs, wanted = None, {}
         if (top := body.get("logprobs")) is not None and top is not False:
             self._logprobs = Logprobs(parts.tokenizer)
             wanted = {"logprobs": True, "top_logprobs": whole_number("logprobs", top, 0, 100)}
-        settings = {"max_tokens": _MAX_TOKENS, **settings, **wanted, "raw": True}
+        settings = {"max_tokens": _MAX_TOKENS, **settings, "logprobs": False, **wanted, "raw": True}
         only_echo = self._echo and settings["max_tokens"] == 0
 
         self.jobs: list[Job] = []
@@ -49,7 +47,7 @@ class Completions:
         self._offsets: dict[int, int] = {}
         echoed = 0
         for index, given in enumerate(prompts):
-            read = parts.read(given, parts.settle({"raw": True}))
+            read = parts.read(given, parts.settle_reading({"raw": True}))
             if read.source is not None and self._echo:
                 raise ForerunError("An encoder's input has no echo; leave echo out.")
             ids = read.prompt if read.source is None else list(read.source.tokens)

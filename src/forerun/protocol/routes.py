@@ -1,16 +1,16 @@
 """The way in: from a URL and a body to a call."""
 
 from collections.abc import Mapping
-from dataclasses import replace
+from typing import Any
 
 from forerun.api.parts import Parts
 from forerun.errors import must_be
-from forerun.protocol.bodies import Body, optional, plain_number
+from forerun.protocol.bodies import Body, plain_number
 from forerun.protocol.call import Call, streaming
 from forerun.protocol.chat import Chat
 from forerun.protocol.completions import Completions, read_prompts
 from forerun.protocol.errors import HttpError
-from forerun.protocol.settings import choice_count, common_settings
+from forerun.protocol.settings import choice_count, request_settings
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
@@ -21,13 +21,15 @@ def count_choices(url: str, body: object) -> int:
     return choice_count(fields) * (1 if url == CHAT else len(read_prompts(fields)))
 
 
-def prepare_call(parts: Parts, url: str, given: object, defaults: Mapping[str, object]) -> Call:
-    """`defaults` are the library's settings, for what the body leaves unset. Unknown fields are ignored."""
+def prepare_call(parts: Parts, url: str, given: object, defaults: Mapping[str, Any]) -> Call:
+    """`defaults` are the library's settings, for what the body leaves unset."""
     body = _checked(url, given)
-    settings = {**defaults, **common_settings(body)}
-    # Load generators send this to fix a reply's length. A grammar needs its end.
-    if optional(body, "ignore_eos", bool) and settings.get("schema") is None and not body.get("tools"):
-        parts = replace(parts, end_tokens=frozenset())
+    own = request_settings(body, "chat" if url == CHAT else "completions")
+    settings = {**defaults, **own}
+    if own.get("chat_template_kwargs") is not None:
+        settings["chat_template_kwargs"] = (defaults.get("chat_template_kwargs") or {}) | own[
+            "chat_template_kwargs"
+        ]
     stream = streaming(body, may_draft=url == CHAT)
     if url == CHAT:
         return Call(Chat(parts, body, settings, bool(stream and stream.drafts)), parts.name, stream)

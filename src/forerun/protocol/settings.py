@@ -1,55 +1,61 @@
-"""From the fields of OpenAI's requests to the library's settings, which check the values."""
+"""From a request's fields, in any server's spelling, to the library's settings, which check the values."""
 
-from forerun.api.settings import whole_number
-from forerun.errors import ForerunError
-from forerun.protocol.bodies import Body, Json, optional, required
+import difflib
+import re
+from collections.abc import Callable
+from typing import Any
+
+from forerun.api.fields import FIELDS, Place, require_met
+from forerun.api.settings import Settings, checked_as, whole_number
+from forerun.errors import ForerunError, must_be
+from forerun.protocol.bodies import Body, Json, optional, plain_number
+from forerun.protocol.formats import schema_setting
 
 MAX_N = 128
+MAX_FIELDS = 512
+ANY_VOCABULARY = 2**24
 
-_OPENAI = ("temperature", "top_p", "presence_penalty", "frequency_penalty", "seed", "max_tokens")
-_OURS = ("top_k", "min_p", "repetition_penalty", "speculate")
-_CHAT = ("logprobs", "top_logprobs", "chat_template_kwargs")
+_NO_LIMIT = 2**31  # lowered to the context's room, as any other is
+_COUNTS = ("n", *(name for name, field in FIELDS.items() if field.setting == "n"))
+_SETTINGS = {
+    **{name: name for name in Settings.__annotations__ if name not in ("raw", "audio", "schema")},
+    **{name: field.setting for name, field in FIELDS.items() if field.setting and name not in _COUNTS},
+    "reasoning.effort": "reasoning_effort",
+    "reasoning.enabled": "thinking",
+}
+_PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
+# Fields of some servers that are more often a data set's columns.
+_COLUMNS = ("options", "format", "reasoning", "constraints")
+
+
+def request_settings(body: Body, place: Place) -> Json:
+    """Only those that the body sets. A None among them overrides a default."""
+    if len(body) > MAX_FIELDS:
+        raise ForerunError(f"The body has over {MAX_FIELDS} fields; send fewer.")
+    for name in body.keys() - FIELDS.keys():
+        letters = _letters(name[:80])
+        for similar in difflib.get_close_matches(letters, _BY_LETTERS, 1, cutoff=0.88):
+            raise ForerunError(f"There is no field {name!r:.60}; did you mean {_BY_LETTERS[similar]}?")
+    return _settings(body, place)
+
+
+def line_settings(row: Body) -> Json:
+    """Of a batch's plain line. Its prompt, `system`, `raw`, `audio` and `n` are the caller's to read."""
+    return _settings({name: plain_number(value) for name, value in row.items() if is_field(name)}, "line")
+
+
+def is_field(name: str) -> bool:
+    """Whether a batch's line reads it. Any other is a column of the user's own."""
+    return name in FIELDS and name not in _COLUMNS
 
 
 def choice_count(body: Body) -> int:
-    return 1 if body.get("n") is None else whole_number("n", body["n"], 1, MAX_N)
-
-
-def common_settings(body: Body) -> Json:
-    """Only those that the body sets."""
-    settings = {name: body.get(name) for name in (*_OPENAI, *_OURS)}
-    if body.get("max_completion_tokens") is not None:
-        settings["max_tokens"] = body["max_completion_tokens"]
-    if settings["top_p"] == 0:
-        settings["top_p"] = 1e-9  # only the best token
-    if settings["top_k"] == -1:
-        settings["top_k"] = 0  # as the clients of other local servers say "all"
-    settings["stop"] = _stop(body.get("stop"))
-    if bias := optional(body, "logit_bias", dict):
-        settings["logit_bias"] = by_token_id(bias)
-    if prediction := optional(body, "prediction", dict):
-        settings["prediction"] = _text(prediction.get("content"))
-    # An explicit "text" overrides a default schema.
-    response_format = optional(body, "response_format", dict)
-    return _given(settings) | ({"schema": _schema(response_format)} if response_format else {})
-
-
-def chat_settings(body: Body) -> Json:
-    if body.get("functions"):
-        raise ForerunError("functions is the older form of tools; send tools.")
-    if "audio" in (optional(body, "modalities", list) or ()):
-        raise ForerunError("Forerun answers only in text; leave audio out of modalities.")
-    settings = {name: body.get(name) for name in _CHAT}
-    if (effort := optional(body, "reasoning_effort", str)) is not None:
-        settings["thinking"] = effort != "none"
-    tools, choice = optional(body, "tools", list), body.get("tool_choice")
-    match choice:
-        case {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(allowed)}}:
-            names = {_tool_name(tool) for tool in allowed}
-            tools, choice = [tool for tool in tools or () if _tool_name(tool) in names], mode
-    parallel = body.get("parallel_tool_calls")
-    settings |= {"tools": tools or None, "tool_choice": choice, "parallel_tool_calls": parallel}
-    return _given(settings)
+    counts = {
+        name: whole_number(name, body[name], 1, MAX_N) for name in _COUNTS if body.get(name) is not None
+    }
+    if len(set(counts.values())) > 1:
+        raise ForerunError(f"{' and '.join(counts)} differ; send only one.")
+    return max(counts.values(), default=1)
 
 
 def by_token_id(bias: Json) -> dict[int | str, object]:
@@ -57,8 +63,125 @@ def by_token_id(bias: Json) -> dict[int | str, object]:
     return {int(key) if key.isdecimal() and len(key) < 20 else key: value for key, value in bias.items()}
 
 
-def _given(settings: Json) -> Json:
-    return {name: value for name, value in settings.items() if value is not None}
+def _letters(name: str) -> str:
+    return re.sub("[-_ ]", "", name.lower())
+
+
+_BY_LETTERS = {_letters(name): name for name, field in FIELDS.items() if field.verdict == "honoured"}
+
+
+def _settings(body: Body, place: Place) -> Json:
+    given = {name: value for name, value in body.items() if value is not None}
+    if "max_completion_tokens" in given:
+        given.pop("max_tokens", None)  # OpenAI's older name, which some clients still fill in
+    raw = place == "completions"
+    read = {name: given[name] for name in given.keys() & FIELDS.keys() if place in FIELDS[name].places}
+    settings = _renamed({name: read[name] for name in sorted(read) if name in _SETTINGS} | _reasoning(read))
+    # What holds anyway needs no support.
+    holds: Json = {"best_of": choice_count(body), "raw": raw, "add_special_tokens": raw}
+    if all(settings.get(name, off) == off for name, off in _PENALTIES.items()):
+        holds["repeat_last_n"] = given.get("repeat_last_n")
+    require_met({name: value for name, value in given.items() if value != holds.get(name)}, place)
+
+    settings |= schema_setting(body)
+    if (sample := optional(body, "do_sample", bool)) is False:
+        settings["temperature"] = 0
+    elif sample and "temperature" not in settings:
+        raise ForerunError("do_sample needs a temperature beside it; send one.")
+    return settings if raw else _allowed_tools(settings) | _template_variables(body)
+
+
+def _renamed(fields: Body) -> Json:
+    settings: Json = {}
+    names: dict[str, str] = {}
+    for name, given in fields.items():
+        setting = _SETTINGS[name]
+        value = _READERS[setting](given) if setting in _READERS else given
+        if settings.setdefault(setting, value) != value:
+            raise ForerunError(f"{names[setting]} and {name} mean the same and differ; send only one.")
+        names[setting] = name
+        if name != setting and value not in (None, 0):  # an echo may ask for no token
+            checked_as(name, setting, value, ANY_VOCABULARY)
+    return settings
+
+
+def _logit_bias(value: object) -> object:
+    """OpenAI's object, or llama.cpp's pairs, which add up."""
+    if isinstance(value, dict):
+        return by_token_id(value)
+    if not isinstance(value, list):
+        return value
+    biases: dict[int, float] = {}
+    for pair in value:
+        match pair:
+            case [int(token), int() | float() as bias] if bias is not True and not isinstance(token, bool):
+                banned = bias is False or biases.get(token) is False
+                biases[token] = False if banned else biases.get(token, 0) + bias
+            case _:
+                raise must_be("Each item of logit_bias", pair, "a token id with a number, or with false")
+    return biases
+
+
+def _stop(value: object) -> object:
+    """Some clients send an empty string for none."""
+    strings = [value] if isinstance(value, str) else value
+    return [each for each in strings if each != ""] if isinstance(strings, list) else value
+
+
+def _prediction(value: object) -> str:
+    match value:
+        case str(text) | {"content": str(text)}:
+            return text
+        case {"content": list(parts)} if all(isinstance(part, dict) for part in parts):
+            return "".join(optional(part, "text", str) or "" for part in parts)
+    raise must_be("prediction", value, "a text, or an object whose content is a text or a list of parts")
+
+
+def _thinking(value: object) -> object:
+    match value:
+        case {"type": "enabled" | "disabled" as switch, **rest} if not any(rest.values()):
+            return switch == "enabled"
+        case dict():
+            raise must_be(
+                "thinking", value, "true, false, or a type of 'enabled' or 'disabled' with no budget"
+            )
+    return value
+
+
+_READERS: dict[str, Callable[[Any], object]] = {
+    "max_tokens": lambda count: _NO_LIMIT if count in (-1, -2) else count,
+    "seed": lambda seed: None if seed == -1 else seed,
+    "top_k": lambda count: 0 if count == -1 else count,
+    "top_p": lambda mass: 1e-9 if mass == 0 else mass,  # only the best token
+    "tools": lambda tools: None if tools == [] else tools,
+    "logit_bias": _logit_bias,
+    "stop": _stop,
+    "prediction": _prediction,
+    "thinking": _thinking,
+}
+
+
+def _reasoning(body: Body) -> Json:
+    """Its members, as fields of their own."""
+    members = {
+        f"reasoning.{name}": value for name, value in (optional(body, "reasoning", dict) or {}).items()
+    }
+    for name, value in members.items():
+        if value and name not in _SETTINGS:
+            raise ForerunError(f"Forerun does not support {name:.60}; leave it out.")
+    return {name: value for name, value in members.items() if name in _SETTINGS and value is not None}
+
+
+def _allowed_tools(settings: Json) -> Json:
+    match settings:
+        case {
+            "tools": list(tools),
+            "tool_choice": {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": list(allowed)}},
+        }:
+            names = {_tool_name(tool) for tool in allowed}
+            tools = [tool for tool in tools if _tool_name(tool) in names]
+            return settings | {"tools": tools or None, "tool_choice": mode}
+    return settings
 
 
 def _tool_name(tool: object) -> str | None:
@@ -68,27 +191,11 @@ def _tool_name(tool: object) -> str | None:
     return None
 
 
-def _stop(value: object) -> object:
-    """Some clients send an empty string for none."""
-    strings = [value] if isinstance(value, str) else value
-    return [each for each in strings if each != ""] if isinstance(strings, list) else value
-
-
-def _text(content: object) -> str:
-    """Of a string or a list of parts. Whatever else it is has no text."""
-    if isinstance(content, list):
-        texts = (part.get("text") for part in content if isinstance(part, dict))
-        return "".join(text for text in texts if isinstance(text, str))
-    return content if isinstance(content, str) else ""
-
-
-def _schema(response_format: Body) -> Json | None:
-    match response_format.get("type"):
-        case "text":
-            return None
-        case "json_object":
-            return {"type": "object"}
-        case "json_schema":
-            schema = optional(required(response_format, "json_schema", dict), "schema", dict)
-            return {"type": "object"} if schema is None else schema
-    raise ForerunError("The type of response_format must be 'text', 'json_object' or 'json_schema'.")
+def _template_variables(body: Body) -> Json:
+    own = {
+        "add_generation_prompt": optional(body, "add_generation_prompt", bool),
+        "documents": optional(body, "documents", list) or None,
+    }
+    variables = {name: value for name, value in own.items() if value is not None}
+    given = optional(body, "chat_template_kwargs", dict) or {}
+    return {"chat_template_kwargs": given | variables} if variables else {}

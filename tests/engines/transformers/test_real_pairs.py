@@ -12,7 +12,7 @@ from support.tiny import exact
 import forerun
 from forerun.models.hub import locate, transformers_files
 
-pytestmark = [pytest.mark.real, pytest.mark.filterwarnings("ignore:.*suggests num_beams")]
+pytestmark = pytest.mark.real
 
 GPT2, FLAN = (
     ("openai-community/gpt2", "distilbert/distilgpt2"),

@@ -1,0 +1,170 @@
+"""The one table of fields: what a request, a batch's line or a generation config may hold.
+
+A field that changes the result is honoured, or else refused by name. Only metadata is ignored.
+"""
+
+from collections.abc import Mapping, Set
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from forerun.errors import ForerunError
+
+Place: TypeAlias = Literal["chat", "completions", "line", "checkpoint"]
+
+_CHATS: Set[Place] = {"chat", "line"}
+_CALLS: Set[Place] = {"chat", "completions", "line"}
+_CHECKPOINT: Set[Place] = {"checkpoint"}
+_ANYWHERE = _CALLS | _CHECKPOINT
+_EMPTY: tuple[object, ...] = (0, "", [], {})  # 0 equals False
+_PLACES: Mapping[Place, str] = {
+    "chat": "in a chat",
+    "completions": "in a completion",
+    "line": "in a batch's line",
+    "checkpoint": "in a generation config",
+}
+
+
+@dataclass(frozen=True)
+class Field:
+    """Outside its `places` it is refused, unless its value is null or one of `off`, which ask for nothing."""
+
+    verdict: Literal["honoured", "refused", "metadata"]
+    places: Set[Place]
+    off: tuple[object, ...] = _EMPTY
+    setting: str | None = None  # the library's setting that it is another name for
+    instead: str | None = None  # the field to send in its place
+
+
+def _honoured(names: str, places: Set[Place] = _CALLS, off: tuple[object, ...] = _EMPTY) -> dict[str, Field]:
+    return dict.fromkeys(names.split(), Field("honoured", places, off))
+
+
+def _aliases(places: Set[Place] = _CALLS, **settings: str) -> dict[str, Field]:
+    return {name: Field("honoured", places, setting=setting) for name, setting in settings.items()}
+
+
+def _refused(names: str, off: tuple[object, ...] = _EMPTY, instead: str | None = None) -> dict[str, Field]:
+    return dict.fromkeys(names.split(), Field("refused", frozenset(), off, instead=instead))
+
+
+def _metadata(names: str) -> dict[str, Field]:
+    """Also the fields that only tune a refused one, and those that change nothing but speed."""
+    return dict.fromkeys(names.split(), Field("metadata", _ANYWHERE))
+
+
+_OPENAI = {
+    **_honoured(
+        "max_tokens n seed stop logit_bias logprobs response_format prediction stream stream_options"
+    ),
+    **_honoured("user safety_identifier prompt_cache_key"),
+    **_honoured("messages tools top_logprobs reasoning_effort", _CHATS),
+    **_honoured("tool_choice", _CHATS, ("none", "auto")),
+    **_honoured("parallel_tool_calls", _CHATS, (True, False)),
+    **_honoured("prompt", {"completions", "line"}),
+    **_honoured("echo", {"completions"}),
+    **_aliases(max_completion_tokens="max_tokens"),
+    **_refused("functions", instead="tools"),
+    **_refused("function_call", ("none", "auto"), instead="tool_choice"),
+    **_refused("modalities", ([], ["text"])),
+    **_refused("verbosity", ("medium",)),
+    **_refused("best_of", (1,)),
+    **_refused("web_search_options", ()),
+    **_refused("suffix moderation"),
+    **_metadata("model metadata store service_tier prompt_cache_options prompt_cache_retention"),
+}
+_VLLM = {
+    **_honoured("min_tokens stop_token_ids include_stop_str_in_output ignore_eos skip_special_tokens"),
+    **_honoured("structured_outputs guided_json cache_salt"),
+    **_honoured("chat_template_kwargs continue_final_message documents", _CHATS),
+    **_honoured("add_generation_prompt", _CHATS, (True, False)),
+    # Only the route's own value: a chat's template writes the special tokens, and a completion gets them.
+    **_refused("add_special_tokens", ()),
+    **_refused("use_beam_search", instead="num_beams"),
+    **_refused("guided_regex guided_choice guided_grammar structural_tag", instead="response_format"),
+    **_refused("bad_words allowed_token_ids logits_processors", instead="logit_bias"),
+    **_refused("thinking_token_budget truncate_prompt_tokens", (-1,)),
+    **_refused("include_reasoning", (True,)),
+    **_refused("prompt_logprobs", ()),
+    **_refused("chat_template guided_whitespace_pattern prompt_embeds repetition_detection watermarking"),
+    **_refused("logprob_token_ids return_tokens_as_token_ids return_token_ids return_token_offsets"),
+    **_refused("return_prompt_text return_weight_versions kv_transfer_params ec_transfer_params vllm_xargs"),
+    **_metadata("priority request_id session_id stream_interval guided_decoding_backend truncation_side"),
+    **_metadata("spaces_between_special_tokens routed_experts_prompt_start"),
+    **_metadata("media_io_kwargs mm_processor_kwargs mm_payload return_mm_kwargs"),
+}
+_LLAMA_CPP = {
+    **_honoured("json_schema cache_prompt"),
+    **_aliases(n_predict="max_tokens", n_cmpl="n", repeat_penalty="repetition_penalty"),
+    **_refused("repeat_last_n", (-1,)),
+    **_refused("grammar", instead="response_format"),
+    **_refused("n_probs", instead="logprobs"),
+    **_refused("min_keep", (0, 1)),
+    **_refused("top_n_sigma t_max_predict_ms", (0, -1)),
+    **_refused("adaptive_target reasoning_budget_tokens thinking_budget_tokens", (-1,)),
+    **_refused("reasoning_format", ("auto", "deepseek")),
+    **_refused("parse_tool_calls", (True,)),
+    **_refused("samplers mirostat dry_multiplier xtc_probability dynatemp_range n_indent lora"),
+    **_refused("post_sampling_probs return_tokens response_fields preserved_tokens reasoning_control"),
+    **_refused("chat_format chat_parser generation_prompt input_prefix input_suffix input_extra"),
+    **_metadata("id_slot n_keep n_discard n_cache_reuse message_delimiters backend_sampling"),
+    **_metadata("verbose timings_per_token return_progress sse_ping_interval"),
+    **_metadata("mirostat_tau mirostat_eta xtc_threshold dynatemp_exponent adaptive_decay"),
+    **_metadata("dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers"),
+    **_metadata("grammar_lazy grammar_triggers reasoning_budget_message reasoning_budget_start_tag"),
+    **_metadata("reasoning_budget_end_tag reasoning_budget_end_tags"),
+}
+GENERATION_CONFIG = {
+    **_honoured("do_sample temperature top_k top_p min_p typical_p num_beams", _ANYWHERE),
+    **_honoured("repetition_penalty presence_penalty frequency_penalty", _ANYWHERE),
+    **_aliases(_ANYWHERE, max_new_tokens="max_tokens", min_new_tokens="min_tokens", stop_strings="stop"),
+    **_aliases(_ANYWHERE, num_return_sequences="n"),
+    **_honoured("max_length min_length no_repeat_ngram_size encoder_no_repeat_ngram_size", _CHECKPOINT),
+    **_honoured("suppress_tokens begin_suppress_tokens bad_words_ids early_stopping", _CHECKPOINT),
+    **_honoured("eos_token_id forced_bos_token_id forced_eos_token_id", _CHECKPOINT, ([],)),
+    **_honoured("decoder_start_token_id", _CHECKPOINT, ()),
+    **_honoured("length_penalty", _CHECKPOINT, (1,)),
+    **_refused("epsilon_cutoff eta_cutoff"),
+    **_refused("top_h", ()),
+    **_refused("encoder_repetition_penalty guidance_scale num_beam_groups", (1,)),
+    **_refused("sequence_bias exponential_decay_length_penalty token_healing max_time return_timestamps"),
+    **_refused("penalty_alpha dola_layers constraints force_words_ids diversity_penalty watermarking_config"),
+    **_metadata("bos_token_id pad_token_id transformers_version renormalize_logits remove_invalid_values"),
+    **_metadata("use_cache cache_implementation cache_config max_cache_len low_memory prefill_chunk_size"),
+    **_metadata("compile_config disable_compile continuous_batching_config return_dict_in_generate"),
+    **_metadata("output_attentions output_hidden_states output_scores output_logits"),
+    **_metadata("use_mtp speculation_type is_assistant num_assistant_tokens num_assistant_tokens_schedule"),
+    **_metadata("assistant_confidence_threshold assistant_early_exit assistant_ensemble_weight"),
+    **_metadata("assistant_lookbehind target_lookbehind prompt_lookup_num_tokens max_matching_ngram_size"),
+}
+_OURS = {
+    **_honoured("schema speculate rule draft_tokens lenience"),
+    **_honoured("thinking", _CHATS),
+    **_honoured("system audio", {"line"}),
+    **_honoured("raw", {"line"}, ()),
+}
+_OTHER_SERVERS = {
+    **_aliases(max_output_tokens="max_tokens", stop_sequences="stop", random_seed="seed"),
+    **_aliases(_CHATS, enable_thinking="thinking", think="thinking"),
+    **_honoured("reasoning", _CHATS),
+    **_refused("format regex ebnf", instead="response_format"),
+    **_refused("options top_a mirostat_mode"),
+    **_refused("tfs_z", (1,)),
+}
+FIELDS = {**_OPENAI, **_VLLM, **_LLAMA_CPP, **GENERATION_CONFIG, **_OURS, **_OTHER_SERVERS}
+
+
+def unmet(fields: Mapping[str, object], place: Place) -> list[str]:
+    """The names of those that ask for something that we cannot give there."""
+    return [
+        name
+        for name, value in fields.items()
+        if name in FIELDS and place not in FIELDS[name].places and value not in (None, *FIELDS[name].off)
+    ]
+
+
+def require_met(fields: Mapping[str, object], place: Place) -> None:
+    for name in unmet(fields, place):
+        field = FIELDS[name]
+        where = f" {_PLACES[place]}" if field.places else ""
+        way_out = f"send {field.instead} instead" if field.instead else "leave it out"
+        raise ForerunError(f"Forerun does not support {name}={fields[name]!r:.40}{where}; {way_out}.")

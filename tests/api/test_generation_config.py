@@ -1,0 +1,93 @@
+"""A checkpoint's generation config holds as transformers reads it, or is refused by name."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from support import tiny
+
+import forerun
+from forerun import ForerunError
+from forerun.decoding.sampling import Sampling, filtered
+
+
+@pytest.fixture(scope="module")
+def plain(target):
+    return forerun.load(target)
+
+
+@pytest.mark.parametrize(
+    ("config", "settings"),
+    [
+        ({"max_new_tokens": 7}, {"max_tokens": 7}),
+        ({"max_length": 31}, {"max_tokens": 31 - len("<user>Hi\n<assistant>")}),
+        ({"max_length": 31, "max_new_tokens": 40}, {"max_tokens": 40}),
+        ({"max_length": 20}, {}),
+        ({"max_length": 10}, {}),
+        ({"stop_strings": list("abcdefghijklm")}, {"stop": list("abcdefghijklm")}),
+        (
+            {"presence_penalty": 1.5, "frequency_penalty": 1},
+            {"presence_penalty": 1.5, "frequency_penalty": 1},
+        ),
+        ({"do_sample": True}, {"temperature": 1, "top_k": 50}),
+        ({"do_sample": True, "top_k": 0, "typical_p": 0.4}, {"temperature": 1, "typical_p": 0.4}),
+        ({"temperature": 0.7, "eta_cutoff": 0.1}, {}),
+        ({"num_beams": 3, "max_new_tokens": 20}, {"num_beams": 3, "max_tokens": 20}),
+    ],
+    ids=lambda value: " ".join(value),
+)
+def test_a_field_is_the_default_of_its_setting(tmp_path, plain, config, settings):
+    reply = forerun.load(tiny.save(tmp_path, generation=config)).generate("Hi", seed=1)
+    assert tiny.exact(reply) == tiny.exact(plain.generate("Hi", seed=1, **settings))
+
+
+@pytest.mark.parametrize(
+    ("config", "settings"),
+    [
+        ({"max_new_tokens": 3}, {"max_tokens": 30}),
+        ({"max_length": 25}, {"max_tokens": 30}),
+        ({"stop_strings": list("abcdefghijklm")}, {"stop": [], "max_tokens": 30}),
+        ({"num_beams": 3}, {"temperature": 0, "max_tokens": 30}),
+        ({"num_beams": 3}, {"stop": "never", "max_tokens": 30}),
+        ({"do_sample": True, "top_h": 0.4}, {"temperature": 0, "max_tokens": 30}),
+    ],
+)
+def test_a_call_overrules_the_checkpoint(tmp_path, plain, config, settings):
+    reply = forerun.load(tiny.save(tmp_path, generation=config)).generate("Hi", **settings)
+    assert tiny.exact(reply) == tiny.exact(plain.generate("Hi", max_tokens=30))
+
+
+def test_scoring_and_tokenizing_take_nothing_from_the_generation_config(tmp_path, plain):
+    config = {"stop_strings": ["b"], "max_new_tokens": 1, "num_beams": 2, "do_sample": True, "top_h": 0.4}
+    model = forerun.load(tiny.save(tmp_path, generation=config))
+    assert (model.score("Hi", "abc"), model.tokenize("Hi")) == (
+        plain.score("Hi", "abc"),
+        plain.tokenize("Hi"),
+    )
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        {"sequence_bias": [[[5], 2.0]]},
+        {"guidance_scale": 3},
+        {"penalty_alpha": 0.6},
+        {"watermarking_config": {"bias": 2}},
+        {"max_new_tokens": "many"},
+        {"epsilon_cutoff": 3e-4, "do_sample": True},
+        {"top_h": 0.4, "do_sample": True},
+        {"num_beams": 2, "do_sample": True},
+    ],
+    ids=lambda config: next(iter(config)),
+)
+def test_a_field_that_cannot_hold_is_refused_by_name(tmp_path, config):
+    with pytest.raises(ForerunError, match=next(iter(config))):
+        forerun.load(tiny.save(tmp_path, generation=config)).generate("Hi", max_tokens=1)
+
+
+@pytest.mark.parametrize("mass", [0.05, 0.5, 0.95])
+def test_typical_sampling_keeps_the_tokens_that_transformers_keeps(mass):
+    for scores in np.random.default_rng(0).normal(0, 3, (20, 300)):
+        theirs = transformers.TypicalLogitsWarper(mass)(None, torch.tensor(scores[None] / 0.8))[0].numpy()
+        ours = filtered(scores, Sampling(temperature=0.8, typical_p=mass))
+        assert (np.isfinite(ours) == np.isfinite(theirs)).all()
