@@ -12,7 +12,7 @@ from forerun.api.settings import Settings, checked
 from forerun.errors import ForerunError, must_be
 from forerun.protocol.bodies import plain_number, required
 from forerun.protocol.routes import CHAT, COMPLETIONS, count_choices
-from forerun.protocol.settings import by_token_id, common_settings
+from forerun.protocol.settings import by_token_id, request_settings
 
 _SETTINGS = tuple(Settings.__annotations__)
 _FIELDS = ("id", "prompt", "messages", *_SETTINGS)
@@ -68,7 +68,13 @@ def require_sound(asked: Prompted | Posted, defaults: Defaults) -> None:
                 required(body, "messages", list)
             # Only an echo may ask for no token.
             checked(
-                {**common_settings({name: plain_number(body[name]) for name in body}), "max_tokens": None},
+                {
+                    **request_settings(
+                        {name: plain_number(body[name]) for name in body},
+                        "chat" if url == CHAT else "completions",
+                    ),
+                    "max_tokens": None,
+                },
                 _ANY_VOCABULARY,
             )
         case Prompted(prompt, settings) if "audio" not in settings:
