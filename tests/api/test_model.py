@@ -49,7 +49,8 @@ def test_logprobs_come_from_the_raw_logits(model):
 
 
 def test_a_text_continuation_is_scored_token_by_token(model):
-    assert [record.token for record in model.score("hi", "yes<end>!")] == ["y", "e", "s", "<end>", "!"]
+    assert [record.token for record in model.score("hi", "yes<end>!", raw=True)] == [*"yes", "<end>", "!"]
+    assert [record.token for record in model.score("hi", "yes<end>!")] == [*"yes<end>!"]
 
 
 @pytest.mark.parametrize(("do_sample", "temperature"), [(True, 1.7), (False, 0)])

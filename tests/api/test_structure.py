@@ -120,9 +120,9 @@ def test_a_grammar_starts_after_the_thinking(tmp_path, special, opening):
 
 
 def test_thinking_sets_the_templates_switch(tmp_path):
-    template = "{{ enable_thinking }}"
+    template = "{{ messages[0].content }}{{ enable_thinking }}"
     with forerun.load(scripted.save(tmp_path, chat_template=template)) as model:
-        assert model.tokenize("Hi", thinking=False) == model.tokenize("False", raw=True)
+        assert model.tokenize("Hi", thinking=False) == model.tokenize("HiFalse", raw=True)
         assert streamed(model, schema={"const": 7}, thinking=False).reasoning == ""
 
 

@@ -13,7 +13,8 @@ class Format:
     @property
     def template(self):
         return (
-            "{{ tools | length if tools }}{% for m in messages %}<{{ m.role }}>"
+            "{{ tools | map(attribute='function.name') | join if tools }}"
+            "{% for m in messages %}<{{ m.role }}>"
             "{% if m.reasoning_content %}"
             f"{self.thinking[0]}{{{{ m.reasoning_content }}}}{self.thinking[1]}"
             "{% endif %}{{ m.content }}{{ m.tool_call_id }}"

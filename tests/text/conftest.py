@@ -1,11 +1,15 @@
 """Tiny tokenizers of both kinds, written as a checkpoint holds them, and real ones."""
 
 import json
+from functools import cache
+from itertools import product
 from pathlib import Path
 
 import pytest
 from huggingface_hub import snapshot_download
+from tokenizers import AddedToken, Tokenizer
 
+from forerun.text.gguf_tokenizer import gguf_tokenizer
 from forerun.text.tokenizer import FileTokenizer
 
 SPECIAL = ["<unk>", "<s>", "</s>"]
@@ -104,6 +108,61 @@ def chat(make_folder):
 def reference():
     """Loads a folder with transformers."""
     return pytest.importorskip("transformers").AutoTokenizer.from_pretrained
+
+
+@pytest.fixture(scope="session")
+def through_transformers():
+    read = pytest.importorskip("forerun.engines.transformers.tokenizer").read_tokenizer
+    return lambda folder: read(folder, trust_remote_code=False)
+
+
+@pytest.fixture(scope="session", params=["cpu", "transformers"])
+def from_folder(request):
+    """Reads a folder's tokenizer as each engine does."""
+    return FileTokenizer if request.param == "cpu" else request.getfixturevalue("through_transformers")
+
+
+def as_gguf(folder, kind, template):
+    source = FileTokenizer(folder)
+    tokens = sorted(source.vocabulary(), key=source.vocabulary().get)
+    merges = json.loads((folder / "tokenizer.json").read_bytes())["model"]["merges"]
+    types = dict.fromkeys(source.added_tokens.values(), 4) | dict.fromkeys(source.special_token_ids, 3)
+    fields = {
+        "model": "gpt2" if kind == "byte_level" else "llama",
+        "pre": "smollm",
+        "tokens": tokens,
+        "token_type": [types.get(token, 1) for token in range(len(tokens))],
+        "scores": [-float(token) for token in range(len(tokens))],
+        "merges": [*map(" ".join, merges)],
+        "bos_token_id": 1,
+        "eos_token_id": 2,
+        "add_bos_token": True,
+    }
+    metadata = {f"tokenizer.ggml.{key}": value for key, value in fields.items()}
+    return gguf_tokenizer(metadata | {"tokenizer.chat_template": template}, folder)
+
+
+@pytest.fixture(
+    scope="session",
+    params=product(["cpu", "gguf", "transformers"], ["byte_level", "byte_fallback"]),
+    ids="-".join,
+)
+def every_tokenizer(request, make_folder):
+    """Makes one with a template, and with more `special` and `unflagged` tokens."""
+    reader, kind = request.param
+    read = request.getfixturevalue("through_transformers") if reader == "transformers" else FileTokenizer
+
+    @cache
+    def make(template="", special=(), unflagged=()):
+        folder = make_folder(kind, chat_template=template or None)
+        backend = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        backend.add_tokens(
+            [AddedToken(t, special=t in special, normalized=False) for t in special + unflagged]
+        )
+        backend.save(str(folder / "tokenizer.json"))
+        return as_gguf(folder, kind, template) if reader == "gguf" else read(folder)
+
+    return make
 
 
 @pytest.fixture(scope="session")

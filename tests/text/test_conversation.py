@@ -79,7 +79,7 @@ def test_roles_that_a_template_refuses_go_into_the_users_turn(seen):
 
 
 def test_a_template_that_knows_the_developer_keeps_the_role(seen):
-    assert seen("{{ messages[0].role == 'developer' }}", MESSAGES) == "True"
+    assert seen("{{ 'developer' if false }}" + tiny.TEMPLATE, MESSAGES).startswith("<developer>Be brief.")
 
 
 def test_garbled_arguments_go_back_as_they_came(seen):

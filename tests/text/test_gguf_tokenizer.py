@@ -55,21 +55,21 @@ def cut(fields, text, add_special_tokens=False):
 
 every_kind = pytest.mark.parametrize("kind", [sentencepiece, byte_level, gemma4])
 
-SAMPLE = "I'M aB 1234/\n/  5e\u0301+-"
+SAMPLE = "I'M aB 1234/\n/  5x\u0301+-"
 
 
 @pytest.mark.parametrize(
     ("pre", "words"),
     [
-        ("default", "I|'|M| aB| |123|4|/|\n|/| | |5|e|\u0301|+-"),
-        ("gpt-2", "I|'|M| aB| 1234|/|\n|/| | 5|e|\u0301+-"),
-        ("smollm", "I|'|M| aB| |1|2|3|4|/|\n|/|  |5|e|\u0301+-"),
-        ("llama-bpe", "I|'M| aB| |123|4|/\n|/| | |5|e|\u0301+-"),
-        ("smaug-bpe", "I|'M| aB| |123|4|/\n|/| | |5|e|\u0301+-"),
-        ("qwen2", "I|'M| aB| |1|2|3|4|/\n|/| | |5|e|\u0301+-"),
-        ("deepseek-r1-qwen", "I|'M| aB| |1|2|3|4|/\n|/| | |5|e|\u0301+-"),
-        ("qwen35", "I|'M| aB| |1|2|3|4|/\n|/| | |5|e\u0301|+-"),
-        ("tekken", "I|'M| a|B| |1|2|3|4|/\n/| | |5|e|\u0301+-"),
+        ("default", "I|'|M| aB| |123|4|/|\n|/| | |5|x|\u0301|+-"),
+        ("gpt-2", "I|'|M| aB| 1234|/|\n|/| | 5|x|\u0301+-"),
+        ("smollm", "I|'|M| aB| |1|2|3|4|/|\n|/|  |5|x|\u0301+-"),
+        ("llama-bpe", "I|'M| aB| |123|4|/\n|/| | |5|x|\u0301+-"),
+        ("smaug-bpe", "I|'M| aB| |123|4|/\n|/| | |5|x|\u0301+-"),
+        ("qwen2", "I|'M| aB| |1|2|3|4|/\n|/| | |5|x|\u0301+-"),
+        ("deepseek-r1-qwen", "I|'M| aB| |1|2|3|4|/\n|/| | |5|x|\u0301+-"),
+        ("qwen35", "I|'M| aB| |1|2|3|4|/\n|/| | |5|x\u0301|+-"),
+        ("tekken", "I|'M| a|B| |1|2|3|4|/\n/| | |5|x\u0301|+-"),
     ],
 )
 def test_each_pre_tokenizer_cuts_its_own_words(pre, words):
@@ -86,6 +86,22 @@ def test_each_pre_tokenizer_cuts_its_own_words(pre, words):
 @pytest.mark.parametrize(("pre", "pieces"), [("llama-bpe", "cab"), ("tekken", "cab"), ("smaug-bpe", "c ab")])
 def test_some_vocabularies_take_a_word_that_no_merge_makes(pre, pieces):
     assert cut(byte_level(extra={"cab": NORMAL}, pre=pre), "cab") == pieces.split()
+
+
+@pytest.mark.parametrize(("pre", "same"), [("qwen2", True), ("qwen35", True), ("llama-bpe", False)])
+def test_qwen_reads_a_letter_and_its_accent_as_one_character(pre, same):
+    assert (cut(byte_level(pre=pre), "e\u0301") == cut(byte_level(pre=pre), "é")) == same
+
+
+@pytest.mark.parametrize("pre", ["tekken", "pixtral", "llama-bpe"])
+def test_mistrals_vocabulary_is_cut_as_tekken_whatever_the_file_names(pre):
+    fields = byte_level(["h e", "T he", "' The", "' T", "1 2"], pre=pre)
+    fields["tokenizer.ggml.tokens"][3] = "[INST]"
+    assert cut(fields, "'The'12") == ["'The", "'", "1", "2"]
+
+
+def test_mistrals_sentencepiece_gets_one_space_after_a_control_token():
+    assert cut(sentencepiece(extra={"[INST]": CONTROL}), "[INST] a") == ["[INST]", "▁a"]
 
 
 def test_a_repeated_merge_keeps_its_first_rank():
@@ -198,7 +214,7 @@ def test_tags_survive_decoding_and_fillers_are_nothing(kind):
 def test_text_comes_back_whole_and_streamed(kind):
     tokenizer, rng = build(kind()), random.Random(0)
     for _ in range(40):
-        text = "".join(rng.choices([*"abc  \n\t1é語🙂\u0301", "abc"], k=rng.randrange(12)))
+        text = "".join(rng.choices([*"abc  \n\t1é語🙂\u0316", "abc"], k=rng.randrange(12)))
         ids = tokenizer.encode(text, add_special_tokens=True)
         assert tokenizer.decode(ids, skip_special_tokens=True) == text
         assert "".join(map(ReplyText(tokenizer, [], []).push, ids)) == text

@@ -83,4 +83,4 @@ def test_messages_need_the_template(chat, byte_level):
 
 def test_a_prompt_that_renders_to_nothing_is_refused(make_folder):
     with pytest.raises(ForerunError, match="no tokens"):
-        seen(FileTokenizer(make_folder(chat_template="{{ '' }}")), "hi")
+        seen(FileTokenizer(make_folder(chat_template="{{ '' }}")), [HELLO | {"content": ""}])

@@ -1,17 +1,24 @@
 import json
 
 import pytest
+from tokenizers import Tokenizer
 
 from forerun.errors import ForerunError
 from forerun.text.tokenizer import FileTokenizer
 
-TEXTS = ["", "abc a", " a", "a  1 22", "a\n\n1. b", "語é 😀", "<s>a</s> b</s>", "a <tool> b<extra>c"]
+TEXTS = ["", "abc a", " a", "a  1 22", "a\n\n1. b", "a   1", "語é 😀", "<s>a</s> b</s>", "a <tool> b<extra>c"]
 
 
 def spell(tokenizer, text, *, add_special_tokens=False):
     return [
         tokenizer.spelling(token) for token in tokenizer.encode(text, add_special_tokens=add_special_tokens)
     ]
+
+
+def edited(folder, **changes):
+    path = folder / "tokenizer.json"
+    path.write_text(json.dumps(json.loads(path.read_bytes()) | changes))
+    return folder
 
 
 def test_special_tokens_are_added_only_when_asked(byte_level):
@@ -88,23 +95,50 @@ def test_the_end_token_may_come_from_the_special_tokens_map(make_folder):
         ("byte_fallback", {"tokenizer_class": "LlamaTokenizerFast", "add_prefix_space": False}),
     ],
 )
-def test_ids_and_vocabulary_equal_those_of_transformers(make_folder, reference, kind, config):
+def test_both_engines_follow_the_file_whatever_class_it_names(
+    make_folder, through_transformers, kind, config
+):
     folder = make_folder(kind, **config)
-    ours, theirs = FileTokenizer(folder), reference(folder)
-    assert ours.vocabulary() == theirs.get_vocab()
+    ours, theirs = FileTokenizer(folder), through_transformers(folder)
+    file = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    assert ours.vocabulary() == theirs.vocabulary()
     for text in TEXTS:
         ids = ours.encode(text, add_special_tokens=True)
-        assert ids == theirs.encode(text)
+        assert ids == theirs.encode(text, add_special_tokens=True)
+        assert "<tool>" in text or ids == file.encode(text).ids
         for skip in (True, False):
             assert ours.decode(ids, skip_special_tokens=skip) == theirs.decode(ids, skip_special_tokens=skip)
 
 
-def test_a_mistral_model_follows_its_file_and_not_llamas_class(make_folder, reference):
-    folder = make_folder("byte_fallback", tokenizer_class="LlamaTokenizer")
-    as_llama = FileTokenizer(folder).encode("<s>a", add_special_tokens=True)
-    (folder / "config.json").write_text('{"model_type": "mistral"}')
-    ids = FileTokenizer(folder).encode("<s>a", add_special_tokens=True)
-    assert ids == reference(folder).encode("<s>a") != as_llama
+def test_a_start_token_that_only_the_config_asks_for_is_added(make_folder, from_folder):
+    for wanted in (True, False):
+        folder = edited(make_folder(add_bos_token=wanted), post_processor=None)
+        assert spell(from_folder(folder), "a", add_special_tokens=True) == ["<s>"] * wanted + ["a"]
+
+
+def test_a_special_token_is_found_right_after_a_word(make_folder, from_folder):
+    folder = make_folder("byte_fallback")
+    tokens = json.loads((folder / "tokenizer.json").read_bytes())["added_tokens"]
+    edited(folder, added_tokens=[token | {"normalized": True} for token in tokens])
+    assert spell(from_folder(folder), "a</s>") == ["▁a", "</s>"]
+
+
+@pytest.mark.parametrize(
+    ("model_type", "words"),
+    [("mistral3", "'The ' 1 2"), ("mistral", "'The ' 1 2"), ("llama", "'T he ' 12")],
+)
+def test_mistrals_wrong_pattern_is_replaced_by_tekkens(make_folder, from_folder, model_type, words):
+    folder = make_folder()
+    model = json.loads((folder / "tokenizer.json").read_bytes())["model"]
+    for pair in (["h", "e"], ["T", "he"], ["'", "The"], ["'", "T"], ["1", "2"]):
+        model["vocab"]["".join(pair)] = len(model["vocab"])
+        model["merges"].append(pair)
+    pattern = r"(?i:'s|'t)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|\S|\s+"
+    split = {"type": "Split", "pattern": {"Regex": pattern}, "behavior": "Isolated", "invert": False}
+    letters = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": False}
+    edited(folder, model=model, pre_tokenizer={"type": "Sequence", "pretokenizers": [split, letters]})
+    (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
+    assert spell(from_folder(folder), "'The'12") == words.split()
 
 
 @pytest.mark.parametrize(("model_type", "count"), [("qwen3", 3), ("qwen3_5", 2)])

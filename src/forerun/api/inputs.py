@@ -12,7 +12,7 @@ from forerun.decoding.engine import EncoderInput
 from forerun.decoding.request import Blank
 from forerun.errors import ContextError, ForerunError
 from forerun.files import MAX_CHARACTERS
-from forerun.text.prompt import Prompt, encode_prompt, is_chat
+from forerun.text.prompt import Prompt, encode_prompt, read_prompt
 from forerun.text.transcript import transcript_opening
 
 _CHARACTERS_PER_TOKEN = 32  # real text has about four
@@ -78,11 +78,10 @@ def _text(model: Started, prompt: Prompt | None, options: Options) -> Input:
         raise ForerunError(f"{model.name} reads text, not sound; drop audio, or use a Whisper model.")
     if _is_longer(prompt, MAX_CHARACTERS):
         raise ContextError(f"The prompt has over {MAX_CHARACTERS:,} characters; shorten it.")
-    ids = encode_prompt(
+    read = read_prompt(
         model.tokenizer, prompt, raw=options.raw, template_variables=options.template_variables
     )
-    chat = is_chat(model.tokenizer, prompt, raw=options.raw)
-    return Input(in_range(ids, model.engine.vocab_size), is_chat=chat)
+    return Input(in_range(read.ids, model.engine.vocab_size), is_chat=read.is_chat, begun=read.begun)
 
 
 def _encoded(model: Started, start: list[int], prompt: Prompt | None, options: Options) -> Input:

@@ -18,7 +18,7 @@ from forerun.decoding.runner import Runner
 from forerun.decoding.sampling import Sampler
 from forerun.decoding.scoring import Script
 from forerun.errors import ContextError, ForerunError
-from forerun.text.prompt import Prompt
+from forerun.text.prompt import Prompt, encode_continuation
 from forerun.text.tokenizer import Tokenizer
 
 
@@ -74,7 +74,8 @@ class Parts:
     ) -> list[tuple[Request, ReplyBuilder]]:
         """Each choice of one prompt and seed has noise of its own."""
         options = self.settle(settings)
-        given, prediction = self.read(prompt, options), self._ids("The prediction", options.prediction)
+        given = self.read(prompt, options)
+        prediction = self._ids("The prediction", options.prediction, given, options)
         return [self._choice(given, replace(options, choice=choice), prediction) for choice in range(count)]
 
     def _choice(self, given: Input, options: Options, prediction: list[int]) -> tuple[Request, ReplyBuilder]:
@@ -104,7 +105,7 @@ class Parts:
         given = self.read(prompt, options)
         if not isinstance(continuation, Collection):
             raise ForerunError("The continuation must be a string or a list of token ids.")
-        script = Script([*given.prompt, *self._ids("The continuation", continuation)])
+        script = Script([*given.prompt, *self._ids("The continuation", continuation, given, options)])
         if len(script.tokens) == len(given.prompt):
             raise ForerunError("The continuation is empty; pass some text or a token id.")
         if len(script.tokens) > self.context_length:
@@ -117,10 +118,15 @@ class Parts:
         request.drafter, request.rule = script, script.follow
         return request, builder
 
-    def _ids(self, name: str, text: str | Collection[int]) -> list[int]:
+    def _ids(self, name: str, text: str | Collection[int], given: Input, options: Options) -> list[int]:
+        """As they go on from the prompt."""
         require_room(name, text, self.context_length)
-        ids = self.tokenizer.encode(text, add_special_tokens=False) if isinstance(text, str) else text
-        return in_range(ids, self.engine.vocab_size)
+        if isinstance(text, str):
+            variables = options.template_variables
+            text = encode_continuation(
+                self.tokenizer, given.prompt, text, is_chat=given.is_chat, template_variables=variables
+            )
+        return in_range(text, self.engine.vocab_size)
 
     def _request(
         self, given: Input, options: Options, end_tokens: Set[int], shape: Shape

@@ -1,23 +1,31 @@
 """What the files beside tokenizer.json declare: added tokens, special tokens and chat templates."""
 
+import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from tokenizers import AddedToken
 
+from forerun.errors import ForerunError
 from forerun.files import read_object, reading
+from forerun.text.known_formats import TURN_ENDS
 from forerun.text.template import ChatTemplate
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+# The chat models that have these end a turn as their base models end a text.
+_TURN_MARKERS = ("[INST]", "<|assistant|>", "<\uff5cAssistant\uff5c>")
+_CHAT_NAME = re.compile(r"-(instruct|chat|it)\b", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
 class TokenizerConfig:
     fields: dict[str, Any]  # tokenizer_config.json as it stands
-    model_type: str  # of config.json, which can overrule the tokenizer's class
+    model_type: str  # of config.json
     added_tokens: list[AddedToken]  # in the order of their ids
     special_tokens: list[str]
+    start_token: str | None
     end_token: str | None
     chat_template: ChatTemplate | None
 
@@ -32,19 +40,58 @@ def read_config(folder: Path) -> TokenizerConfig:
     with reading(path):
         named, listed = _special_tokens(config)
         added = _added_tokens(config.get("added_tokens_decoder", {}))
-        templates = _inline_templates(config.get("chat_template"))
     if "added_tokens_decoder" not in config:
         named, listed = named | legacy_named, listed + legacy_listed
-    templates = _template_files(folder) or templates or _processor_templates(folder)
-    model_path = folder / "config.json"
+    templates = read_templates(folder, config.get("chat_template"))
     return TokenizerConfig(
         fields=config,
-        model_type=str(read_object(model_path).get("model_type", "")) if model_path.exists() else "",
+        model_type=read_model_type(folder),
         added_tokens=added,
         special_tokens=[*named.values(), *listed],
+        start_token=named.get("bos_token"),
         end_token=named.get("eos_token", legacy_named.get("eos_token")),
         chat_template=ChatTemplate(templates, named) if templates else None,
     )
+
+
+def read_model_type(folder: Path) -> str:
+    path = folder / "config.json"
+    return str(read_object(path).get("model_type", "")) if path.exists() else ""
+
+
+def read_templates(folder: Path, inline: object) -> dict[str, str]:
+    """By name. `inline` is what tokenizer_config.json holds."""
+    with reading(folder / "tokenizer_config.json"):
+        own = _inline_templates(inline)
+    return _template_files(folder) or own or _processor_templates(folder)
+
+
+def require_chat_config(folder: Path, added_tokens: Mapping[str, int], template: ChatTemplate | None) -> None:
+    """A base model can do without tokenizer_config.json. A chat model would get its prompts wrong."""
+    if (folder / "tokenizer_config.json").exists():
+        return
+    if template is None:
+        lacking = _is_for_chat(folder, added_tokens)
+    else:
+        needs_tokens = template.mentions("bos_token") or template.mentions("eos_token")
+        lacking = needs_tokens and not (folder / "special_tokens_map.json").exists()
+    if lacking:
+        raise ForerunError(
+            f"{folder} lacks tokenizer_config.json, which holds a chat model's template and special tokens. "
+            "Copy it there from the model's repository, or download the model again."
+        )
+
+
+def _is_for_chat(folder: Path, added_tokens: Mapping[str, int]) -> bool:
+    """A base model often has its chat model's tokens, but does not end at the end of a turn."""
+    if _CHAT_NAME.search(folder.name) or any(marker in added_tokens for marker in _TURN_MARKERS):
+        return True
+    paths = (folder / "config.json", folder / "generation_config.json")
+    declared = [read_object(path).get("eos_token_id") for path in paths if path.exists()]
+    ends = [
+        end for each in declared if each is not None for end in (each if isinstance(each, list) else [each])
+    ]
+    return any(added_tokens[end] in ends or not ends for end in TURN_ENDS if end in added_tokens)
 
 
 def _content(token: Any) -> str:
@@ -113,5 +160,9 @@ def _template_files(folder: Path) -> dict[str, str]:
     templates = {}
     for name, path in paths.items():
         with reading(path):
-            templates[name] = path.read_text(encoding="utf-8-sig")
+            templates[name] = text = path.read_text(encoding="utf-8-sig")
+            if text.startswith("version https://git-lfs"):
+                raise ValueError("it is a Git LFS pointer, which `git lfs pull` replaces with the file")
+            if "\0" in text or not text.strip():
+                raise ValueError("it is empty or has zero bytes in it")
     return templates

@@ -1,4 +1,4 @@
-"""The tokenizer of a GGUF file, which gives a text the ids that llama.cpp gives it."""
+"""The tokenizer of a GGUF file, which gives a text the ids that the model was trained on."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -12,6 +12,7 @@ from tokenizers.models import BPE
 
 from forerun.errors import ForerunError
 from forerun.files import reading
+from forerun.text.corrections import is_tekken
 from forerun.text.gguf_vocabulary import (
     GgufVocabulary,
     read_merges,
@@ -69,7 +70,7 @@ class _GgufTokenizer(LibraryTokenizer):
         templates = read_templates(metadata)
         # llama.cpp adds the first token to a chat too, so some files' templates have had theirs taken out.
         chat = ChatTemplate(templates, vocabulary.named, "".join(first)) if templates else None
-        super().__init__(encoder.backend, vocabulary.ends, chat)
+        super().__init__(encoder.backend, vocabulary.named.get("bos_token"), vocabulary.ends, chat)
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         ids = self._merge(super().encode(text, add_special_tokens=False))
@@ -100,6 +101,9 @@ def _builder(model: str, pre: str, path: Path) -> _Builder:
 
 
 def _byte_level(rules: PreTokenizer, metadata: Mapping[str, Any], vocabulary: GgufVocabulary) -> _Encoder:
+    # The converter names the pre-tokenizer by what tokenizer.json does, even where that is wrong.
+    if is_tekken(vocabulary.ids):
+        rules = PRE_TOKENIZERS["tekken"]
     merges = read_merges(metadata, vocabulary)
     backend = tokenizers.Tokenizer(BPE(vocabulary.ids, merges, ignore_merges=rules.whole_words))
     # SmolLM2 lacks some bytes. Left to the model to drop, they would let their neighbours merge.
@@ -112,6 +116,8 @@ def _byte_level(rules: PreTokenizer, metadata: Mapping[str, Any], vocabulary: Gg
             *(pre_tokenizers.Split(Regex(pattern), "removed") for pattern in dropped),
         ]
     )
+    if rules.composes:
+        backend.normalizer = normalizers.NFC()
     backend.decoder = decoders.ByteLevel()
     return _Encoder(backend, setting(metadata, "tokenizer.ggml.add_bos_token", rules.adds_bos))
 
@@ -143,6 +149,10 @@ def _byte_fallback(
         ([normalizers.Prepend(SPACE)], [decoders.Strip(" ", left=1)]) if space_first else ([], [])
     )
     backend.normalizer = normalizers.Sequence([*prepend, normalizers.Replace(" ", SPACE)])
+    if space_first and "[INST]" in vocabulary.added:
+        # Mistral's templates write that space themselves, and the model never saw two.
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme="always", split=False)
     backend.decoder = decoders.Sequence(
         [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
     )

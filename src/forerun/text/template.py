@@ -15,7 +15,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from forerun.errors import ForerunError, one_line
 
 # Templates disagree on where a message keeps its reasoning.
-_REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 
 
 class ChatTemplate:
@@ -26,6 +26,7 @@ class ChatTemplate:
     ) -> None:
         """A conversation begins with `start` once, whether or not the template writes it."""
         self._sources, self._start = dict(sources), start
+        self.source = "\n".join(sources.values())  # of them all
         self._defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **special_tokens}
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, object]) -> str:
@@ -35,7 +36,7 @@ class ChatTemplate:
         source = self._source(with_tools=variables.get("tools") is not None)
         context = {**self._defaults, **variables, "messages": [_normalized(message) for message in messages]}
         try:
-            return self._start + _compile(source).render(context).removeprefix(self._start)
+            text = _compile(source).render(context)
         except jinja2.TemplateSyntaxError as error:
             raise ForerunError(
                 f"The chat template is broken at line {error.lineno}: {one_line(error)}. "
@@ -47,6 +48,9 @@ class ChatTemplate:
                 f"The chat template failed on these messages: {one_line(error)}. "
                 "Change the messages or the template's variables, or pass a string with raw=True."
             ) from error
+        if self._start and text.lstrip().startswith(self._start):
+            return text.lstrip()
+        return self._start + text
 
     def words(self, *, with_tools: bool) -> frozenset[str]:
         """The names and strings in the template, which tell what it knows of."""
@@ -69,7 +73,7 @@ class ChatTemplate:
 def _normalized(message: Mapping[str, Any]) -> dict[str, Any]:
     # Templates expect an absent key where OpenAI's clients send null.
     fields = {key: value for key, value in message.items() if value is not None}
-    for key in _REASONING_KEYS:
+    for key in REASONING_KEYS:
         if key in fields:
             return {"thinking": fields[key]} | fields | {"reasoning_content": fields[key]}
     return fields

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Protocol
 
@@ -10,8 +10,8 @@ import tokenizers
 
 from forerun.errors import ForerunError
 from forerun.files import read_object, reading
-from forerun.text.class_rules import with_class_rules
-from forerun.text.config import read_config
+from forerun.text.config import read_config, require_chat_config
+from forerun.text.corrections import correct_special_tokens, with_trained_pattern
 from forerun.text.known_formats import turn_ends
 from forerun.text.template import ChatTemplate
 
@@ -21,8 +21,10 @@ _SURROGATE = re.compile(r"[\ud800-\udfff]")
 class Tokenizer(Protocol):
     """Turns text into token ids and back. It never changes once built, so threads may share it."""
 
+    start_token_id: int | None  # BOS, whether or not a text gets it
     end_token_ids: frozenset[int]
     special_token_ids: frozenset[int]
+    added_tokens: Mapping[str, int]  # those found in a text before it is cut into words, special or not
     chat_template: ChatTemplate | None
     response_template: object  # as tokenizer_config.json holds it, or None
 
@@ -52,18 +54,22 @@ class LibraryTokenizer:
     def __init__(
         self,
         backend: tokenizers.Tokenizer,
+        start_token: str | None,
         end_tokens: Iterable[str],
         chat_template: ChatTemplate | None,
         response_template: object = None,
     ) -> None:
         self._backend = backend
+        self.start_token_id: int | None = backend.token_to_id(start_token) if start_token else None
         ends = [*end_tokens, *turn_ends(chat_template)]
         self.end_token_ids: frozenset[int] = frozenset(
             token for token in map(backend.token_to_id, ends) if token is not None
         )
+        added = backend.get_added_tokens_decoder()
         self.special_token_ids: frozenset[int] = frozenset(
-            index for index, token in backend.get_added_tokens_decoder().items() if token.special
+            index for index, token in added.items() if token.special
         )
+        self.added_tokens: Mapping[str, int] = {token.content: index for index, token in added.items()}
         self.chat_template: ChatTemplate | None = chat_template
         self.response_template: object = response_template
 
@@ -88,16 +94,17 @@ class FileTokenizer(LibraryTokenizer):
     def __init__(self, folder: Path) -> None:
         config = read_config(folder)
         path = folder / "tokenizer.json"
-        description = with_class_rules(read_object(path), config) | {
-            "truncation": None,
-            "padding": None,
-        }
+        description = read_object(path) | {"truncation": None, "padding": None}
         with reading(path):
+            description = with_trained_pattern(description, config.model_type)
             backend = tokenizers.Tokenizer.from_str(json.dumps(description))
 
         backend.add_tokens(config.added_tokens)
-        added = {token.content for token in backend.get_added_tokens_decoder().values()}
+        added = {token.content: index for index, token in backend.get_added_tokens_decoder().items()}
         backend.add_special_tokens([token for token in config.special_tokens if token not in added])
+        correct_special_tokens(backend, config.start_token if config.fields.get("add_bos_token") else None)
+        require_chat_config(folder, added, config.chat_template)
 
         ends = [config.end_token] if config.end_token else []
-        super().__init__(backend, ends, config.chat_template, config.fields.get("response_template"))
+        response = config.fields.get("response_template")
+        super().__init__(backend, config.start_token, ends, config.chat_template, response)

@@ -1,16 +1,24 @@
 """A tokenizer of transformers, behind our own `Tokenizer` protocol."""
 
-from collections.abc import Iterable
+import json
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import tokenizers
 import transformers
+from transformers.utils.hub import cached_file
 
 from forerun.engines.transformers.quiet import quietly
 from forerun.errors import ForerunError, one_line
+from forerun.files import read_object
+from forerun.text.config import read_model_type, read_templates, require_chat_config
+from forerun.text.corrections import correct_special_tokens, with_trained_pattern
 from forerun.text.known_formats import turn_ends
 from forerun.text.template import ChatTemplate
 from forerun.text.tokenizer import Tokenizer, require_characters
+
+_FEWEST_TOKENS = 16  # Without its vocabulary, a class makes up a handful.
 
 
 def read_tokenizer(name: str | Path, trust_remote_code: bool) -> Tokenizer:
@@ -19,9 +27,21 @@ def read_tokenizer(name: str | Path, trust_remote_code: bool) -> Tokenizer:
     ):
         return NoTokenizer(f"{name} holds none")
     with quietly(f"transformers cannot load the tokenizer of {name}"):
-        return TransformersTokenizer(
-            transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-        )
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
+        folder = Path(name) if Path(name).is_dir() else _snapshot(str(name), tokenizer.chat_template)
+    path = folder / "tokenizer_config.json"
+    config = read_object(path) if path.exists() else {}
+    templates = read_templates(folder, config.get("chat_template"))
+    if not (folder / "tokenizer.json").exists():
+        _require_vocabulary(tokenizer, folder)
+    # A checkpoint's own class is its makers' word.
+    elif tokenizer.is_fast and type(tokenizer).__module__.startswith("transformers."):
+        _follow_file(tokenizer.backend_tokenizer, folder)
+        start = tokenizer.bos_token if config.get("add_bos_token") else None
+        correct_special_tokens(tokenizer.backend_tokenizer, start)
+    wrapped = TransformersTokenizer(tokenizer, templates)
+    require_chat_config(folder, wrapped.added_tokens, wrapped.chat_template)
+    return wrapped
 
 
 def tokenizer_of(model: Any, trust_remote_code: bool) -> Tokenizer:
@@ -34,17 +54,49 @@ def tokenizer_of(model: Any, trust_remote_code: bool) -> Tokenizer:
         return NoTokenizer(one_line(error))
 
 
+def _snapshot(name: str, template: object) -> Path:
+    """Where transformers has put a repository's files. It leaves a processor's template behind."""
+    wanted = () if template else ("chat_template.json", "processor_config.json")
+    files = ("tokenizer_config.json", "tokenizer.json", "config.json", *wanted)
+    paths = [cached_file(name, file, _raise_exceptions_for_missing_entries=False) for file in files]
+    return Path(next(filter(None, paths))).parent
+
+
+def _require_vocabulary(tokenizer: Any, folder: Path) -> None:
+    merges = tokenizer.vocab_files_names.get("merges_file")
+    few = len(tokenizer.get_vocab().keys() - tokenizer.get_added_vocab().keys()) < _FEWEST_TOKENS
+    if few or (merges and not (folder / merges).exists()):
+        raise ForerunError(
+            f"{folder} lacks the tokenizer's vocabulary, tokenizer.json. "
+            "Copy it there from the model's repository, or download the model again."
+        )
+
+
+def _follow_file(backend: Any, folder: Path) -> None:
+    """transformers rebuilds a tokenizer from its class, and keeps little of the file but the vocabulary."""
+    description = with_trained_pattern(read_object(folder / "tokenizer.json"), read_model_type(folder))
+    steps = {step: description.get(step) for step in ("normalizer", "pre_tokenizer", "decoder")}
+    bare = tokenizers.Tokenizer.from_str(json.dumps(steps | {"model": {"vocab": {}, "merges": []}}))
+    for step in steps:
+        setattr(backend, step, getattr(bare, step))
+    if isinstance(backend.model, tokenizers.models.BPE):
+        for flag in ("ignore_merges", "byte_fallback", "fuse_unk"):
+            setattr(backend.model, flag, bool(description["model"].get(flag)))
+
+
 class TransformersTokenizer:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, templates: dict[str, str] | None = None) -> None:
+        """`templates` replace those that transformers has read."""
         self._tokenizer = tokenizer
         self._spellings = {token: spelling for spelling, token in tokenizer.get_vocab().items()}
         added = {token for token, entry in tokenizer.added_tokens_decoder.items() if entry.special}
         self.special_token_ids = frozenset(added | set(tokenizer.all_special_ids))
         self.response_template: object = tokenizer.response_template
-        templates = tokenizer.chat_template
+        self.added_tokens: Mapping[str, int] = tokenizer.get_added_vocab()
+        self.start_token_id: int | None = tokenizer.bos_token_id
         self.chat_template: ChatTemplate | None = None
-        if templates:
-            named = templates if isinstance(templates, dict) else {"default": templates}
+        if sources := templates or tokenizer.chat_template:
+            named = sources if isinstance(sources, dict) else {"default": sources}
             self.chat_template = ChatTemplate(named, tokenizer.special_tokens_map)
         ends = {tokenizer.eos_token_id, *map(self.vocabulary().get, turn_ends(self.chat_template))}
         self.end_token_ids = frozenset(token for token in ends if token is not None)
@@ -70,6 +122,7 @@ class TransformersTokenizer:
 class NoTokenizer:
     """For a model that came without one. It takes token ids, and its replies have no text."""
 
+    start_token_id: int | None = None
     end_token_ids: frozenset[int] = frozenset()
     special_token_ids: frozenset[int] = frozenset()
     chat_template: ChatTemplate | None = None
@@ -77,6 +130,7 @@ class NoTokenizer:
 
     def __init__(self, cause: str) -> None:
         self._cause = cause
+        self.added_tokens: Mapping[str, int] = {}
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         if text:

@@ -1,0 +1,50 @@
+"""`reasoning_effort`, as the nearest level that a template knows, under the name that it reads."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from forerun.errors import ForerunError
+from forerun.text.template import ChatTemplate
+
+_LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_USUAL = ("low", "medium", "high")
+_OFF = ("no_think", "off")  # other words for "none"
+_NAME = re.compile(r"(reasoning|thinking|think)_(effort|strength|level)")
+
+
+def with_effort(template: ChatTemplate, variables: Mapping[str, Any]) -> Mapping[str, Any]:
+    """A value that is none of the levels is the template's own, and stays."""
+    wanted = variables.get("reasoning_effort")
+    if wanted not in _LEVELS:
+        return variables
+    words = template.words(with_tools=variables.get("tools") is not None)
+    name = min(filter(_NAME.fullmatch, words), default=None)
+    if name is None or (name != "reasoning_effort" and name in variables):
+        return variables
+
+    def written(value: str) -> str | None:
+        try:
+            return template.render([{"role": "user", "content": "?"}], {**variables, name: value})
+        except ForerunError:
+            return None
+
+    named = {
+        _LEVELS.index("none" if word in _OFF else word): word
+        for word in (*_OFF, *_LEVELS)
+        if re.search(f"['\"]{word}['\"]", template.source)
+    }
+    # A usual level that has no name is written as it comes, or is the template's last branch.
+    # Between two that it tells apart, though, it can only be a level that the model lacks.
+    echoes = "unheard-of" in (written("unheard-of") or "")
+    efforts = [rank for rank in named if rank > 0]
+    unnamed = {
+        rank: word
+        for rank, word in enumerate(_LEVELS)
+        if word in _USUAL and (echoes or not efforts or not min(efforts) < rank < max(efforts))
+    }
+    levels, goal = unnamed | named, _LEVELS.index(wanted)
+    # A little effort is not none. Of two equally near, the one nearer to the usual levels wins.
+    ranks = sorted(levels, key=lambda rank: (rank == 0 < goal, abs(rank - goal), abs(rank - 4)))
+    value = next((levels[rank] for rank in ranks if written(levels[rank]) is not None), wanted)
+    return {**variables, name: value}
