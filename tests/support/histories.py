@@ -26,7 +26,7 @@ def parts(*texts):
 
 
 def words(*values):
-    return set(re.findall(r"Zq\w+", json.dumps(values)))
+    return set(re.findall(r"Zq[a-z]+\d?", json.dumps(values)))
 
 
 _CITY = {"type": "object", "properties": {"city": {"type": "string", "description": "A city."}}}

@@ -65,11 +65,11 @@ def test_the_template_file_wins_over_the_config(make_folder):
 
 
 @pytest.mark.parametrize("name", ["chat_template.json", "processor_config.json"])
-def test_a_processors_template_serves_where_the_tokenizer_has_none(make_folder, name):
+def test_a_processors_template_serves_where_the_tokenizer_has_none(make_folder, from_folder, name):
     for own in (None, "own"):
         folder = make_folder(chat_template=own)
         (folder / name).write_text('{"chat_template": "theirs"}')
-        assert FileTokenizer(folder).chat_template.render(MESSAGES, {}) == (own or "theirs")
+        assert from_folder(folder).chat_template.render(MESSAGES, {}) == (own or "theirs")
 
 
 def test_tools_pick_among_named_templates(make_folder):
