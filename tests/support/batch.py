@@ -10,6 +10,8 @@ from support.server import eventually
 
 import forerun
 
+SMALL = 0.0005  # a --cache-gb that lowers a tiny model's context
+
 
 def write(path, rows):
     path.write_bytes(
@@ -41,6 +43,11 @@ def generated(model, rows, **flags):
             prompt = settings.pop("prompt", None) or settings.pop("messages")
             found.append(_steady(own | asdict(loaded.generate(prompt, **settings))))
     return found
+
+
+def lowered_context(model):
+    with forerun.load(model, threads=1, cache_gb=SMALL, draft="lookup") as loaded:
+        return loaded.context_length
 
 
 def _steady(record):

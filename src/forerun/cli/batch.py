@@ -19,10 +19,10 @@ from forerun.cli.flags import AskedToSpeculate, Logprobs, ModelFlags, Raw, Setti
 from forerun.errors import ForerunError
 from forerun.tools.batch.answering import Answered, answer, require_context
 from forerun.tools.batch.asking import Defaults
+from forerun.tools.batch.driver import LOCAL, RayJob, answer_on_ray, require_ray
 from forerun.tools.batch.identity import find_target, identify
 from forerun.tools.batch.lines import Span, read_spans
 from forerun.tools.batch.output import Output, hold_files
-from forerun.tools.batch.ray_extra import LOCAL, import_ray
 from forerun.tools.batch.survey import survey
 
 _ADDRESS = re.compile(rf"{LOCAL}|auto|[^-].*:\d+")
@@ -67,7 +67,7 @@ def batch(
     if ray is not None:
         if loading.engine == "cuda":
             raise ForerunError("Ray's actors get no GPU; leave out --ray, or --engine cuda.")
-        import_ray(ray)
+        require_ray(ray)
     defaults = Defaults(settings, system, source.absolute().parent)
     found = survey(source, defaults)
     if not (path.is_file() and path.stat().st_size):
@@ -90,11 +90,8 @@ def batch(
             if ray is None:
                 answers = _answer_here(source, spans, defaults, loading, context)
             else:
-                from forerun.tools.batch.cluster import answer_on_ray
-
-                answers = answer_on_ray(
-                    ray, source, spans, defaults, asdict(loading), target, context, terminal.note
-                )
+                job = RayJob(ray, source, spans, defaults, asdict(loading), target, context)
+                answers = answer_on_ray(job, terminal.note)
             try:
                 with closing(answers):
                     _write(answers, output, found.lines)

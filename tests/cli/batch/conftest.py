@@ -1,8 +1,14 @@
 import warnings
 
 import pytest
+from support import tiny
 
 from forerun.cli.main import main
+
+
+@pytest.fixture(scope="session")
+def long(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("long"), max_position_embeddings=4096)
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """Every Ray here is one that these tests start, on loopback."""
 
 import os
+import shutil
 import signal
 import socket
 import subprocess
@@ -9,14 +10,14 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from support.batch import generated, read, seeded, under_way, write
+from support.batch import SMALL, generated, lowered_context, read, seeded, under_way, write
 from support.command import forerun
 from support.server import eventually
 
 HEAD = """
 import sys
-from forerun.tools.batch.ray_extra import import_ray
-import_ray("local")
+from forerun.tools.batch.driver import require_ray
+require_ray("local")
 from forerun.tools.batch.cluster import _connected, ray
 with _connected("local", 2):
     print(ray.get_runtime_context().gcs_address, flush=True)
@@ -28,6 +29,7 @@ with _connected("local", 2):
 def own_home(tmp_path, monkeypatch):
     """Ray keeps its clusters' token there."""
     monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
 
 
 def started_by(process, title=""):
@@ -118,3 +120,51 @@ def test_a_worker_that_keeps_dying_ends_the_job_and_loses_no_record(target, tmp_
         assert process.stderr.read().splitlines()[-1].startswith("error: Ray gave up")
     records = read(out)
     assert records == generated(target, rows[: len(records)])
+
+
+def test_a_driver_that_ends_with_status_1_gives_status_2(batch, tmp_path, monkeypatch):
+    write(tmp_path / "in", seeded(1, 1))
+    monkeypatch.setattr("sys.executable", shutil.which("false"))
+    monkeypatch.setattr("os.environ", dict(os.environ))
+    status, err = batch("--ray")
+    assert (status, err.count("\n"), "Ray's driver has died" in err) == (2, 1, True)
+
+
+def kill_raylet(process, folder):
+    [raylet] = started_by(process, "raylet/raylet\0--")
+    os.kill(raylet, signal.SIGKILL)
+
+
+MISHAPS = {
+    "Ray's driver has died": kill_raylet,
+    "out was deleted or moved": lambda process, folder: (folder / "out").rename(folder / "elsewhere"),
+    "in has changed": lambda process, folder: os.truncate(folder / "in", 20_000),
+}
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("cause", MISHAPS)
+def test_a_mishap_under_ray_gives_status_2_and_leaves_no_process(target, tmp_path, cause):
+    source = write(tmp_path / "in", seeded(3000, 40))
+    with under_way(source, tmp_path / "out", "-m", target, "--ray") as process:
+        MISHAPS[cause](process, tmp_path)
+        assert process.wait(200) == 2
+        assert cause in process.stderr.read().splitlines()[-1]
+        eventually(lambda: not started_by(process), 100)
+
+
+@pytest.mark.large
+def test_under_ray_a_lowered_context_spoils_no_line_for_good(batch, long, tmp_path):
+    context = lowered_context(long)
+    rows = [
+        {"prompt": [5] * (context - 3 if i % 5 == 1 else 4), "max_tokens": 9, "seed": i} for i in range(20)
+    ]
+    flags = "-m", long, "--draft=lookup", "--logit-bias=70=100", "--ray"
+    write(tmp_path / "in", rows[:18])
+    status, err = batch(*flags, f"--cache-gb={SMALL}")
+    assert (status, "4 of them with an error" in err) == (1, True)
+    write(tmp_path / "in", rows)
+    status, err = batch(*flags, f"--cache-gb={SMALL * 0.7}")
+    assert (status, "--cache-gb lowers the context" in err) == (2, True)
+    assert batch(*flags)[0] == 0
+    assert read(tmp_path / "out") == generated(long, rows, logit_bias={70: 100})

@@ -5,16 +5,12 @@ import subprocess
 import sys
 
 import pytest
-from support import tiny
-from support.batch import generated, read, seeded, write
+from support.batch import SMALL, generated, lowered_context, read, seeded, write
 from support.command import COMMAND
 
-import forerun
 from forerun.engines.cpu.engine import CpuEngine
 from forerun.errors import EngineError
 from forerun.tools.batch.output import Output
-
-SMALL = 0.0005  # GB
 
 
 def swap(path, data):
@@ -158,16 +154,6 @@ def test_a_plainly_bad_line_loads_no_model_until_it_is_mended(batch, target, tmp
     write(tmp_path / "in", rows)
     assert batch()[0] == 0
     assert read(tmp_path / "out") == generated(target, rows)
-
-
-@pytest.fixture(scope="module")
-def long(tmp_path_factory):
-    return tiny.save(tmp_path_factory.mktemp("long"), max_position_embeddings=4096)
-
-
-def lowered_context(model):
-    with forerun.load(model, threads=1, cache_gb=SMALL, draft="lookup") as loaded:
-        return loaded.context_length
 
 
 def test_no_reply_is_cut_by_a_context_that_memory_lowered(batch, long, tmp_path):

@@ -1,10 +1,9 @@
-"""The same job on Ray Data. Only this process writes, so a task that is run again doubles nothing."""
+"""The same job on Ray Data. Only the command writes, so a task that is run again doubles nothing."""
 
-import logging
 import os
 import pickle
 import socket
-from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import groupby, islice
@@ -20,11 +19,9 @@ from ray.exceptions import RayError
 from forerun.engines.cpu.host import usable_cores
 from forerun.errors import ForerunError, one_line
 from forerun.tools.batch.answering import Answered
-from forerun.tools.batch.asking import Defaults
-from forerun.tools.batch.identity import Target
+from forerun.tools.batch.driver import LOCAL, RayJob
 from forerun.tools.batch.lines import Span, read_spans, span
 from forerun.tools.batch.nodes import check_nodes, share_out, this_node
-from forerun.tools.batch.ray_extra import LOCAL
 from forerun.tools.batch.worker import Worker, read_chunk
 
 # An actor's chunks hold twice the lines that its loop runs, so that a chunk's last line idles nothing.
@@ -36,20 +33,12 @@ _RESTARTS, _RETRIES = 10, 3
 _NODE = "ray.io/node-id"
 
 
-def answer_on_ray(
-    address: str,
-    source: Path,
-    spans: Sequence[Span],
-    defaults: Defaults,
-    loading: Mapping[str, Any],
-    target: Target,
-    context: int | None,
-    say: Callable[[str], None],
-) -> Generator[Answered]:
-    """The records of the lines in `spans`, in order. No actor may have less than `context`."""
-    if not (chunks := [{"spans": pickle.dumps(chunk)} for chunk in _chunks(source, spans)]):
+def answer_on_cluster(job: RayJob, say: Callable[[str], None]) -> Generator[Answered]:
+    """Runs in the driver."""
+    source, loading, target = job.source, job.loading, job.target
+    if not (chunks := [{"spans": pickle.dumps(chunk)} for chunk in _chunks(source, job.spans)]):
         return  # The input has been emptied, which the output's last check tells.
-    with _connected(address, loading["threads"]):
+    with _connected(job.address, loading["threads"]):
         nodes = ray.nodes()  # type: ignore[no-untyped-call]
         cpus = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]}
         threads, places = share_out(cpus, loading["threads"])
@@ -78,7 +67,12 @@ def answer_on_ray(
             )
             .map(
                 Worker,
-                fn_constructor_args=[{**loading, **paths, "threads": threads}, target, defaults, context],
+                fn_constructor_args=[
+                    {**loading, **paths, "threads": threads},
+                    target,
+                    job.defaults,
+                    job.context,
+                ],
                 compute=pool,
                 num_cpus=threads,
                 max_restarts=_RESTARTS,
@@ -110,9 +104,7 @@ def _connected(address: str, threads: int | None) -> Iterator[None]:
         if host:  # Ray would try a wrong address for minutes.
             socket.create_connection((host.strip("[]"), int(port)), _CONNECT_SECONDS).close()
         with no_api_server:
-            ray.init(
-                address, logging_level=logging.ERROR, log_to_driver=False, **own if address == LOCAL else {}
-            )
+            ray.init(address, log_to_driver=False, **own if address == LOCAL else {})
     except (OSError, OverflowError, RayError, RuntimeError, ValueError) as error:
         raise ForerunError(
             f"Cannot use the Ray at {address} ({one_line(error)}); check the address."
@@ -120,7 +112,6 @@ def _connected(address: str, threads: int | None) -> Iterator[None]:
     context = ray.data.DataContext.get_current()
     context.execution_options.preserve_order = True
     context.enable_progress_bars = False
-    logging.getLogger("ray.data").setLevel(logging.CRITICAL)
     try:
         yield
     except RayError as error:
