@@ -226,7 +226,7 @@ def test_the_transformers_engine_runs_a_batch_and_is_part_of_the_job(batch, tmp_
         (b'{"prompt": 7}\n{"prompt": {}}\nbad', "in -o out", "No line of in can be answered"),
         (b'{"custom_id": "a", "url": "/v1/embeddings", "body": {}}', "in -o out", "no route"),
         (
-            b'{"custom_id": "a", "url": "/v1/chat/completions", "body": {"prompt": "a"}}',
+            b'{"custom_id": "a", "url": "/v1/chat/completions", "body": {"seed": 1}}',
             "in -o out",
             "messages",
         ),

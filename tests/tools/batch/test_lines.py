@@ -63,7 +63,7 @@ def test_a_lines_settings_go_before_the_flags_and_its_sound_lies_beside_the_file
     assert read_request(row, Defaults({"seed": 5, "top_k": 3}, folder=tmp_path)) == Prompted(None, settings)
 
 
-@pytest.mark.parametrize("name", ["max_token", "maxTokens", "max_new_tokens", "Temperature", "top-p"])
+@pytest.mark.parametrize("name", ["max_token", "maxTokens", "max_new_token", "Temperature", "top-p"])
 def test_a_misspelt_setting_is_not_taken_for_a_column(name):
     with pytest.raises(ForerunError, match="did you mean"):
         read_request({"prompt": "a", name: 1}, Defaults())

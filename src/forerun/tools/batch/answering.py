@@ -159,6 +159,8 @@ def _start(
 
 def _prepare(parts: Parts, asked: Prompted | Posted, defaults: Defaults) -> tuple[Call | None, Sequence[Job]]:
     if isinstance(asked, Prompted):
+        if asked.has_system and parts.tokenizer.chat_template is None:
+            raise ForerunError('The model has no chat template for "system"; put that text in the prompt.')
         return None, [parts.prepare(asked.prompt, asked.settings)]
     call = prepare_call(parts, asked.url, asked.body, defaults.settings)
     return call, call.jobs

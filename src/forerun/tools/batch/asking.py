@@ -1,22 +1,19 @@
 """What a line asks for. Nothing here needs the model."""
 
-import difflib
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-from forerun.api.settings import Settings, checked
+from forerun.api.settings import checked
 from forerun.errors import ForerunError, must_be
 from forerun.protocol.bodies import plain_number, required
 from forerun.protocol.routes import CHAT, COMPLETIONS, count_choices
-from forerun.protocol.settings import by_token_id, request_settings
+from forerun.protocol.settings import ANY_VOCABULARY, choice_count, line_settings, request_settings
+from forerun.text.messages import read_messages
+from forerun.tools.batch.columns import require_no_misplaced_setting, require_no_setting_beside
 
-_SETTINGS = tuple(Settings.__annotations__)
-_FIELDS = ("id", "prompt", "messages", *_SETTINGS)
-_ANY_VOCABULARY = 2**24
 # Azure leaves out the version, and some tools write the whole address.
 _ROUTE = re.compile(
     r"(https?://[^/]+)?/?(openai/(deployments/[^/]+/)?)?(v1/)?(?P<chat>chat/)?completions/?(\?.*)?"
@@ -36,6 +33,7 @@ class Defaults:
 class Prompted:
     prompt: Any
     settings: Mapping[str, Any]
+    has_system: bool = False  # of its own
 
 
 @dataclass(frozen=True)
@@ -51,40 +49,39 @@ def is_posted(row: Mapping[str, Any]) -> bool:
     return not {"prompt", "messages", "audio"} & row.keys() and bool({"custom_id", "method"} & row.keys())
 
 
-def unread_fields(row: Mapping[str, Any]) -> list[str]:
-    return [] if is_posted(row) else [name for name in row if name not in _FIELDS]
-
-
 def read_request(row: Mapping[str, Any], defaults: Defaults) -> Prompted | Posted:
     return _posted(row, defaults) if is_posted(row) else _prompted(row, defaults)
 
 
-def require_sound(asked: Prompted | Posted, defaults: Defaults) -> None:
-    """Refuses what no model would answer."""
-    match asked:
-        case Posted(url, body):
-            count_choices(url, body)
-            if url == CHAT:
-                required(body, "messages", list)
-            # Only an echo may ask for no token.
-            checked(
-                {
-                    **request_settings(
-                        {name: plain_number(body[name]) for name in body},
-                        "chat" if url == CHAT else "completions",
-                    ),
-                    "max_tokens": None,
-                },
-                _ANY_VOCABULARY,
-            )
-        case Prompted(prompt, settings) if "audio" not in settings:
-            if not isinstance(prompt, str | list):
-                raise must_be("The prompt", prompt, "some text, or a list of token ids")
+def sound_settings(asked: Prompted | Posted, defaults: Defaults) -> Mapping[str, Any]:
+    """Refuses what no model would answer, and nothing else."""
+    if isinstance(asked, Prompted):
+        if isinstance(asked.prompt, list) and asked.prompt and isinstance(asked.prompt[0], dict):
+            _require_messages(asked.prompt)
+        elif not (isinstance(asked.prompt, str | list) or "audio" in asked.settings):
+            raise must_be("The prompt", asked.prompt, "some text, or a list of token ids")
+        return asked.settings
+    count_choices(asked.url, asked.body)
+    body = {name: plain_number(value) for name, value in asked.body.items()}
+    settings = {**defaults.settings, **request_settings(body, "chat" if asked.url == CHAT else "completions")}
+    if asked.url == CHAT:
+        _require_messages(required(body, "messages", list))
+        return checked(settings, ANY_VOCABULARY)
+    # A completion's logprobs is a count, and its echo may ask for no token.
+    return checked(settings | {"logprobs": None, "max_tokens": None}, ANY_VOCABULARY)
+
+
+def _require_messages(messages: list[Any]) -> None:
+    if not (messages and all(isinstance(message, dict) for message in messages)):
+        raise ForerunError('"messages" is no list of messages; give objects with "role" and "content".')
+    # Only the template tells which roles it knows.
+    read_messages(messages, {str(message.get("role")) for message in messages})
 
 
 def _posted(row: Mapping[str, Any], defaults: Defaults) -> Posted:
     match {"method": "POST", **row}:
         case {"custom_id": str(), "method": "POST", "url": str(url), "body": dict(body)}:
+            require_no_setting_beside(row, body)
             if isinstance(body.get("messages"), list):
                 body = body | {"messages": _opened(body["messages"], defaults.system)}
             if route := _ROUTE.fullmatch(url):
@@ -97,36 +94,48 @@ def _posted(row: Mapping[str, Any], defaults: Defaults) -> Posted:
 
 
 def _prompted(row: Mapping[str, Any], defaults: Defaults) -> Prompted:
-    for name in unread_fields(row):
-        if meant := _meant(name):
-            raise ForerunError(f"There is no field {name!r:.60}; did you mean {meant}?")
-    own = {name: plain_number(row[name]) for name in _SETTINGS if row.get(name) is not None}
-    if isinstance(bias := own.get("logit_bias"), dict):
-        own["logit_bias"] = by_token_id(bias)
-    if isinstance(own.get("audio"), str):
-        own["audio"] = defaults.folder / own["audio"]
-    settings = {**defaults.settings, **own}
-    checked(settings, _ANY_VOCABULARY)
-
-    match row.get("prompt"), row.get("messages"):
-        case None, None if "audio" not in own:
+    require_no_misplaced_setting(row)
+    settings = _settings(row, defaults)
+    prompt, messages, system = row.get("prompt"), row.get("messages"), row.get("system")
+    match prompt, messages:
+        case None, None if "audio" not in settings:
             raise ForerunError('The line has no prompt; give it "prompt" (text) or "messages" (a list).')
-        case str(text), None if text and defaults.system is not None and not settings.get("raw"):
-            return Prompted(_opened([{"role": "user", "content": text}], defaults.system), settings)
-        case ([dict(), *_] as messages, None) | (None, [dict(), *_] as messages):
-            return Prompted(_opened(messages, defaults.system), settings)
-        case prompt, None:
+        case str(text), None if text and not settings.get("raw") and (system or defaults.system is not None):
+            chat = [{"role": "user", "content": text}]
+        case ([dict(), *_] as chat, None) | (None, [dict(), *_] as chat):
+            pass
+        case _, None if system:
+            raise ForerunError(
+                '"system" needs messages, or a prompt that is some text and not raw; leave it out.'
+            )
+        case _, None:
             return Prompted(prompt, settings)
         case None, _:
             raise ForerunError('"messages" is no list of messages; give objects with "role" and "content".')
-    raise ForerunError('The line has both "prompt" and "messages"; drop one of them.')
+        case _:
+            raise ForerunError('The line has both "prompt" and "messages"; drop one of them.')
+    if not system:  # as a data set's empty cell is
+        return Prompted(_opened(chat, defaults.system), settings)
+    if not isinstance(system, str | list):
+        raise must_be("system", system, "a text, or a list of text parts")
+    own = {"role": "system", "content": system}
+    return Prompted(chat if chat[0] == own else [own, *chat], settings, has_system=True)
 
 
-@lru_cache(256)
-def _meant(name: str) -> str | None:
-    """A misspelt setting must not pass for a column of the user's own."""
-    spelling = name.lower().replace("-", "_")
-    return next(iter(difflib.get_close_matches(spelling, _FIELDS[1:], 1, cutoff=0.82)), None)
+def _settings(row: Mapping[str, Any], defaults: Defaults) -> dict[str, Any]:
+    if (count := choice_count({name: plain_number(value) for name, value in row.items()})) > 1:
+        raise ForerunError(
+            f"The line asks for n={count} replies, and its record holds one; "
+            "repeat the line, or write it as a line of an OpenAI batch."
+        )
+    own = line_settings(row) | {name: row[name] for name in ("raw", "audio") if row.get(name) is not None}
+    if isinstance(own.get("audio"), str):
+        own["audio"] = defaults.folder / own["audio"]
+    if isinstance(variables := own.get("chat_template_kwargs"), dict):
+        own["chat_template_kwargs"] = defaults.settings.get("chat_template_kwargs", {}) | variables
+    settings = {**defaults.settings, **own}
+    checked(settings, ANY_VOCABULARY)
+    return settings
 
 
 def _opened(messages: list[Any], system: str | None) -> list[Any]:

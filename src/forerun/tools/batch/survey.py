@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forerun.errors import ForerunError
-from forerun.tools.batch.asking import Defaults, Prompted, read_request, require_sound, unread_fields
+from forerun.tools.batch.asking import Defaults, is_posted, read_request, sound_settings
+from forerun.tools.batch.columns import columns
 from forerun.tools.batch.lines import DIGEST_BYTES, read_lines, read_object
 
 _NAMED_FIELDS = 8
@@ -79,15 +80,15 @@ def survey(path: Path, defaults: Defaults) -> Survey:
         try:
             row = read_object(line)
             objects += 1
-            request = read_request(row, defaults)
-            require_sound(request, defaults)
+            settings = sound_settings(read_request(row, defaults), defaults)
         except ForerunError as error:
             bad.append(True)
             first_fault = first_fault or f"Line {line.place.number}: {error}"
             continue
         bad.append(False)
-        unread = list(dict.fromkeys([*unread, *unread_fields(row)]))[:_NAMED_FIELDS]
-        rejection |= isinstance(request, Prompted) and request.settings.get("rule") == "rejection"
+        if not is_posted(row):
+            unread = list(dict.fromkeys([*unread, *columns(row)]))[:_NAMED_FIELDS]
+        rejection |= settings.get("rule") == "rejection"
     if not bad:
         raise ForerunError(f'{path} is empty; write one {{"prompt": "..."}} on each line.')
     if not objects:

@@ -1,0 +1,57 @@
+"""Telling a user's own columns, which pass, from settings that are misspelt or misplaced."""
+
+from collections.abc import Mapping
+from difflib import get_close_matches
+from functools import lru_cache
+from typing import Any
+
+from forerun.api.fields import FIELDS
+from forerun.api.settings import Settings
+from forerun.errors import ForerunError
+from forerun.protocol.settings import is_field
+
+_OURS = ("prompt", "messages", *Settings.__annotations__)
+# A single word of another server's, such as user or documents, is too like a column.
+_COMPOUNDS = [name for name, field in FIELDS.items() if "_" in name and field.verdict != "metadata"]
+_SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
+# Where other tools keep a line's settings.
+_NESTS = ("options", "parameters", "params", "sampling_params", "generation_config", "extra_body", "body")
+
+
+def columns(row: Mapping[str, Any]) -> list[str]:
+    return [name for name in row if name != "id" and not is_field(name)]
+
+
+def require_no_misplaced_setting(row: Mapping[str, Any]) -> None:
+    """Of a plain line."""
+    for name in columns(row):
+        if row[name] not in (None, "") and (meant := _meant(name[:80])):
+            raise ForerunError(f"There is no field {name!r:.60}; did you mean {meant}?")
+        match name, row[name]:
+            case _, dict(nest) if name in _NESTS and any(_is_setting(key) for key in nest):
+                raise ForerunError(f"A line's {name} is not read; move its fields to the top of the line.")
+            case "format", {"type": "object" | "array" | "json_object" | "json_schema"}:
+                raise ForerunError("A line's format is not read; send schema or response_format instead.")
+            case "reasoning", dict(nest) if nest.keys() & {"effort", "enabled", "max_tokens"}:
+                raise ForerunError("A line's reasoning is not read; send reasoning_effort instead.")
+
+
+def require_no_setting_beside(row: Mapping[str, Any], body: Mapping[str, Any]) -> None:
+    """Of an OpenAI line, where only the body is read."""
+    for name, value in row.items():
+        if value not in (None, "") and name not in body and _is_setting(name):
+            raise ForerunError(f'{name} is not read beside "body"; move it inside.')
+
+
+def _is_setting(name: str) -> bool:
+    return name in (*_OURS, *_COMPOUNDS, "system", "num_predict")
+
+
+@lru_cache(4096)
+def _meant(name: str) -> str | None:
+    spelling = name.lower().replace("-", "_")
+    if get_close_matches(spelling, _SYSTEM, 1, cutoff=0.9):
+        return "system"
+    # The first letter tells a column such as n_tokens from min_tokens.
+    close = get_close_matches(spelling, [ours for ours in _OURS if ours[0] == spelling[:1]], 1, cutoff=0.82)
+    return next(iter(close or get_close_matches(spelling, [*_OURS, *_COMPOUNDS], 1, cutoff=0.9)), None)
