@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import save_file
 
 from forerun.errors import ForerunError
-from forerun.models.checkpoint import read_checkpoint, read_config
+from forerun.models.checkpoint import GENERATION_FIELDS, read_checkpoint, read_config
 
 CONFIG_FILES = ["config.json", "generation_config.json"]
 
@@ -46,12 +46,32 @@ def test_the_config_reads_without_the_weights(folder):
 
 @pytest.mark.parametrize(
     ("declared", "expected"),
-    [((2, 2), {2}), ((0, None), {0}), ((None, [7]), {7}), ((1, [5, 9]), {1, 5, 9}), (([], None), set())],
+    [((2, 2), {2}), ((0, None), {0}), ((None, [7]), {7}), ((1, [5, 9]), {5, 9}), (([], None), set())],
 )
-def test_the_end_tokens_are_the_union_of_both_configs(folder, declared, expected):
+def test_the_end_tokens_are_the_generation_configs_or_else_the_configs(folder, declared, expected):
     for file, ids in zip(CONFIG_FILES, declared, strict=True):
         (folder / file).write_text(json.dumps({"eos_token_id": ids}))
     assert read_checkpoint(folder).end_token_ids == expected
+
+
+@pytest.mark.parametrize("own_file", [None, {"top_p": 0.5}])
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"do_sample": True, "temperature": 0.7, "repetition_penalty": 1.2},
+        {"eos_token_id": 3, "top_k": None, "text_config": {"eos_token_id": 4, "do_sample": True, "top_k": 9}},
+    ],
+)
+def test_the_configs_own_generation_fields_count_as_in_transformers(folder, fields, own_file):
+    from transformers import GenerationConfig
+
+    (folder / "config.json").write_text(json.dumps(fields | {"hidden_size": 8}))
+    expected = GenerationConfig.from_model_config(dict(fields)).to_dict()
+    if own_file:
+        (folder / "generation_config.json").write_text(json.dumps(own_file))
+        expected = own_file | {"eos_token_id": fields.get("eos_token_id")}
+    found = read_checkpoint(folder).generation_config
+    assert found == {name: expected[name] for name in GENERATION_FIELDS if expected.get(name) is not None}
 
 
 @pytest.mark.parametrize("file", CONFIG_FILES)

@@ -58,6 +58,8 @@ class HubHandler(BaseHTTPRequestHandler):
         [file] = rest
         if file in hub.failures:
             return self.reply(*hub.failures[file])
+        if file not in files:
+            return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
         if span := self.headers.get("Range"):
             first, last = map(int, span.removeprefix("bytes=").split("-"))
             return self.reply(206, {}, files[file][first : last + 1])

@@ -44,5 +44,10 @@ class Found:
     graph: Graph | None = None  # if the cpu or the cuda engine runs it
 
 
+def ordinary_tokens(tokenizer: Tokenizer) -> Callable[[int], bool]:
+    """Tells the tokens of text from the special ones and from the rows that only pad a table."""
+    return lambda token: token not in tokenizer.special_token_ids and tokenizer.spelling(token) is not None
+
+
 def short_name(name: Name) -> str:
     return Path(name).name or os.fspath(name)

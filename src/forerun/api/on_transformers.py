@@ -1,17 +1,21 @@
 """A model for the transformers engine. Importing this needs the extra, and takes seconds."""
 
+from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from forerun.api.found import Found, Progress, Started, short_name
+from forerun.api.found import Found, Progress, Started, ordinary_tokens, short_name
 from forerun.api.load_options import LoadOptions, Name
 from forerun.engines.cpu.host import free_memory
-from forerun.engines.transformers import loading
+from forerun.engines.transformers import loading, weights
 from forerun.engines.transformers.tokenizer import read_tokenizer, tokenizer_of
-from forerun.models.checkpoint import end_token_ids, read_config
+from forerun.models.checkpoint import end_token_ids, generation_fields, read_config, read_generation_config
 from forerun.models.graph import Bits
 from forerun.models.hub import locate, transformers_files
+from forerun.models.hub.files import weight_files
+from forerun.models.weights import PICKLED_FILES, files_in, no_weights_error, read_tensors
+from forerun.models.zeros import refuse_holes
 from forerun.text.tokenizer import Tokenizer
 
 
@@ -25,30 +29,50 @@ def find_named(name: Name, options: LoadOptions, progress: Progress) -> Found:
     folder = locate(name, revision=options.revision, announce=progress.say, vet=vet, files=files)
     vet(folder)
     config, tokenizer = read_config(folder), read_tokenizer(folder, trusted)
+    generation = read_generation_config(folder, config)
+    if (first := files.first_weights(present := files_in(folder))) is None:
+        raise no_weights_error(str(folder), present)
+    pickled = weight_files(folder, first) if first in PICKLED_FILES else []
+    tensors = [] if pickled else read_tensors(folder).values()
 
     def start(bits: Bits) -> Started:
+        for file in pickled:
+            weights.refuse_pickled_holes(folder / file)
+        # We do not know every family's norms, but the probe finds a last one that is zero.
+        refuse_holes(tensors, ordinary_tokens(tokenizer), gains_may_be_zero=True)
         model = loading.read_model(folder, config, trusted)
-        return _start(short_name(name), model, tokenizer, options, bits, spare_bytes=free_memory() // 2)
+        return _start(short_name(name), model, tokenizer, generation, options, bits, free_memory() // 2)
 
     return Found(config, start)
 
 
 def find_loaded(model: Any, options: LoadOptions) -> Found:
     loading.require_generator(model)
-    name = short_name(model.name_or_path) or type(model).__name__
+    name, config = short_name(model.name_or_path) or type(model).__name__, model.config.to_dict()
+    if not getattr(model, "is_quantized", False):
+        weights.require_known_quantization(config)
     tokenizer = tokenizer_of(model, options.trust_remote_code)
+    generation = model.generation_config.to_dict()
+    if not end_token_ids(generation, "the generation config"):
+        generation["eos_token_id"] = generation_fields(config).get("eos_token_id")
     # With no copy of its weights, since their owner may change them.
-    return Found(model.config.to_dict(), partial(_start, name, model, tokenizer, options, spare_bytes=0))
+    return Found(config, partial(_start, name, model, tokenizer, generation, options, spare_bytes=0))
 
 
 def _start(
-    name: str, model: Any, tokenizer: Tokenizer, options: LoadOptions, bits: Bits, spare_bytes: int
+    name: str,
+    model: Any,
+    tokenizer: Tokenizer,
+    generation: Mapping[str, Any],
+    options: LoadOptions,
+    bits: Bits,
+    spare_bytes: int,
 ) -> Started:
+    weights.require_finite_parameters(model, name)
     context_length = options.context_within(loading.longest_context(model))
     low_precision = loading.is_low_precision(model)
     plain = low_precision and bits is None  # a drafter's rounding changes only its guesses
     engine = loading.start_engine(model, context_length, options.threads, spare_bytes, plain=plain)
-    generation = loading.generation_config(model)
-    ends = end_token_ids(generation, "the generation config") | tokenizer.end_token_ids
-    ends |= end_token_ids(model.config.get_text_config(decoder=True).to_dict(), "the config")
+    ends = end_token_ids(generation, "the config") | tokenizer.end_token_ids
+    generation = loading.generation_config(generation)
     return Started(name, engine, tokenizer, generation, ends, loading.describe(model), low_precision)

@@ -13,6 +13,18 @@ from forerun.models.weights import Tensor, read_tensors
 
 CONFIG_FILE = "config.json"
 GENERATION_CONFIG_FILE = "generation_config.json"
+# Older checkpoints keep these in config.json.
+GENERATION_FIELDS = frozenset({
+    "bad_words_ids", "begin_suppress_tokens", "bos_token_id", "constraints", "decoder_start_token_id",
+    "diversity_penalty", "do_sample", "dola_layers", "early_stopping", "encoder_no_repeat_ngram_size",
+    "encoder_repetition_penalty", "eos_token_id", "epsilon_cutoff", "eta_cutoff",
+    "exponential_decay_length_penalty", "force_words_ids", "forced_bos_token_id", "forced_eos_token_id",
+    "frequency_penalty", "guidance_scale", "length_penalty", "max_length", "max_new_tokens", "max_time",
+    "min_length", "min_new_tokens", "min_p", "no_repeat_ngram_size", "num_beam_groups", "num_beams",
+    "num_return_sequences", "pad_token_id", "penalty_alpha", "presence_penalty", "remove_invalid_values",
+    "renormalize_logits", "repetition_penalty", "sequence_bias", "stop_strings", "suppress_tokens",
+    "temperature", "token_healing", "top_h", "top_k", "top_p", "typical_p", "watermarking_config",
+})  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -23,23 +35,37 @@ class Checkpoint:
     config: Mapping[str, Any]
     generation_config: Mapping[str, Any]
     tensors: Mapping[str, Tensor] = field(repr=False)
-    end_token_ids: frozenset[int] = field(init=False)
 
-    def __post_init__(self) -> None:
-        # Chat models often name the end of a text in one file, and the end of a turn in the other.
-        ids = end_token_ids(self.config, self.folder / CONFIG_FILE)
-        if isinstance(text_config := self.config.get("text_config"), dict):
-            ids |= end_token_ids(text_config, self.folder / CONFIG_FILE)
-        ids |= end_token_ids(self.generation_config, self.folder / GENERATION_CONFIG_FILE)
-        object.__setattr__(self, "end_token_ids", ids)
+    @property
+    def end_token_ids(self) -> frozenset[int]:
+        return end_token_ids(self.generation_config, self.folder)
 
 
 def read_checkpoint(folder: Path) -> Checkpoint:
     """Read the configs and the weight files' headers."""
     config = read_config(folder)
-    path = folder / GENERATION_CONFIG_FILE
-    generation_config = read_object(path) if path.exists() else {}
-    return Checkpoint(folder, config, generation_config, read_tensors(folder))
+    return Checkpoint(folder, config, read_generation_config(folder, config), read_tensors(folder))
+
+
+def read_generation_config(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
+    """As in transformers, config.json counts only without the other file. It may still supply the end."""
+    path, fallback = folder / GENERATION_CONFIG_FILE, generation_fields(config)
+    if not os.path.lexists(path):
+        end_token_ids(fallback, folder / CONFIG_FILE)
+        return fallback
+    generation_config = read_object(path)
+    if not end_token_ids(generation_config, path) and end_token_ids(fallback, folder / CONFIG_FILE):
+        generation_config["eos_token_id"] = fallback["eos_token_id"]
+    return generation_config
+
+
+def generation_fields(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Of a model's config. Those of its text model fill the gaps."""
+    inner = next(filter(None, map(config.get, ("decoder", "generator", "text_config"))), None)
+    parts = (inner, config) if isinstance(inner, Mapping) else (config,)
+    return {
+        name: part[name] for part in parts for name in sorted(GENERATION_FIELDS) if part.get(name) is not None
+    }
 
 
 def read_config(folder: Path) -> dict[str, Any]:

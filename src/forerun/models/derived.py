@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun.models.finite import not_finite
 from forerun.models.graph import BLOCK_TYPES, Weight
 
 Array = NDArray[Any]
@@ -32,6 +33,12 @@ def floats(weight: Weight) -> NDArray[np.float32]:
     return array.astype(np.float32)
 
 
+def finite_floats(weight: Weight) -> NDArray[np.float32]:
+    if not np.isfinite(values := floats(weight)).all():
+        raise not_finite()
+    return values
+
+
 def constant(values: Array) -> Derived:
     dtype = {"uint16": "BF16", "float16": "F16"}.get(values.dtype.name, "F32")
     return Derived(values.shape, values.nbytes, lambda: values, dtype)
@@ -43,7 +50,7 @@ def filled(size: int, value: float = 1) -> Derived:
 
 def computed(source: Weight, function: Callable[[Array], Array]) -> Derived:
     """Each value anew, in float32."""
-    return Derived(source.shape, 4 * math.prod(source.shape), lambda: function(floats(source)))
+    return Derived(source.shape, 4 * math.prod(source.shape), lambda: function(finite_floats(source)))
 
 
 def part(source: Weight, shape: tuple[int, ...], pick: Callable[[Array], Array]) -> Derived:

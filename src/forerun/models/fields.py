@@ -10,19 +10,18 @@ from typing import Any, TypeVar
 import numpy as np
 
 from forerun.errors import ForerunError, UnsupportedError
-from forerun.models.checkpoint import CONFIG_FILE
+from forerun.models.checkpoint import CONFIG_FILE, GENERATION_FIELDS
 from forerun.models.derived import Derived
 from forerun.models.graph import Weight
 
 T = TypeVar("T")
 
 # These describe training, saving or other runtimes, or are read elsewhere.
-_INERT = frozenset({
+_INERT = GENERATION_FIELDS | frozenset({
     "_attn_implementation_autoset", "_name_or_path", "_num_labels", "architectures", "attention_dropout",
-    "bos_token_id", "cache_implementation", "dtype", "eos_token_id", "id2label", "initializer_range",
-    "is_llama_config", "label2id", "model_type", "pad_token_id", "pretraining_tp", "task_specific_params",
-    "torch_dtype", "transformers.js_config", "transformers_version", "unsloth_fixed", "unsloth_version",
-    "use_cache",
+    "cache_implementation", "dtype", "id2label", "initializer_range", "is_llama_config", "label2id",
+    "model_type", "pretraining_tp", "task_specific_params", "torch_dtype", "transformers.js_config",
+    "transformers_version", "unsloth_fixed", "unsloth_version", "use_cache",
 })  # fmt: skip
 
 

@@ -1,6 +1,7 @@
 """The tensors in a folder's safetensors files, mapped into memory one at a time."""
 
 import json
+import re
 from dataclasses import dataclass
 from pathlib import Path, PureWindowsPath
 from typing import Any, BinaryIO
@@ -16,6 +17,10 @@ from forerun.models.gguf.naming import tags
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 PICKLED_FILES = "pytorch_model.bin", "pytorch_model.bin.index.json"
+# Tensors that are no part of the text model: those for images and sound, and heads that draft or train.
+OTHER_PARTS = re.compile(
+    r"(^|\.)((embed_)?(vision|visual|audio|image|video|speech)\w*|\w*multi_?modal\w*|mm_\w+|mtp|v_head)(\.|$)"
+)
 
 # NumPy has no bf16, and importing a library that adds one would cost every start half a second.
 FLOAT_TYPES: dict[str, DTypeLike] = {"BF16": np.uint16, "F16": np.float16, "F32": np.float32}
@@ -69,7 +74,9 @@ def read_tensors(folder: Path) -> dict[str, Tensor]:
                 f"{folder / shard} lacks the tensor {name!r} that {INDEX_FILE} puts there; "
                 "download the model again."
             )
-    return {name: shards[shard][name] for name, shard in index.items()}
+    # As in transformers, a tensor counts even if the index forgets it.
+    stored = {name: tensor for shard in shards.values() for name, tensor in shard.items()}
+    return stored | {name: shards[shard][name] for name, shard in index.items()}
 
 
 def read_index(folder: Path, name: str = INDEX_FILE) -> dict[str, str]:
@@ -130,7 +137,8 @@ def _read_header(path: Path) -> dict[str, Tensor]:
         raise ForerunError(f"Cannot read {path} ({error}); check the file and its permissions.") from error
     except SafetensorError as error:
         raise ForerunError(
-            f"{path} is cut off or is not a safetensors file ({error}); delete it and download it again."
+            f"{path} is cut off or is not a safetensors file ({error}); it is damaged, so delete it and "
+            "download it again."
         ) from error
     header.pop("__metadata__", None)
     tensors = {}

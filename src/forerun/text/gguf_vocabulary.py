@@ -12,9 +12,19 @@ T = TypeVar("T")
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
 
 # A file has room for one end of each kind, and converters have often given these the wrong type.
-_ENDS = ("<|endoftext|>", "<|end_of_text|>", "<eos>", "<｜end▁of▁sentence｜>", "<|end|>", *TURN_ENDS)  # noqa: RUF001
+_ENDS = (
+    *TURN_ENDS, "<|endoftext|>", "<|end_of_text|>", "<eos>", "<｜end▁of▁sentence｜>", "<|end|>",  # noqa: RUF001
+    "<EOT>", "_<EOT>", "▁<EOT>", "[EOT]", "[EOS]", "<end_of_utterance>", "[e~[",
+    "<|return|>", "<|call|>", "<|calls|>", "<|flush|>",
+    # A model of code goes on to another file or repository with these, or pads.
+    "<|file_sep|>", "<|repo_name|>", "<|fim_repo|>", "<fim-repo>", "<REPO>", "<reponame>",
+    "<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]",
+)  # fmt: skip
+# Beside either pair, <|end|> only closes one message of a turn.
+_CHANNEL_ENDS = ({"<|return|>", "<|call|>"}, {"<|calls|>", "<|flush|>"})
+_ENDING_ROLES = ("eos", "eot", "eom", "fim_pad", "fim_rep", "fim_sep")
 
-_ROLES = {"bos": "bos", "eos": "eos", "eot": "eot", "eom": "eom", "unk": "unknown", "pad": "padding"}
+_ROLES = {role: role for role in ("bos", *_ENDING_ROLES)} | {"unk": "unknown", "pad": "padding"}
 _SENTENCEPIECE_ROLES = {"unk": 0, "bos": 1, "eos": 2}
 
 
@@ -51,8 +61,10 @@ def read_vocabulary(metadata: Mapping[str, Any], model: str) -> GgufVocabulary:
     # Qwen and Gemma have it as an HTML tag. Except in Gemma 4 llama.cpp reads it whole, and even stops at it.
     if "</s>" in ids and model != "gemma4":
         added.setdefault("</s>", named.get("eos_token") == "</s>")
-    ends = [named[role] for role in ("eos_token", "eot_token", "eom_token") if role in named]
+    ends = [text for role in _ENDING_ROLES if (text := named.get(f"{role}_token"))]
     ends += [text for text in (*_ENDS, "</s>") if added.get(text)]
+    if any(pair <= ids.keys() for pair in _CHANNEL_ENDS):
+        ends = [text for text in ends if text != "<|end|>"]
     return GgufVocabulary(len(tokens), ids, added, named, ends)
 
 
@@ -97,8 +109,8 @@ def _named(metadata: Mapping[str, Any], tokens: list[str], defaults: Mapping[str
         token = setting(metadata, key, defaults.get(role, -1))
         if 0 <= token < len(tokens) and tokens[token]:
             named[f"{role}_token"] = tokens[token]
-        # Some files say "none" with an id out of range, which does no harm for these two.
-        elif key in metadata and role not in ("unk", "pad"):
+        # Some files say "none" with an id out of range, which does no harm for the other roles.
+        elif key in metadata and role in ("bos", "eos", "eot", "eom"):
             raise ValueError(f"{key} is {token}, which is none of the {len(tokens)} tokens")
     return named
 

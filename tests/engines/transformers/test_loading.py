@@ -116,9 +116,8 @@ def test_a_checkpoints_code_runs_only_when_trusted(tmp_path, monkeypatch):
     theirs = saved(folder, "llama")
     (folder / "own.py").write_text(OWN_CODE.format(mark=str(mark)))
     tiny.change_config(folder, auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
-    forerun.load(folder, engine="transformers")
-    tiny.change_config(folder, model_type="homemade")
-    for arguments in ({"model": folder}, {"model": theirs, "draft": folder}):
+    for kind, arguments in (("llama", {"model": folder}), ("homemade", {"model": theirs, "draft": folder})):
+        tiny.change_config(folder, model_type=kind)
         with pytest.raises(ForerunError, match="trust_remote_code=True"):
             forerun.load(**arguments)
     assert not mark.exists()

@@ -5,7 +5,6 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
-import huggingface_hub
 import pytest
 from huggingface_hub import constants
 from support.hub import MAIN, NAME, SHARDED, SINGLE, SMALL, TAGGED, contents, refusal
@@ -40,20 +39,6 @@ def test_a_cached_model_is_found_without_importing_an_http_client(hub):
     environment = os.environ | {"HF_HUB_CACHE": constants.HF_HUB_CACHE, "HF_ENDPOINT": hub.url}
     output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
     assert output == f"{folder} False\n"
-
-
-def test_a_cache_filled_file_by_file_needs_no_request(hub):
-    for file in SINGLE:
-        huggingface_hub.hf_hub_download(NAME, file)
-    hub.requests.clear()
-    assert contents(locate(NAME)) == SINGLE
-    assert hub.requests == []
-
-
-def test_a_cache_filled_without_the_tokenizer_is_completed(hub):
-    for file in ("config.json", "model.safetensors"):
-        huggingface_hub.hf_hub_download(NAME, file)
-    assert contents(locate(NAME)) == SINGLE
 
 
 @pytest.mark.parametrize("missing", SHARDED)
@@ -152,5 +137,5 @@ def test_a_listing_that_is_damaged_or_of_a_later_format_is_passed_over(hub, list
     folder = locate(NAME)
     [path] = folder.parent.parent.glob("trees/*.json")
     path.write_text(listing)
-    hub.requests.clear()
-    assert (locate(NAME), hub.requests) == (folder, [])
+    hub.fetched.clear()
+    assert (locate(NAME), hub.fetched) == (folder, [])

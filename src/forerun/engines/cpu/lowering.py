@@ -7,7 +7,8 @@ from weakref import WeakValueDictionary
 
 from forerun.engines.cpu import _native
 from forerun.models import graph as op
-from forerun.models.derived import constant, floats
+from forerun.models.derived import constant, finite_floats, floats
+from forerun.models.finite import is_finite, not_finite
 from forerun.models.graph import Bits
 
 Entry = tuple[op.Weight, str]
@@ -67,16 +68,22 @@ def _entries(graph: op.Graph, bits: Bits) -> list[Entry]:
     return sorted(dict.fromkeys(entries), key=lambda entry: entry[0].shape[0] != graph.vocab_size)
 
 
-def _pack(weight: op.Weight, dtype: str, machine: _native.Machine) -> _native.Matrix:
-    if weight.dtype in op.BLOCK_TYPES and dtype != weight.dtype:
+def _pack(weight: op.Weight, dtype: str, machine: _native.Machine, *, drafts: bool) -> _native.Matrix:
+    rounded = dtype != weight.dtype
+    if rounded and weight.dtype in op.BLOCK_TYPES:
         weight = constant(floats(weight))
-    rows = weight.read().view("uint8")
-    return _native.Matrix(machine, rows, _native.Format[weight.dtype], _native.Format[dtype])
+    rows = weight.read()
+    matrix = _native.Matrix(machine, rows.view("uint8"), _native.Format[weight.dtype], _native.Format[dtype])
+    # Rounding turns a NaN into a number, and nothing judges a drafter's logits.
+    # Packing has just mapped the pages, so the check costs least here.
+    if (rounded or drafts) and not is_finite(rows, weight.dtype, machine.threads):
+        raise not_finite()
+    return matrix
 
 
 def _values(weight: op.Weight) -> list[float]:
     """Of a matrix, column by column."""
-    values: list[float] = floats(weight).T.ravel().tolist()
+    values: list[float] = finite_floats(weight).T.ravel().tolist()
     return values
 
 
@@ -87,7 +94,7 @@ def lower(
     held = {}
     for entry in _entries(graph, bits):
         if (matrix := _packed.get((id(machine), *entry))) is None:
-            matrix = _packed[id(machine), *entry] = _pack(*entry, machine)
+            matrix = _packed[id(machine), *entry] = _pack(*entry, machine, drafts=bits is not None)
             advance(_bytes(*entry))
         held[entry] = matrix
     matrices = {entry[0]: held[entry] for entry in _matrix_types(graph, bits).items()}

@@ -1,5 +1,6 @@
 """From a folder or a loaded model to an engine, a tokenizer and a generation config."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -13,28 +14,44 @@ from forerun.engines.transformers.engine import TransformersEngine
 from forerun.engines.transformers.modules import own_copy, use_onednn
 from forerun.engines.transformers.network import Network
 from forerun.engines.transformers.quiet import quietly
-from forerun.errors import ForerunError
+from forerun.engines.transformers.weights import require_all_used, require_known_quantization
+from forerun.errors import ForerunError, must_be
+from forerun.models.families import is_known
 
 _AUTO_CLASSES: dict[str, Mapping[str, Any]] = {
     "AutoModelForSeq2SeqLM": modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES,
     "AutoModelForCausalLM": modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     "AutoModelForImageTextToText": modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 }
+_OTHER_TASK = re.compile(r"Classification|QuestionAnswering|MultipleChoice|Reward")
 
 
 def auto_class(config: Mapping[str, Any], trust_remote_code: bool) -> Any:
     """The class that loads this config.json. It refuses before any weight is downloaded."""
     kind, own_code = str(config.get("model_type")), config.get("auto_map") or {}
+    if not isinstance(own_code, Mapping):
+        raise must_be("auto_map in config.json", own_code, "an object")
+    declared = str(config.get("architectures"))
+    if _OTHER_TASK.search(declared) and not re.search("CausalLM|Generation", declared):
+        raise ForerunError(
+            f"The model's architectures are {declared:.200}, which write no text; use a language model."
+        )
+    if not (trust_remote_code and own_code):
+        require_known_quantization(config)
     if kind == "whisper":
         return transformers.AutoModelForSpeechSeq2Seq
     for name, kinds in _AUTO_CLASSES.items():
         wrong_half = name == "AutoModelForSeq2SeqLM" and config.get("is_encoder_decoder") is False
-        if (kind in kinds and not wrong_half) or (trust_remote_code and name in own_code):
+        if trust_remote_code and name in own_code:
             return getattr(transformers, name)
+        if kind in kinds and not wrong_half:
+            if name not in own_code or _was_adopted(kind, str(own_code[name]), kinds[kind]):
+                return getattr(transformers, name)
+            break
     if own_code and not trust_remote_code:
         raise ForerunError(
-            f"The architecture {kind!r} needs code from the checkpoint; read that code, and if you trust it, "
-            "pass trust_remote_code=True (--trust-remote-code)."
+            f"This model of the architecture {kind!r} needs code from the checkpoint; read that code, and if "
+            "you trust it, pass trust_remote_code=True (--trust-remote-code)."
         )
     raise ForerunError(
         f"The architecture {kind!r} is no language model that transformers {transformers.__version__} knows; "
@@ -42,18 +59,23 @@ def auto_class(config: Mapping[str, Any], trust_remote_code: bool) -> Any:
     )
 
 
+def _was_adopted(kind: str, own_class: str, known_class: str) -> bool:
+    """Makers often ship a class that transformers later takes over. Our own families never needed one."""
+    return not is_known(kind) and own_class.rpartition(".")[2].lower() == known_class.lower()
+
+
 def read_model(folder: Path, config: Mapping[str, Any], trust_remote_code: bool) -> Any:
     """On the CPU, in the dtype that the checkpoint states."""
     loader = auto_class(config, trust_remote_code)
     with quietly(f"transformers cannot load {folder}"):
         model, report = loader.from_pretrained(
-            folder, dtype="auto", trust_remote_code=trust_remote_code, output_loading_info=True
+            folder,
+            dtype="auto",
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+            ignore_mismatched_sizes=True,  # its own error points to a report that is muted
         )
-    # transformers would fill these with random numbers.
-    if missing := sorted(report["missing_keys"]):
-        raise ForerunError(
-            f"The weights in {folder} lack {missing[0]}; use a whole checkpoint of a language model."
-        )
+    require_all_used(report, model, folder)
     return model
 
 
@@ -76,9 +98,9 @@ def longest_context(model: Any) -> int | None:
     return next((length for name in names if (length := getattr(config, name, None) or 0) > 0), None)
 
 
-def generation_config(model: Any) -> dict[str, Any]:
+def generation_config(fields: Mapping[str, Any]) -> dict[str, Any]:
     """The fields that are set. Whisper's language, which a checkpoint may give by name, comes as its mark."""
-    config = {name: value for name, value in model.generation_config.to_dict().items() if value is not None}
+    config = {name: value for name, value in fields.items() if value is not None}
     if isinstance(language := config.get("language"), str):
         name = language.lower().strip("<|>")
         config["language"] = f"<|{TO_LANGUAGE_CODE.get(name, name)}|>"

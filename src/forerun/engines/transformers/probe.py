@@ -80,7 +80,11 @@ def probe(network: Network) -> Guesses:
     except Exception as error:  # The model's code may raise anything.
         raise ForerunError(f"The model fails on a short text ({one_line(error)}); use another.") from error
     if not expected.isfinite().all():
-        raise ForerunError("The model gave NaN or infinite logits; check its weights and its dtype.")
+        raise ForerunError(
+            "The model gave NaN or infinite logits; its weights are damaged, or overflow its dtype."
+        )
+    if not expected.any():
+        raise ForerunError("The model gave only zeros as logits; its weights are damaged, so get it again.")
 
     def gap(logits: torch.Tensor) -> float:
         # The median, since rounding can send one row to another expert.

@@ -4,11 +4,12 @@ import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from forerun.errors import UnsupportedError
+from forerun.errors import ForerunError, UnsupportedError
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.families import gemma3, gemma4, gpt2, llama, qwen, qwen3_5
 from forerun.models.fields import Fields, Tensors
 from forerun.models.graph import Graph
+from forerun.models.weights import OTHER_PARTS, Tensor
 
 _FAMILIES: dict[str, Callable[[Fields, Tensors], Graph]] = {
     "gemma3_text": gemma3.gemma3,
@@ -29,8 +30,8 @@ _FAMILIES: dict[str, Callable[[Fields, Tensors], Graph]] = {
 _MULTIMODAL = {kind.removesuffix("_text"): kind for kind in _FAMILIES if kind.endswith("_text")}
 _MULTIMODAL["mistral3"] = "mistral"
 _GENERATES = re.compile(r"\w+(ForCausalLM|ForConditionalGeneration|LMHeadModel)")
-# Some trainers save the prefix several times, and the vision model below it.
-_TEXT_MODEL = re.compile(r"^(model(\.language_model)++|language_model\.model)\.(?!visual\.)")
+# Some trainers save the prefix several times.
+_TEXT_MODEL = re.compile(r"^(model(\.language_model)++|language_model\.model)\.")
 
 
 def expected_tensors(config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
@@ -41,14 +42,20 @@ def expected_tensors(config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
 
 
 def read_graph(checkpoint: Checkpoint) -> Graph:
-    named = dict(checkpoint.tensors)
-    if any(map(_TEXT_MODEL.match, named)):
-        named = {
-            _TEXT_MODEL.sub("model.", name).removeprefix("language_model."): tensor
-            for name, tensor in named.items()
-            if _TEXT_MODEL.match(name) or name.endswith("lm_head.weight")
-        }
+    named: dict[str, Tensor] = {}
+    for name, tensor in checkpoint.tensors.items():
+        if not OTHER_PARTS.search(name):
+            short = re.sub(r"^(model\.|language_model\.)+(?=lm_head)", "", _TEXT_MODEL.sub("model.", name))
+            if (other := named.setdefault(short, tensor)) is not tensor:
+                raise ForerunError(
+                    f"{checkpoint.folder} holds both {other.name!r:.200} and {name!r:.200}; "
+                    "use the files of one model."
+                )
     return build_graph(checkpoint.config, Tensors(named))
+
+
+def is_known(kind: str) -> bool:
+    return kind in _FAMILIES or kind in _MULTIMODAL
 
 
 def build_graph(config: Mapping[str, Any], tensors: Tensors) -> Graph:
@@ -59,7 +66,7 @@ def build_graph(config: Mapping[str, Any], tensors: Tensors) -> Graph:
 
 def _graph(config: Mapping[str, Any], tensors: Tensors) -> Graph:
     fields, kind = Fields(config, tensors.source), str(config.get("model_type"))
-    if kind not in _FAMILIES and kind not in _MULTIMODAL:
+    if not is_known(kind):
         raise UnsupportedError(f"The native engine does not know the architecture {kind!r}")
     declared = config.get("architectures")
     if not (isinstance(declared, list) and all(_GENERATES.fullmatch(str(name)) for name in declared)):

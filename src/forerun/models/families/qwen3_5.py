@@ -37,7 +37,6 @@ def _graph(config: Fields, tensors: Tensors, mlp: Callable[[Fields, Net], Callab
     config.only("attn_output_gate", True)
     config.only("output_gate_type", "swish", "silu")
     config.only("mlp_only_layers", [])
-    tensors.ignore(r"mtp\..*")  # a head that drafts
     net = replace(Net.read(config, tensors), gain_offset=1)
     attention = Attention.read(config, net)
     rope = read_rope(config, attention.size, net.context_length, share=0.25)

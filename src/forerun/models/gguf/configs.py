@@ -1,6 +1,7 @@
 """From a file's metadata to the config that its family reads.
 
-What the format does not store is as llama.cpp takes it. An unknown key of the architecture is refused.
+What the format does not store is as llama.cpp takes it, but for the known `omissions`. An unknown key of the
+architecture is refused.
 """
 
 from collections.abc import Callable, Mapping
@@ -11,6 +12,7 @@ from forerun.errors import ForerunError, UnsupportedError
 from forerun.models.attention import FULL, MAX_HEAD_SIZE, SLIDING
 from forerun.models.derived import floats
 from forerun.models.fields import Fields
+from forerun.models.gguf.omissions import omitted
 from forerun.models.graph import Weight
 from forerun.models.net import MAX_EXPERTS, MAX_LAYERS
 
@@ -51,11 +53,8 @@ def read_config(architecture: str, metadata: Mapping[str, Any], stored: Stored, 
     config = translate(keys, stored)
     keys.refuse_rest()
     # An output layer counts where the file has one.
-    return config | {
-        "model_type": kind,
-        "vocab_size": stored[EMBEDDING].shape[0],
-        "tie_word_embeddings": True,
-    }
+    config |= {"model_type": kind, "vocab_size": stored[EMBEDDING].shape[0], "tie_word_embeddings": True}
+    return config | omitted(config, metadata) if kind == "llama" else config
 
 
 def _gpt2(keys: Fields, stored: Stored) -> Config:
@@ -102,6 +101,12 @@ def _dense(keys: Fields, stored: Stored) -> Config:
 
 def _llama(keys: Fields, stored: Stored) -> Config:
     return _dense(keys, stored) | {"mlp_bias": _has(stored, ".ffn_down.bias")}
+
+
+def _llama_or_mistral(keys: Fields, stored: Stored) -> Config:
+    return _llama(keys, stored) | {
+        "sliding_window": keys.size("attention.sliding_window", 0, least=0) or None
+    }
 
 
 def _qwen3_moe(keys: Fields, stored: Stored) -> Config:
@@ -225,8 +230,8 @@ _ARCHITECTURES: dict[str, tuple[str, Callable[[Fields, Stored], Config]]] = {
     "gemma3": ("gemma3_text", _gemma3),
     "gemma4": ("gemma4_text", _gemma4),
     "gpt2": ("gpt2", _gpt2),
-    "llama": ("llama", _llama),
-    "mistral3": ("llama", _llama),
+    "llama": ("llama", _llama_or_mistral),
+    "mistral3": ("llama", _llama_or_mistral),
     "qwen2": ("qwen2", _dense),
     "qwen3": ("qwen3", _dense),
     "qwen35": ("qwen3_5_text", _qwen3_5),

@@ -1,7 +1,6 @@
 """A model in GGUF files, read as far as its graph. No matrix is in memory until its tensor is read."""
 
-import warnings
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -12,12 +11,12 @@ from forerun.models.fields import Tensors
 from forerun.models.gguf.configs import read_config
 from forerun.models.gguf.expansion import expand
 from forerun.models.gguf.parts import read_parts
+from forerun.models.gguf.sampling import generation_config
 from forerun.models.gguf.tensors import named_tensors
 from forerun.models.graph import Graph
+from forerun.models.weights import Tensor
 
 _SIDE_FILES = {"adapter": "a LoRA adapter", "imatrix": "an importance matrix", "mmproj": "a projector"}
-_SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
-_UNAPPLIED = ("mirostat", "xtc_probability")
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,7 @@ class GgufModel:
     generation_config: Mapping[str, Any]
     metadata: Mapping[str, Any] = field(repr=False)
     graph: Graph = field(repr=False)
+    tensors: Sequence[Tensor] = field(repr=False)
 
 
 def read_gguf(path: Path) -> GgufModel:
@@ -44,23 +44,4 @@ def read_gguf(path: Path) -> GgufModel:
     except UnsupportedError as error:
         # No other engine reads these files.
         raise ForerunError(f"{error}; use another model, or this one's safetensors version.") from error
-    return GgufModel(config, _generation_config(metadata, source), metadata, graph)
-
-
-def _generation_config(metadata: Mapping[str, Any], source: str) -> dict[str, Any]:
-    """The format has no switch for sampling, so a file asks for it by giving one of its settings."""
-
-    def setting(key: str) -> Any:
-        value = metadata.get(f"general.sampling.{key}")
-        return float(f"{value:.7g}") if isinstance(value, float) else value  # as it was before float32
-
-    if unapplied := [key for key in _UNAPPLIED if setting(key)]:
-        warnings.warn(
-            f"Not applying these sampling settings of {source}: {', '.join(unapplied)}.", stacklevel=1
-        )
-    sampling = {name: setting(key) for key, name in _SAMPLING.items() if setting(key) is not None}
-    return sampling | {
-        "do_sample": bool(sampling),
-        "repetition_penalty": setting("penalty_repeat"),
-        "suppress_tokens": metadata.get("tokenizer.ggml.suppress_tokens"),
-    }
+    return GgufModel(config, generation_config(metadata, source), metadata, graph, list(stored.values()))

@@ -50,7 +50,7 @@ _NAMES = {
     "gemma3_text": _GEMMA, "gemma4_text": _GEMMA, "gpt2": _GPT2,
     "qwen3_5_moe_text": _QWEN3_5, "qwen3_5_text": _QWEN3_5,
 }  # fmt: skip
-_INTERLEAVED = ("llama", "smollm3")
+_INTERLEAVED = ("llama", "mistral", "smollm3")
 _LAYER = re.compile(r"blk\.(0|[1-9][0-9]{0,8})(\..*)")
 _STACK = re.compile(r"(blk\.[0-9]+)\.ffn_(gate|up|down|gate_up)_exps\.weight")
 

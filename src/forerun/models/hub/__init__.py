@@ -7,13 +7,15 @@ from pathlib import Path
 from forerun.errors import ForerunError
 from forerun.models.checkpoint import CONFIG_FILE
 from forerun.models.gguf.naming import tags
-from forerun.models.hub.cache import cached_snapshot, is_whole
+from forerun.models.hub.cache import cached_snapshot, has_weights, is_whole, lacking
 from forerun.models.hub.failures import explained
 from forerun.models.hub.files import NATIVE, Files, transformers_files, weight_files
 from forerun.models.hub.remote import announce_download, list_sizes, no_bar
 from forerun.models.weights import files_in, no_weights_error
 
 __all__ = ["is_path", "locate", "transformers_files"]
+
+_ADAPTER_FILE = "adapter_config.json"
 
 
 def locate(
@@ -37,6 +39,11 @@ def locate(
             raise ForerunError(f"{path} is a folder, which has no revisions; leave the revision out.")
         if files.first_weights(present := files_in(Path(path))) is None and tags(present):
             raise no_weights_error(path, present)
+        if _ADAPTER_FILE in present:
+            raise ForerunError(
+                f"{path} holds an adapter, which Forerun would not apply; merge it into the weights with "
+                f"peft's merge_and_unload, or if they include it, move {_ADAPTER_FILE} away."
+            )
         return Path(path)
     if os.path.exists(path):  # noqa: PTH110
         raise ForerunError(f"{path} is a file, but not a GGUF one; give the folder that holds the model.")
@@ -45,16 +52,41 @@ def locate(
     revision = revision or "main"
     if snapshot := cached_snapshot(name, revision):
         folder, listed = snapshot
-        if is_whole(folder, listed, files):
+        weighted = has_weights(folder, files)
+        if weighted and is_whole(folder, listed, files):
             return folder
         # A model that is another engine's must not go to the network for this one's files.
         if (folder / CONFIG_FILE).is_file():
             vet(folder)
+        if weighted:
+            return _complete(name, folder, listed, announce, files)
     return _download(name, revision, announce, vet, files)
 
 
 def is_path(name: str) -> bool:
     return name.startswith((".", "/", "~")) or name.endswith("/")
+
+
+def _complete(
+    name: str, folder: Path, listed: list[str] | None, announce: Callable[[str], None], files: Files
+) -> Path:
+    """From the cached commit, whose weights we have, wherever the branch has moved since."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        with explained(name, folder.name):
+            sizes = list_sizes(name, folder.name)
+    except ForerunError as error:
+        if not (doubts := lacking(folder, listed, files, offline=True)):
+            return folder
+        way_out = "" if listed else f" If the repository has no such file, give the folder {folder}."
+        raise ForerunError(f"{error} The cache lacks {' and '.join(doubts)}.{way_out}") from error
+    small = files.small_files(sizes)
+    with explained(name, folder.name):
+        if not all((folder / file).is_file() for file in small):
+            announce_download(name, folder, {file: sizes[file] for file in small}, announce)
+        snapshot_download(name, revision=folder.name, allow_patterns=small, tqdm_class=no_bar())
+    return folder
 
 
 def _download(

@@ -13,11 +13,18 @@ class Files:
     """What an engine needs of a repository. A pattern matches a whole path."""
 
     small: tuple[str, ...]
-    essential: tuple[str, ...]  # patterns that must each match, where a cache has no listing to go by
+    vocabularies: tuple[str, ...] = ()  # what may stand in for tokenizer.json
     weights: tuple[tuple[str, str], ...] = ((SINGLE_FILE, INDEX_FILE),)  # one file or an index, best first
 
     def small_files(self, offered: Iterable[str]) -> list[str]:
         return [file for file in offered if any(matches(file, pattern) for pattern in self.small)]
+
+    def whole_weights(self, folder: Path) -> str | None:
+        """The best weights' file or index that the folder has with all its shards."""
+        for first in (file for pair in self.weights for file in pair if (folder / file).is_file()):
+            if all((folder / file).is_file() for file in weight_files(folder, first)):
+                return first
+        return None
 
     def first_weights(self, offered: Container[str]) -> str | None:
         return next((file for pair in self.weights for file in pair if file in offered), None)
@@ -35,15 +42,14 @@ NATIVE = Files(
         "chat_template.json",
         "processor_config.json",
     ),
-    essential=(CONFIG_FILE, "tokenizer.json", "tokenizer_config.json"),
 )
 
 
 def transformers_files(with_code: bool) -> Files:
-    tokenizers = "added_tokens.json", "vocab*", "merges.txt", "*.model", "*.spm", "*.tiktoken"
+    vocabularies = "vocab*", "merges.txt", "*.model", "*.spm", "*.tiktoken"
     return Files(
-        (*NATIVE.small, *tokenizers, *["*.py"] * with_code),
-        essential=(CONFIG_FILE, "tokenizer*"),
+        (*NATIVE.small, "added_tokens.json", *vocabularies, *["*.py"] * with_code),
+        vocabularies,
         weights=(*NATIVE.weights, PICKLED_FILES),
     )
 

@@ -32,7 +32,7 @@ _SMALL_FILES = (
 # Hashing all the weights would take longer than loading them.
 _SAMPLES, _SAMPLE_BYTES = 256, 4096
 # What every engine's download holds.
-_WEIGHTS = replace(transformers_files(with_code=False), small=(CONFIG_FILE,), essential=(CONFIG_FILE,))
+_WEIGHTS = replace(transformers_files(with_code=False), small=(CONFIG_FILE,))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,153 @@
+"""Files of full size with holes, as a downloader leaves them that allocates first and is then stopped.
+
+Sound checkpoints have zeros too: biases, rows that pad a table, pruned rows, or a matrix that turns a new
+layer off. Those follow the shapes of the tensors, and a hole does not.
+"""
+
+import math
+import os
+import re
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
+from pathlib import Path
+from typing import BinaryIO
+
+import numpy as np
+
+from forerun.errors import ForerunError
+from forerun.files import reading
+from forerun.models.weights import OTHER_PARTS, Tensor
+
+# A file gets about this many probes, though they are never further apart than the widest stride.
+_PROBES, _PROBE_BYTES, _LEAST_STRIDE, _WIDEST_STRIDE = 4096, 32, 256, 2**20
+_PAGE, _LONGEST_READ = 4096, 2**20
+_TORN_VALUES = 8  # more zeros in a row than chance gives a dense weight
+_MOST_MATRICES = 3  # a whole MLP may be off, but no whole layer
+_MOST_SPARE_TOKENS = 16
+_TABLE = re.compile(r"(.*\.)?(embed_tokens|embed_in|embed_out|word_embeddings|wte|shared|lm_head)\.weight")
+_GGUF_TABLES = ("token_embd.weight", "output.weight")
+_GAIN = re.compile(r".*(norm|ln_)[^.]*\.weight")
+_PACKED = re.compile(r"[IU][0-9]+|BOOL")  # masks, indices, and formats of which we know no rows
+
+
+def refuse_holes(
+    tensors: Iterable[Tensor], is_ordinary: Callable[[int], bool], *, gains_may_be_zero: bool
+) -> None:
+    """`is_ordinary` tells the tokens of text. Some families store a norm's gain less one."""
+    judged = sorted(filter(_is_judged, tensors), key=attrgetter("file", "offset"))
+    for path, group in groupby(judged, attrgetter("file")):
+        stored = list(group)
+        with reading(path), path.open("rb") as file:
+            hole = next(_holes(file, stored, is_ordinary, gains_may_be_zero), None)
+        if hole is not None:
+            raise damaged_by_zeros(path, hole)
+
+
+def damaged_by_zeros(path: Path, run: range) -> ForerunError:
+    return ForerunError(
+        f"{path} is damaged: {len(run):,} bytes from byte {run.start:,} on are zeros, as after a download "
+        f"that did not finish; delete {path.resolve() if path.is_symlink() else 'it'} and download it again."
+    )
+
+
+def zero_runs(file: BinaryIO, within: range) -> Iterator[range]:
+    """Every run that is as long as the stride or reaches the end, and some shorter ones."""
+    stride = min(max(2 ** (len(within) // _PROBES).bit_length() // 2, _LEAST_STRIDE), _WIDEST_STRIDE)
+    places = [*range(0, within.stop - _PROBE_BYTES, stride), within.stop - _PROBE_BYTES]
+    end, zeros = within.start, bytes(_PROBE_BYTES)
+    for place in places:
+        if place >= end and _read(file, place, _PROBE_BYTES) == zeros:
+            start, end = _edge(file, place, end), _edge(file, place, within.stop)
+            yield range(start, end)
+
+
+def _holes(
+    file: BinaryIO, stored: Sequence[Tensor], is_ordinary: Callable[[int], bool], gains_may_be_zero: bool
+) -> Iterator[range]:
+    starts, ends = [each.offset for each in stored], [each.offset + each.nbytes for each in stored]
+    for run in zero_runs(file, range(starts[0], ends[-1])):
+        met = stored[bisect_right(ends, run.start) : bisect_left(starts, run.stop)]
+        whole = [each for each in met if run.start <= each.offset and each.offset + each.nbytes <= run.stop]
+        cut = [each for each in met if each not in whole]
+        last = run.stop == ends[-1]
+        suspect = last or run.start % _PAGE == run.stop % _PAGE == 0
+        if (
+            _are_vital(whole, gains_may_be_zero)
+            or any(_is_torn(file, each, run, last) for each in cut)
+            or (suspect and any(_lacks_rows(each, run, is_ordinary) for each in cut))
+        ):
+            yield run
+
+
+def _are_vital(zeros: Sequence[Tensor], gains_may_be_zero: bool) -> bool:
+    """Whether no model would have all these neighbours zero."""
+    matrices = [each for each in zeros if len(each.shape) == 2 and "expert" not in each.name]
+    gains = [each for each in zeros if _GAIN.fullmatch(each.name)]
+    final_gain = any(not re.search("[0-9]", each.name) for each in gains)
+    return (
+        any(map(_is_table, zeros))
+        or len(matrices) > (0 if gains and not gains_may_be_zero else _MOST_MATRICES)
+        or (final_gain and not gains_may_be_zero)
+    )
+
+
+def _is_torn(file: BinaryIO, tensor: Tensor, run: range, last: bool) -> bool:
+    """Whether the run ends within a row, in columns that the next row has no zeros in."""
+    row = _row_bytes(tensor)
+    start, stop = _within(tensor, run)
+    size = 4 if tensor.dtype == "F32" else 2
+    if row == tensor.nbytes:
+        return bool(_GAIN.fullmatch(tensor.name)) and stop - start >= _TORN_VALUES * size
+    if len(run) <= row and not last:
+        return False  # such as the sines of position 0
+    for first, count in ((start - row, -start % row), (stop - stop % row + row, stop % row)):
+        if count >= _TORN_VALUES * size:
+            if not 0 <= first < tensor.nbytes:
+                return True
+            beside = _read(file, tensor.offset + first, count // size * size)
+            if np.count_nonzero(np.frombuffer(beside, f"u{size}")) > 0.9 * (count // size):
+                return True
+    return False
+
+
+def _lacks_rows(tensor: Tensor, run: range, is_ordinary: Callable[[int], bool]) -> bool:
+    """A hole may be whole rows by chance. Only a table's spare rows are above suspicion."""
+    row = _row_bytes(tensor)
+    start, stop = _within(tensor, run)
+    rows = range(math.ceil(start / row), stop // row)
+    return sum(map(is_ordinary, rows)) > _MOST_SPARE_TOKENS if _is_table(tensor) else len(rows) > 0
+
+
+def _is_judged(tensor: Tensor) -> bool:
+    foreign = _PACKED.fullmatch(tensor.dtype) or OTHER_PARTS.search(tensor.name)
+    return bool(tensor.nbytes and tensor.shape and not foreign)
+
+
+def _is_table(tensor: Tensor) -> bool:
+    return tensor.name in _GGUF_TABLES or bool(_TABLE.fullmatch(tensor.name))
+
+
+def _within(tensor: Tensor, run: range) -> tuple[int, int]:
+    return max(run.start - tensor.offset, 0), min(run.stop - tensor.offset, tensor.nbytes)
+
+
+def _row_bytes(tensor: Tensor) -> int:
+    return tensor.nbytes // math.prod(tensor.shape[:-1])
+
+
+def _edge(file: BinaryIO, place: int, limit: int) -> int:
+    """Where the zeros at `place` end, on the way to `limit`."""
+    count, ahead = _LEAST_STRIDE, limit > place
+    while count := min(2 * count, _LONGEST_READ, abs(limit - place)):
+        chunk = _read(file, place if ahead else place - count, count)
+        rest = 0 if chunk == bytes(count) else len(chunk.lstrip(b"\0") if ahead else chunk.rstrip(b"\0"))
+        place += count - rest if ahead else rest - count
+        if rest:
+            break
+    return place
+
+
+def _read(file: BinaryIO, place: int, count: int) -> bytes:
+    return os.pread(file.fileno(), count, place)
