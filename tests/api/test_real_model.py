@@ -5,6 +5,7 @@ import pytest
 import torch
 from support.table import RandomTrees, decode, finish, request
 from support.tiny import exact
+from tokenizers import Tokenizer
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import forerun
@@ -21,9 +22,10 @@ def test_ids_and_logprobs_agree_with_transformers():
     model, folder = forerun.load(NAME), locate(NAME)
     reference = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     for prompt in PROMPTS:
-        ids = AutoTokenizer.from_pretrained(folder).apply_chat_template(
-            [{"role": "user", "content": prompt}], add_generation_prompt=True
-        )["input_ids"]
+        text = AutoTokenizer.from_pretrained(folder).apply_chat_template(
+            [{"role": "user", "content": prompt}], add_generation_prompt=True, tokenize=False
+        )
+        ids = Tokenizer.from_file(str(folder / "tokenizer.json")).encode(text).ids
         assert model.tokenize(prompt) == ids
         reply = model.generate(prompt, max_tokens=24, temperature=0.8, seed=1, logprobs=True)
         with torch.no_grad():

@@ -82,6 +82,15 @@ def test_a_template_that_knows_the_developer_keeps_the_role(seen):
     assert seen("{{ 'developer' if false }}" + tiny.TEMPLATE, MESSAGES).startswith("<developer>Be brief.")
 
 
+def test_a_turn_that_the_template_forgets_to_open_is_opened(seen):
+    template = (
+        "{% for m in messages %}{{ m.content }}<turn|>\n{% endfor %}"
+        "{{ '<|turn>model' if add_generation_prompt and messages[-1].role != 'tool' }}"
+    )
+    assert seen(template, MESSAGES).endswith("no<turn|>\n<|turn>model")
+    assert seen(template, MESSAGES, add_generation_prompt=False).endswith("no<turn|>\n")
+
+
 def test_garbled_arguments_go_back_as_they_came(seen):
     calls = [{"function": {"name": "f", "arguments": '{"a": '}}]
     template = "{% for call in messages[0].tool_calls %}{{ call.function.arguments }}{% endfor %}"

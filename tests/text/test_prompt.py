@@ -94,6 +94,11 @@ def test_a_continued_message_is_left_open(every_tokenizer, last, begun):
     assert read.ids.count(2) == 1
 
 
+def test_a_continued_message_keeps_the_reasoning_that_its_template_drops(chat):
+    messages = [HELLO, {"role": "assistant", "content": "It", "reasoning": "Hm."}]
+    assert seen(chat, messages, continue_final_message=True).endswith("[assistant]<think>\nHm.\n</think>It")
+
+
 def test_the_header_of_a_new_turn_can_be_left_out(make_folder):
     tokenizer = FileTokenizer(make_folder(chat_template=THINKING))
     assert seen(tokenizer, "hi", add_generation_prompt=False) == "[user]hi</s>"

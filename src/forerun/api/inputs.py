@@ -78,8 +78,13 @@ def _text(model: Started, prompt: Prompt | None, options: Options) -> Input:
         raise ForerunError(f"{model.name} reads text, not sound; drop audio, or use a Whisper model.")
     if _is_longer(prompt, MAX_CHARACTERS):
         raise ContextError(f"The prompt has over {MAX_CHARACTERS:,} characters; shorten it.")
+    start = model.generation_config.get("bos_token_id")
     read = read_prompt(
-        model.tokenizer, prompt, raw=options.raw, template_variables=options.template_variables
+        model.tokenizer,
+        prompt,
+        raw=options.raw,
+        template_variables=options.template_variables,
+        separators=([start] if isinstance(start, int) else []) + sorted(model.end_tokens),
     )
     return Input(in_range(read.ids, model.engine.vocab_size), is_chat=read.is_chat, begun=read.begun)
 

@@ -47,14 +47,15 @@ class ControlTokens:
     def of(cls, tokenizer: Tokenizer, template: ChatTemplate) -> Self:
         """Vocabularies leave some markers unflagged, but also add ordinary text, such as HTML's tags."""
         added = tokenizer.added_tokens
-        special = {text for text, token in added.items() if token in tokenizer.special_token_ids}
-        written = template.source + _specimen(template)
-        tokens = {text for text in special if len(text) > 1 and not text.isspace()} | {
-            text for text in added if _BARRED.fullmatch(text) or (_TAG.fullmatch(text) and text in written)
-        }
+        flagged = tokenizer.special_token_ids | tokenizer.end_token_ids
+        special = {text for text, token in added.items() if token in flagged}
         known, own = known_fields(template), tokenizer.response_template
         fields = [known, own.get("fields") if isinstance(own, Mapping) else None]
         markers = json.dumps(fields, ensure_ascii=False).replace("\\", "")
+        written = template.source + _specimen(template) + markers
+        tokens = {text for text in special if len(text) > 1 and not text.isspace()} | {
+            text for text in added if _BARRED.fullmatch(text) or (_TAG.fullmatch(text) and text in written)
+        }
         of_replies = {t for t in tokens if t in markers and added[t] not in tokenizer.end_token_ids}
         # Templates look for the end of the thinking, even where it is no token.
         of_replies |= {known["thinking"]["close"]} - tokens
@@ -78,15 +79,16 @@ class ControlTokens:
         _mapped([messages, variables], texts.append)
         stand_ins = _stand_ins(self.masked, "".join([*texts, template.source]))
         hidden = self._hidden(messages, variables, stand_ins)
-        masked = render(template, *hidden)
         if hidden == (messages, variables):
-            return [masked]
+            return [render(template, messages, variables)]
 
-        for stand_in in stand_ins.values():
-            masked = masked.replace(json.dumps(stand_in)[1:-1], stand_in)
-        text = masked
-        for letter, stand_in in stand_ins.items():
-            text = text.replace(stand_in, letter)
+        letters = {stand_in: letter for letter, stand_in in stand_ins.items()}
+        try:
+            masked = render(template, *hidden)
+        except ForerunError as error:
+            raise ForerunError(_replaced(str(error), letters)) from error
+        masked = _replaced(masked, {json.dumps(stand_in)[1:-1]: stand_in for stand_in in letters})
+        text = _replaced(masked, letters)
         pieces = _cut(
             text, (f for f in self.pattern.finditer(text) if not masked.startswith(f[1], f.start()))
         )
@@ -105,10 +107,7 @@ class ControlTokens:
     def _hidden(
         self, messages: list[Message], variables: Mapping[str, Any], stand_ins: Mapping[str, str]
     ) -> tuple[list[Message], dict[str, Any]]:
-        def without_brackets(text: str) -> str:
-            for bracket in self.brackets:
-                text = text.replace(bracket, stand_ins[bracket])
-            return text
+        without_brackets = partial(_replaced, changes={each: stand_ins[each] for each in self.brackets})
 
         def hide(text: str, kept: Collection[str]) -> str:
             parts = self.whole.split(text)
@@ -136,9 +135,15 @@ def _cut(text: str, tokens: Iterable[re.Match[str]]) -> list[str]:
     return [text[start:end] for start, end in pairwise([0, *sorted(cuts), len(text)])]
 
 
+def _replaced(text: str, changes: Mapping[str, str]) -> str:
+    for old, new in changes.items():
+        text = text.replace(old, new)
+    return text
+
+
 def _specimen(template: ChatTemplate) -> str:
-    """Shows the markers that a template puts together from a role's name."""
-    roles = ("system", "user", "assistant", "user")
+    """Shows the markers that a template puts together from a role's name, and those of our repairs."""
+    roles = ("system", "user", "assistant", "tool", "user")
     try:
         return render(template, [{"role": role, "content": "."} for role in roles], {})
     except ForerunError:

@@ -9,12 +9,14 @@ from typing import Any
 from forerun.errors import ForerunError, must_be
 from forerun.text.effort import with_effort
 from forerun.text.fitting import fitted, require_documents
-from forerun.text.known_formats import known_fields
+from forerun.text.known_formats import TURN_ENDS, known_fields
 from forerun.text.messages import Message, read_messages
 from forerun.text.repairs import Chat
-from forerun.text.template import ChatTemplate
+from forerun.text.template import REASONING_KEYS, ChatTemplate
 
 _END = "9047163825"  # follows a continued text, to show where the template has put it
+_QUESTION: Message = {"role": "user", "content": "?"}
+_CLOSING = tuple(end for end in TURN_ENDS if "tool" not in end)
 
 
 def render(template: ChatTemplate, given: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
@@ -22,7 +24,10 @@ def render(template: ChatTemplate, given: Sequence[Mapping[str, Any]], variables
     messages = read_messages(given, template.words(with_tools=variables.get("tools") is not None))
     opens_a_turn = _switch(variables, "add_generation_prompt")
     if not continues(variables):
-        return _render(template, messages, {**variables, "add_generation_prompt": opens_a_turn is not False})
+        text = _render(template, messages, {**variables, "add_generation_prompt": opens_a_turn is not False})
+        # After a turn with text, a call and its result, Gemma 4's template forgets to open the next.
+        closed = opens_a_turn is not False and text.rstrip().endswith(_CLOSING)
+        return text + _header(template, variables) if closed else text
     *earlier, last = messages
     if last["role"] != "assistant" or "tool_calls" in last:
         raise ForerunError(
@@ -39,7 +44,7 @@ def render(template: ChatTemplate, given: Sequence[Mapping[str, Any]], variables
     # A model whose template trims has never seen a message end in whitespace.
     if not rest.startswith(" ") and last["content"].strip():
         text = text.rstrip()
-    return _without_empty_thought(template, text, last["content"].strip())
+    return _with_own_thinking(template, text, last)
 
 
 def continues(variables: Mapping[str, Any]) -> bool:
@@ -57,14 +62,21 @@ def turn_start(template: ChatTemplate, text: str, unsaid: str) -> int:
 
 def reply_gap(template: ChatTemplate) -> str:
     """The whitespace that the template writes between a prompt and its reply, as Llama 2's does."""
-    question, unsaid = {"role": "user", "content": "?"}, {"role": "assistant", "content": ""}
+    unsaid = {"role": "assistant", "content": ""}
     try:
-        prompt = render(template, [question], {})
-        answered = render(template, [question, unsaid], {"continue_final_message": True})
+        prompt = render(template, [_QUESTION], {})
+        answered = render(template, [_QUESTION, unsaid], {"continue_final_message": True})
     except ForerunError:
         return ""
     gap = answered.removeprefix(prompt)
     return gap if gap.isspace() else ""
+
+
+def _header(template: ChatTemplate, variables: Mapping[str, Any]) -> str:
+    opened, closed = (
+        _render(template, [_QUESTION], {**variables, "add_generation_prompt": on}) for on in (True, False)
+    )
+    return opened[len(closed) :] if opened.startswith(closed) else ""
 
 
 def _switch(variables: Mapping[str, Any], name: str) -> bool | None:
@@ -73,14 +85,18 @@ def _switch(variables: Mapping[str, Any], name: str) -> bool | None:
     return None if value is None else bool(value)
 
 
-def _without_empty_thought(template: ChatTemplate, text: str, content: str) -> str:
-    """A template takes a reply whose thinking is still open for one without any, and says so before it."""
-    thinking = known_fields(template)["thinking"]
-    if not content.startswith(thinking["open"]) or thinking["close"] in content:
+def _with_own_thinking(template: ChatTemplate, text: str, last: Message) -> str:
+    """Templates take a continued message for a past one, whose thinking is over and may be dropped."""
+    thinking, content = known_fields(template)["thinking"], last["content"].strip()
+    opening, closing = thinking["open"], thinking["close"]
+    reasoning = next((str(last[key]).strip() for key in REASONING_KEYS if last.get(key)), "")
+    dropped = "" if reasoning in text else f"{opening}\n{reasoning}\n{closing}"
+    is_open = content.startswith(opening) and closing not in content
+    if not (dropped or is_open) or (start := text.rfind(content)) < 0:
         return text
-    start = text.rfind(content)
-    before, opening, inside = text[: max(start, 0)].rpartition(thinking["open"])
-    return before + text[start:] if opening and inside.strip() in ("", thinking["close"]) else text
+    before, found, inside = text[:start].rpartition(opening)
+    has_empty_thinking = found and inside.strip() in ("", closing)
+    return (before if has_empty_thinking else text[:start]) + dropped + text[start:]
 
 
 def _render(template: ChatTemplate, messages: list[Message], variables: Mapping[str, Any]) -> str:

@@ -33,10 +33,21 @@ class Encoded:
 
 
 def read_prompt(
-    tokenizer: Tokenizer, prompt: Prompt | None, *, raw: bool, template_variables: Mapping[str, object]
+    tokenizer: Tokenizer,
+    prompt: Prompt | None,
+    *,
+    raw: bool,
+    template_variables: Mapping[str, object],
+    separators: Sequence[int] = (),
 ) -> Encoded:
-    """At least one token id. The caller checks their range and their number against the model."""
-    encoded = _encode(tokenizer, prompt, raw, template_variables)
+    """At least one token id. The caller checks their range and their number against the model.
+
+    `separators` are the start and end tokens of the model's config, for a tokenizer that names no start.
+    """
+    if isinstance(prompt, str) and (raw or tokenizer.chat_template is None):
+        encoded = Encoded(_document(tokenizer, prompt, separators))
+    else:
+        encoded = _encode(tokenizer, prompt, raw, template_variables)
     if template_variables.get("documents") and not encoded.is_chat:
         raise ForerunError("Only a chat template takes documents; put their text in the prompt.")
     if not encoded.ids:
@@ -67,7 +78,7 @@ def encode_continuation(
         first, *rest = _control_tokens(tokenizer, template).reply_pieces(gap + text)
     last = tokenizer.spelling(prompt[-1]) or ""
     if last not in tokenizer.added_tokens:
-        return _going_on(tokenizer, [first, *rest])
+        return _going_on(tokenizer, [first, *rest], (*_LEADS, last.lstrip("▁")))
     if len(prompt) == 1:  # The text starts a document.
         return tokenizer.encode(first, add_special_tokens=False) + _going_on(tokenizer, rest)
     # Tokenizers differ in whether a space follows an added token.
@@ -84,8 +95,6 @@ def _encode(tokenizer: Tokenizer, prompt: object, raw: bool, variables: Mapping[
         prompt = prompt.tolist()
     if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray | memoryview):
         raise ForerunError(f"The prompt has type {type(prompt).__name__}. {_WAY_OUT}")
-    if isinstance(prompt, str) and (raw or tokenizer.chat_template is None):
-        return Encoded(_document(tokenizer, prompt))
     if not prompt:
         raise ForerunError(_EMPTY)
 
@@ -109,19 +118,19 @@ def _encode(tokenizer: Tokenizer, prompt: object, raw: bool, variables: Mapping[
         raise ForerunError("The messages or the template's variables nest too deep; flatten them.") from None
 
 
-def _document(tokenizer: Tokenizer, text: str) -> list[int]:
+def _document(tokenizer: Tokenizer, text: str, separators: Sequence[int]) -> list[int]:
     around = tokenizer.encode("", add_special_tokens=True)
     if not text:
-        return around or [_separator(tokenizer)]
+        return around or [_separator(tokenizer, separators)]
     ids = tokenizer.encode(text, add_special_tokens=True)
     return ids[1:] if around and ids[:2] == around[:1] * 2 else ids
 
 
-def _separator(tokenizer: Tokenizer) -> int:
+def _separator(tokenizer: Tokenizer, others: Sequence[int]) -> int:
     """What stood between the documents in training. A chat model may name a turn's marker as its BOS."""
     added = tokenizer.added_tokens
     tokens = (added.get("<|endoftext|>"), tokenizer.start_token_id, added.get("<|end_of_text|>"))
-    for token in (*tokens, *sorted(tokenizer.end_token_ids)):
+    for token in (*tokens, *others, *sorted(tokenizer.end_token_ids)):
         if token is not None:
             return token
     raise ForerunError(_EMPTY)
