@@ -1,10 +1,11 @@
 """Reading whole files, a user's or a checkpoint's, with limits and with errors that name the file."""
 
+import io
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from forerun.errors import ForerunError, one_line
 
@@ -12,10 +13,10 @@ MAX_CHARACTERS = 2**24
 _MAX_JSON_BYTES = 2**28  # several times the largest tokenizers
 
 
-def read_text(source: Path | int, name: object, most: int = MAX_CHARACTERS) -> str:
-    """From a path or a descriptor. A byte-order mark and the kind of line ends change nothing."""
+def read_text(source: Path | BinaryIO, name: object, most: int = MAX_CHARACTERS) -> str:
+    """From a path, or a stream that it closes. A byte-order mark and the kind of line ends change nothing."""
     try:
-        with open(source, encoding="utf-8-sig", closefd=isinstance(source, Path)) as file:
+        with io.TextIOWrapper(source.open("rb") if isinstance(source, Path) else source, "utf-8-sig") as file:
             text = file.read(most + 1)
     except UnicodeDecodeError as error:
         raise ForerunError(f"{name} is not UTF-8 text ({error}); save it as UTF-8.") from error

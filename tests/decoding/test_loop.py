@@ -2,6 +2,7 @@ import pytest
 from support.table import RandomTrees, TableModel, decode, finish, request
 
 from forerun.decoding.loop import Loop
+from forerun.decoding.prefix import Prefix
 from forerun.decoding.schedule import MAX_RUNNING
 from forerun.decoding.tree import Tree
 
@@ -62,7 +63,7 @@ def test_nothing_after_an_end_token_inside_an_accepted_run_is_counted_or_cached(
     )
     assert run.tokens == truth[: end + 1]
     assert (run.outcome.new_tokens, run.outcome.accepted, run.outcome.target_passes) == (end + 1, end, 1)
-    assert loop.prefixes.take(PROMPT + truth).kept == tuple(PROMPT + truth[:end])
+    assert loop.prefixes.take(Prefix.of(PROMPT + truth)).kept == tuple(PROMPT + truth[:end])
 
 
 @pytest.mark.parametrize("max_tokens", [1, 2, 3, 7])

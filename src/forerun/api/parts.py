@@ -13,6 +13,7 @@ from forerun.decoding.beam import Beams, BeamSearch
 from forerun.decoding.constraints import Constraints, GenerationRules
 from forerun.decoding.engine import Engine
 from forerun.decoding.noise import request_key
+from forerun.decoding.privacy import Privacy
 from forerun.decoding.request import Request
 from forerun.decoding.runner import Runner
 from forerun.decoding.sampling import Sampler
@@ -70,10 +71,10 @@ class Parts:
         return self.prepare_choices(prompt, settings, 1)[0]
 
     def prepare_choices(
-        self, prompt: Prompt | None, settings: Mapping[str, object], count: int
+        self, prompt: Prompt | None, settings: Mapping[str, object], count: int, salt: str | None = None
     ) -> list[tuple[Request, ReplyBuilder]]:
         """Each choice of one prompt and seed has noise of its own."""
-        options = self.settle(settings)
+        options = replace(self.settle(settings), salt=salt)
         given = self.read(prompt, options)
         prediction = self._ids("The prediction", options.prediction, given, options)
         return [self._choice(given, replace(options, choice=choice), prediction) for choice in range(count)]
@@ -99,9 +100,13 @@ class Parts:
         return request, builder
 
     def prepare_score(
-        self, prompt: Prompt | None, continuation: str | Sequence[int], settings: Mapping[str, object]
+        self,
+        prompt: Prompt | None,
+        continuation: str | Sequence[int],
+        settings: Mapping[str, object],
+        salt: str | None = None,
     ) -> tuple[Request, ReplyBuilder]:
-        options = self.settle_reading(settings)
+        options = replace(self.settle_reading(settings), salt=salt)
         given = self.read(prompt, options)
         if not isinstance(continuation, Collection):
             raise ForerunError("The continuation must be a string or a list of token ids.")
@@ -150,7 +155,11 @@ class Parts:
         sampler = Sampler(
             options.sampling, options.seed, ids, size, source, constraints, options.choice, shape.grammar
         )
-        return Request(ids, max_tokens, sampler, builder, source=source, blank=given.blank), builder
+        request = Request(ids, max_tokens, sampler, builder, source=source, blank=given.blank)
+        if options.salt is not None:
+            opens_turn = given.is_chat and not options.template_variables.get("continue_final_message")
+            request.privacy = Privacy(options.salt, self.end_tokens, len(ids), opens_turn)
+        return request, builder
 
 
 def _left_of(max_length: int | None, prompt_length: int) -> int:

@@ -97,7 +97,9 @@ class Options:
     lenience: float = 1.0
     num_beams: int = 1
     audio: object = None
-    choice: int = 0  # only the server sets this, for `n`
+    # Only the server sets these.
+    choice: int = 0  # for `n`
+    salt: str | None = None  # clients with another one share no prefix
     # Only a checkpoint sets these.
     rules: GenerationRules | None = None
     max_length: int | None = None  # of the prompt and the reply, where nothing sets max_tokens

@@ -64,7 +64,8 @@ class Speculation:
         if self._twin:
             return lookup, DraftModel(Twin(self.prefixes, request), self.small)
         return lookup, DraftModel(
-            SmallModel(self.prefixes, request.sampler, self._bridge, request.source), self.small
+            SmallModel(self.prefixes, request.sampler, self._bridge, request.source, request.privacy),
+            self.small,
         )
 
     def drafter(self, options: Options, request: Request, prediction: list[int]) -> Drafter | None:

@@ -8,18 +8,16 @@ import typer
 from forerun.api.audio import read_audio
 from forerun.api.model import Model
 from forerun.cli.flags import ModelFlags, Raw, ReplyFlags, SettingFlags
+from forerun.cli.piped import Piped, read_stdin
 from forerun.cli.replies import print_reply
 from forerun.errors import ForerunError
-from forerun.files import read_text
 
 
 def generate(
     loading: ModelFlags,
     sampling: SettingFlags,
     output: ReplyFlags,
-    prompt: Annotated[
-        str | None, typer.Argument(help="In quotes. Only without it, or for -, is stdin read.")
-    ] = None,
+    prompt: Annotated[str | None, typer.Argument(help="In quotes. Text on stdin comes before it.")] = None,
     raw: Raw = False,
     audio: Annotated[str | None, typer.Option(help="A sound file of up to 30 seconds, for Whisper.")] = None,
 ) -> None:
@@ -29,14 +27,21 @@ def generate(
     settings = sampling.settings(raw=raw, audio=sound, **output.settings())
     if raw and output.system is not None:
         raise ForerunError("--raw skips the chat template, which --system needs; drop one of them.")
+    piped = None
     if prompt == "-" or (prompt is None and audio is None and not sys.stdin.isatty()):
-        prompt = read_text(sys.stdin.fileno(), "The prompt").rstrip("\n")  # as $(cat file) gives it
-    if audio is None and (not prompt or (prompt.isspace() and not raw)):
+        prompt = read_stdin().rstrip("\n")  # as $(cat file) gives it
+    elif prompt is not None and audio is None:
+        piped = Piped()
+    if audio is None and (prompt is None or not (raw or prompt.strip())):
         raise ForerunError("The prompt is empty; give it as an argument or on stdin.")
-    messages = [*output.opening(), {"role": "user", "content": prompt or ""}]
     with Model(loading.load(speculate=output.speculate)) as model:
+        if piped is not None:
+            prompt = piped.before(prompt or "", raw=raw)
+        messages = [*output.opening(), {"role": "user", "content": prompt or ""}]
         _, whole = print_reply(
             model.stream(prompt if output.system is None else messages, **settings), output
         )
     if not whole:
         raise typer.Exit(130)
+    if piped is not None:
+        piped.require_none_late()

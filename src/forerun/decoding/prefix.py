@@ -9,28 +9,61 @@ from numpy.typing import NDArray
 
 from forerun.decoding.engine import Cache, EncoderInput, Engine
 from forerun.decoding.memory import Memory, slots
+from forerun.decoding.privacy import Privacy
 
 _MAX_ENTRIES = 32
 
 
-def shared_length(a: NDArray[np.int64], b: NDArray[np.int64]) -> int:
-    return int(np.append(a[: len(b)] != b[: len(a)], True).argmax())
+@dataclass(frozen=True)
+class Prefix:
+    """A sequence's tokens so far, with all else that decides whose caches serve it."""
+
+    tokens: NDArray[np.int64]
+    source: EncoderInput | None
+    privacy: Privacy | None  # without it, as within one user's process, reuse may end at any token
+    growing: bool
+
+    @classmethod
+    def of(
+        cls,
+        tokens: Sequence[int],
+        source: EncoderInput | None = None,
+        privacy: Privacy | None = None,
+        *,
+        growing: bool = False,
+    ) -> Self:
+        return cls(np.array(tokens, np.int64), source, privacy, growing)
+
+    @property
+    def last_edge(self) -> int:
+        return len(self.tokens) if self.privacy is None else self.privacy.edge(self.tokens)
+
+    def is_beside(self, other: Self) -> bool:
+        salts = [each.privacy and each.privacy.salt for each in (self, other)]
+        return self.source == other.source and salts[0] == salts[1]
+
+    def lends(self, wanted: Self) -> int:
+        """How many of its first tokens `wanted` may reuse."""
+        if not self.is_beside(wanted):
+            return 0
+        ours, theirs = self.tokens, wanted.tokens
+        shared = int(np.append(ours[: len(theirs)] != theirs[: len(ours)], True).argmax())
+        if self.privacy is None:
+            return shared
+        return self.privacy.reusable(theirs, shared, None if self.growing else len(ours))
 
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    cache: Cache
-    tokens: NDArray[np.int64]
-    source: EncoderInput | None
-
-    @classmethod
-    def of(cls, cache: Cache, tokens: Sequence[int], source: EncoderInput | None) -> Self:
-        """`cache` has kept a prefix of `tokens`."""
-        return cls(cache, np.array(tokens[: cache.length], np.int64), source)
+    cache: Cache  # it has kept a start of the prefix
+    prefix: Prefix
 
 
 class PrefixCache:
-    """Holds the caches of finished requests. Invariant kernels make a hit the same bits as a miss."""
+    """Holds the caches of finished requests. Invariant kernels make a hit the same bits as a miss.
+
+    What it keeps and drops depends only on `Prefix.lends`, so that tells a client no more than a hit does.
+    """
 
     def __init__(self, engine: Engine) -> None:
         self.engine = engine
@@ -38,33 +71,32 @@ class PrefixCache:
 
     def held(self, memory: Memory) -> int:
         traits = self.engine.traits
-        return sum(memory.cost(slots(entry.cache.length, entry.source, traits), 0) for entry in self._entries)
+        lengths = (slots(entry.cache.length, entry.prefix.source, traits) for entry in self._entries)
+        return sum(memory.cost(length, 0) for length in lengths)
 
-    def shared(self, tokens: Sequence[int], source: EncoderInput | None) -> int:
-        """The longest prefix that an entry has, whether or not its cache reaches back there."""
-        return max(self._matches(tokens, source).values(), default=0)
+    def shared(self, wanted: Prefix) -> int:
+        """The most tokens that `take` could find, if every cache reached back to them."""
+        return max(self._matches(wanted, len(wanted.tokens) - 1).values(), default=0)
 
-    def take(
-        self, tokens: Sequence[int], source: EncoderInput | None = None, live: Iterable[Entry] = ()
-    ) -> Cache:
-        """A cache of a prefix of `tokens`. It lacks at least the last, whose logits are needed.
+    def take(self, wanted: Prefix, live: Iterable[Entry] = ()) -> Cache:
+        """A cache of a start of `wanted`. It lacks at least the last token, whose logits are needed.
 
         `live` are the caches of running requests, which serve as well.
         """
-        if not (matches := self._matches(tokens[:-1], source, live)):
-            return self.engine.open(source)
+        if not (matches := self._matches(wanted, len(wanted.tokens) - 1, live)):
+            return self.engine.open(wanted.source)
         best = max(matches, key=lambda entry: entry.cache.reach(matches[entry]))
         cache = best.cache.fork(matches[best])
         if cache.length:
             self._entries.sort(key=lambda entry: entry is best)
         return cache
 
-    def give(self, cache: Cache, tokens: Sequence[int], source: EncoderInput | None = None) -> None:
-        """Take over a cache that has kept a prefix of `tokens`, in place of those that it reaches."""
-        for entry, length in self._matches(tokens[: cache.length], source).items():
-            if cache.reach(length) == len(entry.tokens):
+    def give(self, cache: Cache, prefix: Prefix) -> None:
+        """Take over a cache that has kept a start of `prefix`, in place of those that it can stand for."""
+        for entry, length in self._matches(prefix, cache.length).items():
+            if cache.reach(length) >= min(entry.cache.length, entry.prefix.last_edge or entry.cache.length):
                 self._drop(entry)
-        self._entries.append(Entry.of(cache, tokens, source))
+        self._entries.append(Entry(cache, prefix))
         if len(self._entries) > _MAX_ENTRIES:
             self._drop(self._entries[0])
 
@@ -76,12 +108,10 @@ class PrefixCache:
     def clear(self) -> None:
         self.trim(Memory(), -1, -1)
 
-    def _matches(
-        self, tokens: Sequence[int], source: EncoderInput | None, live: Iterable[Entry] = ()
-    ) -> dict[Entry, int]:
-        """How many of `tokens` each entry starts with, the most recently used first."""
-        wanted, entries = np.array(tokens, np.int64), (*live, *reversed(self._entries))
-        return {entry: shared_length(entry.tokens, wanted) for entry in entries if entry.source == source}
+    def _matches(self, wanted: Prefix, most: int, live: Iterable[Entry] = ()) -> dict[Entry, int]:
+        """How many tokens each entry has for `wanted`, the most recently used first."""
+        entries = [entry for entry in (*live, *reversed(self._entries)) if entry.prefix.is_beside(wanted)]
+        return {entry: min(entry.prefix.lends(wanted), entry.cache.length, most) for entry in entries}
 
     def _drop(self, entry: Entry) -> None:
         self._entries.remove(entry)

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from forerun.decoding.beam import BeamSearch
 from forerun.decoding.engine import Cache, EncoderInput
+from forerun.decoding.privacy import Privacy
 from forerun.decoding.rules import Rule, coupled
 from forerun.decoding.sampling import Sampler
 from forerun.decoding.tree import Drafter
@@ -58,6 +59,7 @@ class Request:
     rule: Rule = coupled
     source: EncoderInput | None = None
     blank: Blank | None = None
+    privacy: Privacy | None = None  # where other clients share the prefix cache
     search: BeamSearch | None = None  # takes the place of the drafter and the rule
     after: "Request | None" = None  # it waits until that one has ended
     cache: Cache | None = None  # the target's, while it runs; its drafter may fork it

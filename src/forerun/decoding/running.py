@@ -5,12 +5,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Self
 
-import numpy as np
-
 from forerun.decoding.beam import BeamSearch
 from forerun.decoding.engine import Cache, Logits, Rows, chain_parents
 from forerun.decoding.memory import ROUND, Memory, slots
-from forerun.decoding.prefix import Entry, PrefixCache, shared_length
+from forerun.decoding.prefix import Entry, Prefix, PrefixCache
 from forerun.decoding.request import Request, Stats
 from forerun.decoding.tree import ROOT, Crowd, Tree
 
@@ -82,25 +80,23 @@ class Running:
         end = other._kept + _WORTH_WAITING
         return (
             end <= min(self._root, other._root)
-            and other.request.source == self.request.source
             and other.tokens[:end] == self.tokens[:end]
+            and other._prefix().lends(self._prefix()) >= end
         )
 
     def leads(self, follower: Self) -> None:
         if self._prefixes.engine.traits.forgets:
-            self._branches.add(shared_length(np.array(self.tokens), np.array(follower.tokens[:-1])))
+            self._branches.add(min(self._prefix().lends(follower._prefix()), follower._root))
 
     def start(self, others: Sequence[Self]) -> None:
         """Take the best cache at hand."""
-        source, wanted = self.request.source, self.tokens[: self._root + 1]
+        wanted = Prefix.of(self.tokens[: self._root + 1], self.request.source, self.request.privacy)
         began = time.perf_counter()
-        live = [
-            Entry.of(run._cache, run.tokens, run.request.source) for run in others if run._cache is not None
-        ]
-        cache = self.request.cache = self._prefixes.take(wanted, source, live)
+        live = [Entry(run._cache, run._prefix()) for run in others if run._cache is not None]
+        cache = self.request.cache = self._prefixes.take(wanted, live)
         if self._prefixes.engine.traits.forgets:
             self._inherited = cache.length
-            self._branches = {self._prefixes.shared(wanted[:-1], source)}
+            self._branches = {self._prefixes.shared(wanted)}
             self._turn = self._root - _TURN_OPENING
         if self._began is None:
             self._began, self.stats = began, replace(self.stats, cached_tokens=cache.length)
@@ -113,7 +109,7 @@ class Running:
                 # Without the memory of the beams' rows.
                 cache.keep([])
                 cache = cache.fork(cache.length)
-            self._prefixes.give(cache, self.tokens, self.request.source)
+            self._prefixes.give(cache, self._prefix())
         for helper in (self.request.drafter, self.request.search):
             if helper is not None:
                 helper.close()
@@ -154,11 +150,14 @@ class Running:
         assert self._cache is not None
         self._cache.keep([*range(self._lead), *(self._lead + node for node in path)])
 
+    def _prefix(self) -> Prefix:
+        return Prefix.of(self.tokens, self.request.source, self.request.privacy, growing=not self.done)
+
     def _leave_fork(self, cache: Cache, end: int) -> None:
         """If the next pass, which runs up to `end`, goes past a branch."""
         passed = any(cache.length <= branch < end for branch in (*self._branches, self._turn))
         if passed and cache.length > self._inherited:
-            self._prefixes.give(cache.fork(cache.length), self.tokens, self.request.source)
+            self._prefixes.give(cache.fork(cache.length), self._prefix())
 
     def _guess(self, crowd: Crowd) -> Tree:
         depth = self.request.max_tokens - self.stats.new_tokens - 1

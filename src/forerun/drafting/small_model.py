@@ -8,7 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.decoding.engine import Cache, EncoderInput, Logits, Rows, chain_parents
-from forerun.decoding.prefix import PrefixCache
+from forerun.decoding.prefix import Prefix, PrefixCache
+from forerun.decoding.privacy import Privacy
 from forerun.decoding.sampling import Sampler
 from forerun.decoding.tree import ROOT, Tree
 from forerun.drafting.bridge import NO_TOKEN, Bridge, SameTokens
@@ -31,9 +32,12 @@ class SmallModel:
         sampler: Sampler,
         bridge: Bridge | None = None,
         source: EncoderInput | None = None,
+        privacy: Privacy | None = None,
     ) -> None:
-        """`source` is the input of the target's encoder."""
+        """`source` is the input of the target's encoder, and `privacy` that of the target's sequence."""
         self._prefixes = prefixes
+        # Its own tokens have no prompt at the same place, and other ids if they are bridged.
+        self._privacy = privacy and Privacy(privacy.salt, frozenset() if bridge else privacy.turn_ends)
         self._engine = prefixes.engine
         self._sampler = sampler
         self._bridge = bridge or SameTokens(sampler.vocab_size, self._engine.vocab_size)
@@ -106,7 +110,7 @@ class SmallModel:
     def close(self) -> None:
         if self._cache is not None:
             self._keep(())
-            self._prefixes.give(self._cache, self._view, self._source)
+            self._prefixes.give(self._cache, self._prefix(self._view))
         self._cache = None
 
     def _keep(self, tokens: Sequence[int]) -> None:
@@ -136,10 +140,13 @@ class SmallModel:
 
     def _lacking(self, view: Sequence[int]) -> int:
         """The rows that no earlier request has left in a cache."""
-        cached = self._prefixes.shared(view[:-1], self._source)
+        cached = self._prefixes.shared(self._prefix(view))
         if cached or self._source is None:
             return len(view) - cached
         return len(view) + (len(self._source.tokens) or self._engine.traits.encoder_length)
+
+    def _prefix(self, view: Sequence[int]) -> Prefix:
+        return Prefix.of(view, self._source, self._privacy)
 
     def _fits(self, node: int) -> bool:
         if node != ROOT:
@@ -148,7 +155,7 @@ class SmallModel:
         return self._lengths[node] <= self._engine.context_length
 
     def _open(self) -> Cache:
-        return self._prefixes.take(self._view, self._source)
+        return self._prefixes.take(self._prefix(self._view))
 
     def _run(self, nodes: Sequence[int]) -> tuple[Logits, list[int]]:
         """Also gives each node's row among the logits."""

@@ -15,11 +15,11 @@ class Chat:
 
     prefix, kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, parts: Parts, body: Body, settings: Json, drafts: bool) -> None:
+    def __init__(self, parts: Parts, body: Body, settings: Json, salt: str | None, drafts: bool) -> None:
         messages = required(body, "messages", list)
         if not messages or not all(isinstance(message, dict) for message in messages):
             raise ForerunError("messages must be an array of one or more objects with a role and content.")
-        self.jobs = parts.prepare_choices(messages, settings, choice_count(body))
+        self.jobs = parts.prepare_choices(messages, settings, choice_count(body), salt)
         self._logprobs = Logprobs(parts.tokenizer)
         self._drafts = drafts
         self._opened = 0

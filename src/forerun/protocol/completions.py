@@ -31,7 +31,7 @@ class _Prompt:
 class Completions:
     prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, parts: Parts, body: Body, settings: Json) -> None:
+    def __init__(self, parts: Parts, body: Body, settings: Json, salt: str | None) -> None:
         prompts, n = read_prompts(body), choice_count(body)
         self._echo = bool(optional(body, "echo", bool))
         self._logprobs, wanted = None, {}
@@ -61,10 +61,12 @@ class Completions:
                 )
             if self._echo and wanted and len(ids) > 1:
                 prompt.score = self._add(
-                    prompt, parts.prepare_score(ids[:1], ids[1:], wanted | {"raw": True})
+                    prompt, parts.prepare_score(ids[:1], ids[1:], wanted | {"raw": True}, salt)
                 )
             if not only_echo:
-                prompt.jobs = [self._add(prompt, job) for job in parts.prepare_choices(ids, settings, n)]
+                prompt.jobs = [
+                    self._add(prompt, job) for job in parts.prepare_choices(ids, settings, n, salt)
+                ]
 
     def choices(self, replies: Sequence[Reply]) -> list[Json]:
         found = []

@@ -1,11 +1,14 @@
 """The way in: from a URL and a body to a call."""
 
+import hashlib
+import json
+import secrets
 from collections.abc import Mapping
 from typing import Any
 
 from forerun.api.parts import Parts
 from forerun.errors import must_be
-from forerun.protocol.bodies import Body, plain_number
+from forerun.protocol.bodies import Body, optional, plain_number
 from forerun.protocol.call import Call, streaming
 from forerun.protocol.chat import Chat
 from forerun.protocol.completions import Completions, read_prompts
@@ -21,8 +24,13 @@ def count_choices(url: str, body: object) -> int:
     return choice_count(fields) * (1 if url == CHAT else len(read_prompts(fields)))
 
 
-def prepare_call(parts: Parts, url: str, given: object, defaults: Mapping[str, Any]) -> Call:
-    """`defaults` are the library's settings, for what the body leaves unset."""
+def prepare_call(
+    parts: Parts, url: str, given: object, defaults: Mapping[str, Any], *, shared: bool = False
+) -> Call:
+    """`defaults` are the library's settings, for what the body leaves unset.
+
+    A `shared` model has other clients too, who must learn nothing from its prefix cache.
+    """
     body = _checked(url, given)
     own = request_settings(body, "chat" if url == CHAT else "completions")
     settings = {**defaults, **own}
@@ -30,10 +38,18 @@ def prepare_call(parts: Parts, url: str, given: object, defaults: Mapping[str, A
         settings["chat_template_kwargs"] = (defaults.get("chat_template_kwargs") or {}) | own[
             "chat_template_kwargs"
         ]
+    salt = _salt(body) if shared else None
     stream = streaming(body, may_draft=url == CHAT)
     if url == CHAT:
-        return Call(Chat(parts, body, settings, bool(stream and stream.drafts)), parts.name, stream)
-    return Call(Completions(parts, body, settings), parts.name, stream)
+        return Call(Chat(parts, body, settings, salt, bool(stream and stream.drafts)), parts.name, stream)
+    return Call(Completions(parts, body, settings, salt), parts.name, stream)
+
+
+def _salt(body: Body) -> str:
+    if optional(body, "cache_prompt", bool) is False:
+        return secrets.token_hex()
+    owner = [body.get(name) for name in ("cache_salt", "user", "safety_identifier", "prompt_cache_key")]
+    return hashlib.sha256(json.dumps(owner).encode()).hexdigest()
 
 
 def _checked(url: str, body: object) -> Body:

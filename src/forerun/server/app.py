@@ -21,6 +21,7 @@ from forerun.protocol.bodies import Json
 from forerun.protocol.errors import HttpError, error_response
 from forerun.protocol.routes import CHAT, COMPLETIONS
 from forerun.server.exchange import Exchanges, json_response
+from forerun.server.hosts import LocalOnly
 from forerun.server.metrics import Metrics
 
 _PLAYGROUND = Path(__file__).parent / "playground"
@@ -32,6 +33,7 @@ class Access:
     api_key: str | None
     cors_origins: Sequence[str]
     max_queue: int
+    local_name: str | None = None  # if set, a request's Host must be this or a loopback one
 
 
 @dataclass
@@ -60,6 +62,8 @@ def create_app(parts: Parts, defaults: Mapping[str, object], access: Access) -> 
         app.add_middleware(
             CORSMiddleware, allow_origins=access.cors_origins, allow_methods=["*"], allow_headers=["*"]
         )
+    if access.local_name is not None:
+        app.add_middleware(LocalOnly, name=access.local_name)
 
     @app.get("/")
     async def playground() -> Response:

@@ -45,7 +45,9 @@ class Exchanges:
                 if (count := await asyncio.to_thread(count_choices, route, body)) > self._capacity:
                     raise HttpError(400, f"The server holds {self._capacity} sequences; ask for fewer.")
                 stack.enter_context(self._holding(count - 1))
-                call = await asyncio.to_thread(prepare_call, self._parts, route, body, self._defaults)
+                call = await asyncio.to_thread(
+                    prepare_call, self._parts, route, body, self._defaults, shared=True
+                )
                 del body  # up to 16 MiB, which would wait in the queue
                 flight = Flight(call, self._metrics, arrived)
                 stack.callback(flight.cancel)
