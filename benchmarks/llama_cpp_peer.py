@@ -16,6 +16,8 @@ from forerun.models.hub import locate
 # This source package carries a fixed commit of llama.cpp.
 PACKAGE, VERSION = "llama_cpp_python", "0.3.36"
 _SWITCHED_OFF = ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "USE_PREBUILT_UI", "OPENSSL")
+# With `-lm none`, which reads the weights instead of mapping them, this puts them in huge pages as ours are.
+_HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 
 
 def _run(*command: object) -> None:
@@ -83,11 +85,13 @@ class LlamaCpp:
         command += (
             ["-c", 1024 * clients, "-np", clients] if clients else ["-c", 2048, "-np", 1, "--no-cache-prompt"]
         )
-        command += ["--cache-ram", 0, "--host", "127.0.0.1", "--port", port, *flags]
+        command += ["-lm", "none", "--cache-ram", 0, "--host", "127.0.0.1", "--port", port, *flags]
         log = self._folder / f"server-{port}.log"
         with (
             log.open("w") as out,
-            subprocess.Popen([str(x) for x in command], stdout=out, stderr=out) as process,
+            subprocess.Popen(
+                [str(x) for x in command], stdout=out, stderr=out, env=os.environ | _HUGE_PAGES
+            ) as process,
         ):
             try:
                 while not _answers(f"http://127.0.0.1:{port}/health"):

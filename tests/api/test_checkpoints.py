@@ -122,7 +122,9 @@ def test_the_generation_configs_end_overrules_the_configs(tmp_path, engine):
     endless = tokens(tiny.save(tmp_path, **SIZES), engine, **sampled)
     early, late, *_ = dict.fromkeys(endless)
     for generation, end in (({"eos_token_id": late}, late), ({"top_p": 1.0}, early)):
-        found = tokens(tiny.save(tmp_path, eos_token_id=early, generation=generation, **SIZES), engine, **sampled)
+        found = tokens(
+            tiny.save(tmp_path, eos_token_id=early, generation=generation, **SIZES), engine, **sampled
+        )
         assert found == endless[: endless.index(end) + 1]
 
 

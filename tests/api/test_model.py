@@ -1,4 +1,5 @@
 import math
+import time
 
 import pytest
 from support import families, tiny
@@ -108,3 +109,16 @@ def test_a_known_family_without_tokenizer_json_goes_to_transformers(tmp_path, ca
     (tmp_path / "tokenizer_config.json").unlink()
     assert len(forerun.load(tmp_path).generate([1, 2], max_tokens=3).token_ids) == 3
     assert "no tokenizer.json" in caplog.text
+
+
+@pytest.mark.parametrize("right", [0, 4])
+def test_a_draft_function_that_is_too_slow_is_skipped(target, model, monkeypatch, right):
+    plain, calls, clock = model.generate([1, 2, 3], max_tokens=60), [], time.perf_counter
+    monkeypatch.setattr(time, "perf_counter", lambda: clock() + 1000 * len(calls))
+
+    def slow(ids):
+        calls.append(ids)
+        return tiny.oracle(3, plain.token_ids, right, 5)(ids)
+
+    reply = forerun.load(target, draft=slow).generate([1, 2, 3], max_tokens=60)
+    assert (reply.token_ids, len(calls)) == (plain.token_ids, 1)

@@ -76,15 +76,20 @@ class ModelFlags(TargetFlags):
 @dataclass(frozen=True)
 class SamplingFlags:
     max_tokens: Annotated[int | None, _sampling("The most tokens in a reply.")] = None
+    min_tokens: Annotated[int | None, _sampling("A reply does not end before so many tokens.")] = None
     temperature: Annotated[float | None, _sampling("0 is greedy. By default, the model's own.")] = None
     top_k: Annotated[int | None, _sampling("Sample among the k best tokens.")] = None
     top_p: Annotated[float | None, _sampling("Sample among the best tokens that hold this mass.")] = None
     min_p: Annotated[float | None, _sampling("Drop tokens below this share of the best one's chance.")] = None
+    typical_p: Annotated[float | None, _sampling("Sample among typical tokens that hold this mass.")] = None
     repetition_penalty: Annotated[float | None, _sampling("Above 1, hold back tokens already seen.")] = None
     presence_penalty: Annotated[float | None, _sampling("Taken off each token that the reply has.")] = None
     frequency_penalty: Annotated[float | None, _sampling("Taken off a token for each use of it.")] = None
     logit_bias: Annotated[list[str] | None, _sampling("ID=BIAS. May be repeated.")] = None
     stop: Annotated[list[str] | None, _sampling("End the reply before this text. May be repeated.")] = None
+    stop_token_ids: Annotated[list[int] | None, _sampling("End the reply at this id. May be repeated.")] = (
+        None
+    )
     seed: Annotated[int | None, _sampling("The same seed gives the same reply.")] = None
     chat_template_kwargs: Annotated[
         str | None, _model("The template's variables: JSON, or a file of it.")
@@ -109,6 +114,11 @@ class SettingFlags(SamplingFlags):
     lenience: Annotated[float | None, _speculation("Below 1, rejection accepts more, and is not exact.")] = (
         None
     )
+    include_stop_str_in_output: Annotated[
+        bool | None, _sampling("Keep the stop string in the text.", "--include-stop-str-in-output")
+    ] = None
+    ignore_eos: Annotated[bool | None, _sampling("Go on past end tokens.", "--ignore-eos")] = None
+    skip_special_tokens: Annotated[bool | None, _sampling("By default, the text leaves them out.")] = None
     num_beams: Annotated[int | None, _sampling("Search with so many beams.")] = None
     schema: Annotated[str | None, _structure("A JSON Schema for the answer: JSON, or a file of it.")] = None
     tools: Annotated[str | None, _structure("A list of OpenAI's tools: JSON, or a file of it.")] = None
@@ -117,6 +127,9 @@ class SettingFlags(SamplingFlags):
     )
     parallel_tool_calls: Annotated[bool | None, _structure("Whether a reply may have several calls.")] = None
     thinking: Annotated[bool | None, _structure("The chat template's switch for thinking.")] = None
+    reasoning_effort: Annotated[str | None, _structure("none, minimal, low, medium, high, xhigh or max.")] = (
+        None
+    )
 
     def settings(self, **more: object) -> Settings:
         values = {
