@@ -197,7 +197,7 @@ def test_ends_are_the_declared_tokens_and_the_known_ones_whatever_their_type():
 
 def test_the_html_tag_that_looks_like_an_end_is_text():
     tokenizer = build(byte_level(extra={"</s>": NORMAL}, eos_token_id=1))
-    assert tokenizer.encode("</s>", add_special_tokens=False) == [2]
+    assert [*map(tokenizer.spelling, tokenizer.encode("</s>", add_special_tokens=False))] == [*"</s>"]
     assert (tokenizer.decode([2], skip_special_tokens=True), tokenizer.end_token_ids) == ("</s>", {1})
 
 

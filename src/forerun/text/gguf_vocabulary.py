@@ -58,8 +58,8 @@ def read_vocabulary(metadata: Mapping[str, Any], model: str) -> GgufVocabulary:
         if _UNKNOWN <= types[token] <= _USER_DEFINED
     }
     added |= {text: True for text in _ENDS if text in ids}
-    # Qwen and Gemma have it as an HTML tag. Except in Gemma 4 llama.cpp reads it whole, and even stops at it.
-    if "</s>" in ids and model != "gemma4":
+    # Qwen and Gemma have it as an HTML tag. Of them, only Gemma before 4 was trained to read it whole.
+    if "</s>" in ids and (model == "llama" or named.get("eos_token") == "</s>"):
         added.setdefault("</s>", named.get("eos_token") == "</s>")
     ends = [text for role in _ENDING_ROLES if (text := named.get(f"{role}_token"))]
     ends += [text for text in (*_ENDS, "</s>") if added.get(text)]
