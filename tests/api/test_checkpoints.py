@@ -5,7 +5,7 @@ import json
 import ml_dtypes
 import numpy as np
 import pytest
-from support import families, tiny
+from support import architectures, families, tiny
 
 import forerun
 from forerun import ForerunError
@@ -150,3 +150,26 @@ def test_a_damaged_generation_config_is_not_passed_over(tmp_path, engine):
     (tiny.save(tmp_path, **SIZES) / "generation_config.json").write_bytes(bytes(100))
     with pytest.raises(ForerunError, match=r"generation_config\.json is malformed"):
         forerun.load(tmp_path, engine=engine)
+
+
+def test_vllms_gain_of_yarn_is_applied_or_refused(tmp_path):
+    def scores(**gain):
+        rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 100} | gain
+        model = forerun.load(tiny.save(tmp_path, rope_scaling=rope, **SIZES), threads=1)
+        return [each.logprob for each in model.score([1, 2, 3], [4, 5])]
+
+    assert scores() != scores(attention_factor=1.0) == pytest.approx(scores(attn_factor=0.8782488562869419))
+    with pytest.raises(ForerunError, match="attn_factor"):
+        forerun.load(tmp_path, engine="transformers")
+
+
+@ENGINES
+def test_the_context_ends_where_dual_chunk_attention_would_begin(tmp_path, engine):
+    chunks = {"dual_chunk_attention_config": {"chunk_size": 200, "original_max_position_embeddings": 200}}
+    families.edited("qwen3", tmp_path, config=families.ALL["qwen3"] | chunks)
+    assert forerun.load(tmp_path, engine=engine).context_length == 200
+
+
+def test_a_loaded_model_whose_quantization_was_skipped_is_refused():
+    with pytest.raises(ForerunError, match="modelopt"):
+        forerun.load(architectures.build("llama", quantization_config={"quant_method": "modelopt"}))

@@ -5,6 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from safetensors.numpy import save_file
 from safetensors.torch import load_file
 from support import families, gguf_files, tiny
 
@@ -117,6 +118,17 @@ def test_norms_may_be_zero_where_they_store_their_gain_less_one(tmp_path, name, 
     else:
         with pytest.raises(ForerunError, match="damaged"):
             forerun.load(tmp_path, engine=engine)
+
+
+def test_masks_and_sines_beside_zero_biases_are_sound(tmp_path):
+    angles = np.outer(np.arange(50), 0.9 ** np.arange(64))
+    tensors = {
+        "a.bias": np.zeros(999),
+        "b.embed_positions.weight": np.hstack([np.sin(angles), np.cos(angles)]),
+    }
+    tensors |= {"c.bias": np.zeros(999), "d.attn.bias": np.tri(300)[None, None], "e.weight": np.eye(300)}
+    save_file({name: np.float32(each) for name, each in tensors.items()}, tmp_path / "model.safetensors")
+    assert not is_refused(tmp_path)
 
 
 @pytest.mark.real

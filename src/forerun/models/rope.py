@@ -57,7 +57,9 @@ def scaled_rope(
         unscaled = _ramp(frequencies * trained / (2 * math.pi), low, high)
     elif kind == "yarn":
         unscaled = 1 - _yarn_ramp(fields, size, theta, trained)
-        gain = fields.number("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
+        # attn_factor is vLLM's, and some makers cancel the usual gain with it.
+        usual = (1 + 0.1 * math.log(max(factor, 1))) * fields.number("attn_factor", 1)
+        gain = fields.number("attention_factor", usual)
     fields.ignore("mrope_section", "mrope_interleaved")  # text has one position for all three axes
     fields.finish()
     reach = int(min(trained * factor, 2**24)) if kind == "yarn" else 0

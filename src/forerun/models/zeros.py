@@ -100,8 +100,8 @@ def _is_torn(file: BinaryIO, tensor: Tensor, run: range, last: bool) -> bool:
     size = 4 if tensor.dtype == "F32" else 2
     if row == tensor.nbytes:
         return bool(_GAIN.fullmatch(tensor.name)) and stop - start >= _TORN_VALUES * size
-    if len(run) <= row and not last:
-        return False  # such as the sines of position 0
+    if (len(run) <= 2 * row and not last) or "position" in tensor.name:  # the sines of position 0 are zeros
+        return False
     for first, count in ((start - row, -start % row), (stop - stop % row + row, stop % row)):
         if count >= _TORN_VALUES * size:
             if not 0 <= first < tensor.nbytes:

@@ -1,5 +1,6 @@
 """engine="cuda", as a user meets it."""
 
+import shutil
 import sys
 from dataclasses import replace
 
@@ -59,6 +60,19 @@ def test_an_f16_gguf_file_gives_what_its_folder_gives(folder, unchecked, tmp_pat
     ours, theirs = (forerun.load(each, engine="cuda") for each in (tmp_path / "model.gguf", folder))
     found, expected = ([each.logprob for each in model.score([1, 2], [3, 4])] for model in (ours, theirs))
     assert found == expected
+
+
+def test_a_drafter_with_a_nan_and_a_file_with_a_hole_are_damaged(folder, unchecked):
+    weights = folder / "model.safetensors"
+    sound = weights.read_bytes()
+    weights.write_bytes(sound[:-5000] + bytes(5000))
+    with pytest.raises(ForerunError, match="are zeros"):
+        forerun.load(folder, engine="cuda")
+    weights.write_bytes(sound)
+    drafter = shutil.copytree(folder, folder / "drafter")
+    (drafter / weights.name).write_bytes(sound[:-5000] + b"\xff" * 4 + sound[-4996:])
+    with pytest.raises(ForerunError, match="drafter has NaN"):
+        forerun.load(folder, engine="cuda", draft=drafter)
 
 
 def test_auto_never_picks_it(folder):

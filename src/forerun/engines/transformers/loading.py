@@ -38,6 +38,7 @@ def auto_class(config: Mapping[str, Any], trust_remote_code: bool) -> Any:
         )
     if not (trust_remote_code and own_code):
         require_known_quantization(config)
+        _require_known_rope(config)
     if kind == "whisper":
         return transformers.AutoModelForSpeechSeq2Seq
     for name, kinds in _AUTO_CLASSES.items():
@@ -57,6 +58,15 @@ def auto_class(config: Mapping[str, Any], trust_remote_code: bool) -> Any:
         f"The architecture {kind!r} is no language model that transformers {transformers.__version__} knows; "
         "upgrade transformers, or use another model."
     )
+
+
+def _require_known_rope(config: Mapping[str, Any]) -> None:
+    rope = config.get("rope_scaling") or config.get("rope_parameters")
+    if isinstance(rope, Mapping) and rope.get("attn_factor", 1) != 1 and "attention_factor" not in rope:
+        raise ForerunError(
+            "transformers would ignore the attn_factor of the model's RoPE; use the cpu engine, or in "
+            "config.json give the whole gain as attention_factor."
+        )
 
 
 def _was_adopted(kind: str, own_class: str, known_class: str) -> bool:
@@ -94,6 +104,11 @@ def longest_context(model: Any) -> int | None:
     # Past this length longrope changes every earlier key, by the length of the pass.
     if rope.get("rope_type") == "longrope":
         return int(rope["original_max_position_embeddings"])
+    # transformers has no dual chunk attention, which a longer context needs.
+    if trained := (getattr(config, "dual_chunk_attention_config", None) or {}).get(
+        "original_max_position_embeddings"
+    ):
+        return int(min(trained, config.max_position_embeddings))
     names = ("max_target_positions", "max_position_embeddings", "max_seq_len")
     return next((length for name in names if (length := getattr(config, name, None) or 0) > 0), None)
 

@@ -50,7 +50,11 @@ def routed(net: Net, layer: int, mixture: Mixture) -> None:
 
 def _layers(config: Fields, net: Net, attention: Attention, first: int = 28) -> list[Attention]:
     config.assume(sliding_window=4096)
-    config.ignore("dual_chunk_attention_config")  # as transformers does
+    # Only a longer context needs dual chunk attention.
+    trained = config.group("dual_chunk_attention_config").size(
+        "original_max_position_embeddings", net.context_length
+    )
+    net.context_length = min(net.context_length, trained)
     window, first = config.optional_size("sliding_window"), config.size("max_window_layers", first, least=0)
     window = window if config.flag("use_sliding_window") else None
     return with_windows(config, net, attention, window, lambda layer: layer >= first)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from forerun.errors import ForerunError
@@ -82,8 +83,10 @@ def _complete(
         way_out = "" if listed else f" If the repository has no such file, give the folder {folder}."
         raise ForerunError(f"{error} The cache lacks {' and '.join(doubts)}.{way_out}") from error
     small = files.small_files(sizes)
-    with explained(name, folder.name):
-        if not all((folder / file).is_file() for file in small):
+    whole = all((folder / file).is_file() for file in small)
+    # For a whole folder this only caches the listing, which a read-only cache can do without.
+    with suppress(ForerunError) if whole else nullcontext(), explained(name, folder.name):
+        if not whole:
             announce_download(name, folder, {file: sizes[file] for file in small}, announce)
         snapshot_download(name, revision=folder.name, allow_patterns=small, tqdm_class=no_bar())
     return folder
