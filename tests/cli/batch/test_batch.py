@@ -12,6 +12,7 @@ from support.batch import generated, read, seeded, under_way, write
 from support.command import COMMAND
 
 import forerun as library
+from forerun.api.parts import Parts
 
 HELLO = [{"role": "user", "content": "héllo"}]
 THREE_DONE = "3 replies were cut off by max_tokens or the context.\nout already has all 3 lines.\n"
@@ -37,6 +38,17 @@ def test_a_line_without_a_seed_tells_the_one_that_it_got(batch, target, tmp_path
     assert one["token_ids"] != other["token_ids"]
     again = {"messages": [{"role": "system", "content": "Hi"}, {"role": "user", "content": "a"}]}
     assert [one] == generated(target, [again], seed=one["seed"], temperature=1, max_tokens=12, logprobs=True)
+
+
+@pytest.mark.parametrize(
+    ("flags", "asked"), [([], None), (["--speculate"], True), (["--no-speculate"], False)]
+)
+def test_only_the_flag_asks_for_guesses(batch, tmp_path, monkeypatch, flags, asked):
+    seen, prepare = [], Parts.prepare
+    monkeypatch.setattr(Parts, "prepare", lambda *given: seen.append(given[2]) or prepare(*given))
+    write(tmp_path / "in", seeded(1, 1))
+    batch(*flags)
+    assert [settings.get("speculate") for settings in seen] == [asked]
 
 
 def test_a_bad_line_gets_an_error_record_and_the_rest_goes_on(batch, tmp_path):

@@ -183,3 +183,18 @@ def test_a_resume_whose_flag_lowers_the_context_is_refused(batch, long, tmp_path
     assert (status, "--cache-gb lowers the context" in err) == (2, True)
     assert [(tmp_path / name).read_bytes() for name in ("out", "out.job")] == before
     assert batch(*flags, *first)[0] == 0
+
+
+def test_a_run_that_left_only_errors_does_not_fix_the_context(batch, long, tmp_path):
+    rows, flags = seeded(3, 5), ("-m", long, "--draft=lookup")
+    write(tmp_path / "in", [{"prompt": [10**6]}])
+    assert batch(*flags)[0] == 1
+    for count in (2, 3):
+        write(tmp_path / "in", rows[:count])
+        assert batch(*flags, f"--cache-gb={SMALL}")[0] == 0
+
+
+def test_an_unforeseen_fault_in_reading_a_line_fails_that_line_alone(batch, tmp_path, monkeypatch):
+    write(tmp_path / "in", [{"prompt": "a", "seed": seed} for seed in (1, 0)])
+    monkeypatch.setattr("forerun.tools.batch.asking.line_settings", lambda row: {"seed": 1 // row["seed"]})
+    assert (batch("--max-tokens=2")[0], failed(tmp_path)) == (1, [False, True])

@@ -284,3 +284,14 @@ def test_format_1_is_still_resumed(tmp_path):
         assert [(span.start.number, span.count) for span in output.left()] == [(5, 1)]
         assert (output.done, output.failed) == (3, 1)
     assert len([json.loads(line) for line in (folder / "out.jsonl").read_text().splitlines()]) == 3
+
+
+def test_format_1_is_still_resumed_after_a_kill_while_a_record_was_replaced(source, tmp_path):
+    """Its header has the optional fields. Never write these files again either."""
+    for suffix in ("", ".job"):
+        shutil.copy(
+            Path(__file__).with_name("format_1") / f"replacing.jsonl{suffix}", tmp_path / f"out{suffix}"
+        )
+    with opened(source) as output:
+        assert (output.done, output.failed, output.context) == (3, 1, 64)
+    assert (run(source), said(tmp_path)) == (1, "abc")

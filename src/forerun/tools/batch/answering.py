@@ -169,5 +169,6 @@ def _prepare(parts: Parts, asked: Prompted | Posted, defaults: Defaults) -> tupl
 def _short_of_memory(parts: Parts, subject: str) -> ContextError:
     return ContextError(
         f"The caches' memory holds {parts.context_length} of the context's {parts.engine.context_length} "
-        f"tokens, too few for {subject}; raise --cache-gb or free some memory, and run the command again."
+        f"tokens, too few for {subject}; raise --cache-gb, free some memory or ask for fewer tokens, "
+        "and run the command again."
     )

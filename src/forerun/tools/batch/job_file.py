@@ -21,7 +21,7 @@ FORMAT = 1
 OTHERWISE = "give another -o, or delete it to start over"
 _SIGNATURE = b'{"forerun_batch":'
 _OPENING_BYTES = 256
-_PART_OF_AN_ENTRY = re.compile(rb'(\[[\[\]", 0-9a-flrstu]*\s*)?\0*')
+_PART_OF_AN_ENTRY = re.compile(rb'[\[\0][\[\]", 0-9a-flrstu\0]*\s*')
 
 
 @dataclass(frozen=True)

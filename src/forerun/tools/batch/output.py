@@ -54,8 +54,8 @@ class Output:
 
     @property
     def context(self) -> int | None:
-        """That of the run that began the job, if a reply of the job is there to be kept."""
-        return self._header.context if self.done > self.failed else None
+        """That of the run that began the job."""
+        return self._header.context
 
     @property
     def retries(self) -> int:
@@ -119,7 +119,7 @@ class Output:
                 elif not same:
                     raise self._another_input(index)
                 self.done, self.failed = self.done + 1, self.failed + record.failed
-        if self.done == self.failed and (difference or not 0 < self.done <= source.lines):
+        if self.done == self.failed:
             # Errors alone are no work to keep, and must not stand in the way of a mended command.
             self.done = self.failed = 0
             self._retries.clear()

@@ -85,6 +85,9 @@ def survey(path: Path, defaults: Defaults) -> Survey:
             bad.append(True)
             first_fault = first_fault or f"Line {line.place.number}: {error}"
             continue
+        except Exception:  # The run will meet it too, and give this line alone an error record.
+            bad.append(False)
+            continue
         bad.append(False)
         if not is_posted(row):
             unread = list(dict.fromkeys([*unread, *columns(row)]))[:_NAMED_FIELDS]
