@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.numpy import save_file
 from safetensors.torch import load_file
-from support import families, gguf_files, tiny
+from support import families, gguf_files, scripted, tiny
 
 import forerun
 from forerun import ForerunError
@@ -59,6 +59,19 @@ def test_a_file_with_only_its_header_is_damaged(tmp_path, name):
     punch(path, min(each.offset for each in read_tensors(tmp_path).values()), path.stat().st_size)
     with pytest.raises(ForerunError, match="is damaged"):
         forerun.load(tmp_path, threads=1)
+
+
+@pytest.mark.parametrize(
+    ("shapes", "sound"),
+    [
+        ({f"experts.{i}.weight": (40, 40) for i in range(9)}, []),
+        ({"a.weight": (40, 40), "blk.3.ffn_norm.weight": (40,)}, ["a.weight"]),
+    ],
+)
+def test_whole_tensors_are_a_hole_as_all_of_a_shard_or_as_its_last_norm(tmp_path, shapes, sound):
+    tensors = {name: np.full(shape, 0.3 * (name in sound), np.float32) for name, shape in shapes.items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert is_refused(tmp_path)
 
 
 def test_holes_at_random_places_are_found(tmp_path):
@@ -118,6 +131,10 @@ def test_norms_may_be_zero_where_they_store_their_gain_less_one(tmp_path, name, 
     else:
         with pytest.raises(ForerunError, match="damaged"):
             forerun.load(tmp_path, engine=engine)
+
+
+def test_a_model_built_by_hand_whose_layers_are_all_zero_is_sound(tmp_path):
+    assert not is_refused(scripted.save(tmp_path))
 
 
 def test_masks_and_sines_beside_zero_biases_are_sound(tmp_path):

@@ -1,5 +1,6 @@
 """A model for the transformers engine. Importing this needs the extra, and takes seconds."""
 
+import os
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -36,11 +37,13 @@ def find_named(name: Name, options: LoadOptions, progress: Progress) -> Found:
     tensors = [] if pickled else read_tensors(folder).values()
 
     def start(bits: Bits) -> Started:
+        model = loading.read_model(folder, config, trusted)
+        weights.require_finite_parameters(model, os.fspath(name))
+        # The files are in the page cache by now.
         for file in pickled:
             weights.refuse_pickled_holes(folder / file)
         # We do not know every family's norms, but the probe finds a last one that is zero.
         refuse_holes(tensors, ordinary_tokens(tokenizer), gains_may_be_zero=True)
-        model = loading.read_model(folder, config, trusted)
         return _start(short_name(name), model, tokenizer, generation, options, bits, free_memory() // 2)
 
     return Found(config, start)
@@ -51,6 +54,7 @@ def find_loaded(model: Any, options: LoadOptions) -> Found:
     name, config = short_name(model.name_or_path) or type(model).__name__, model.config.to_dict()
     if not getattr(model, "is_quantized", False):
         weights.require_known_quantization(config)
+    weights.require_finite_parameters(model, name)
     tokenizer = tokenizer_of(model, options.trust_remote_code)
     generation = model.generation_config.to_dict()
     if not end_token_ids(generation, "the generation config"):
@@ -68,7 +72,6 @@ def _start(
     bits: Bits,
     spare_bytes: int,
 ) -> Started:
-    weights.require_finite_parameters(model, name)
     context_length = options.context_within(loading.longest_context(model))
     low_precision = loading.is_low_precision(model)
     plain = low_precision and bits is None  # a drafter's rounding changes only its guesses

@@ -24,7 +24,7 @@ from forerun.models.weights import OTHER_PARTS, Tensor
 _PROBES, _PROBE_BYTES, _LEAST_STRIDE, _WIDEST_STRIDE = 4096, 32, 256, 2**20
 _PAGE, _LONGEST_READ = 4096, 2**20
 _TORN_VALUES = 8  # more zeros in a row than chance gives a dense weight
-_MOST_MATRICES = 3  # a whole MLP may be off, but no whole layer
+_MOST_MATRICES = 3  # an MLP that is off may end a file
 _MOST_SPARE_TOKENS = 16
 _TABLE = re.compile(r"(.*\.)?(embed_tokens|embed_in|embed_out|word_embeddings|wte|shared|lm_head)\.weight")
 _GGUF_TABLES = ("token_embd.weight", "output.weight")
@@ -74,23 +74,21 @@ def _holes(
         last = run.stop == ends[-1]
         suspect = last or run.start % _PAGE == run.stop % _PAGE == 0
         if (
-            _are_vital(whole, gains_may_be_zero)
+            _are_vital(whole, last, gains_may_be_zero)
+            or (len(whole) == len(stored) and any(len(each.shape) > 1 for each in whole))
             or any(_is_torn(file, each, run, last) for each in cut)
             or (suspect and any(_lacks_rows(each, run, is_ordinary) for each in cut))
         ):
             yield run
 
 
-def _are_vital(zeros: Sequence[Tensor], gains_may_be_zero: bool) -> bool:
-    """Whether no model would have all these neighbours zero."""
+def _are_vital(zeros: Sequence[Tensor], last: bool, gains_may_be_zero: bool) -> bool:
+    """Whether no model would have these neighbours zero. Before a file's end, whole layers may be off."""
     matrices = [each for each in zeros if len(each.shape) == 2 and "expert" not in each.name]
-    gains = [each for each in zeros if _GAIN.fullmatch(each.name)]
-    final_gain = any(not re.search("[0-9]", each.name) for each in gains)
-    return (
-        any(map(_is_table, zeros))
-        or len(matrices) > (0 if gains and not gains_may_be_zero else _MOST_MATRICES)
-        or (final_gain and not gains_may_be_zero)
-    )
+    gains = [each for each in zeros if _GAIN.fullmatch(each.name) and not gains_may_be_zero]
+    if last and (gains or len(matrices) > _MOST_MATRICES):
+        return True
+    return any(map(_is_table, zeros)) or any(not re.search("[0-9]", gain.name) for gain in gains)
 
 
 def _is_torn(file: BinaryIO, tensor: Tensor, run: range, last: bool) -> bool:
@@ -103,9 +101,7 @@ def _is_torn(file: BinaryIO, tensor: Tensor, run: range, last: bool) -> bool:
     if (len(run) <= 2 * row and not last) or "position" in tensor.name:  # the sines of position 0 are zeros
         return False
     for first, count in ((start - row, -start % row), (stop - stop % row + row, stop % row)):
-        if count >= _TORN_VALUES * size:
-            if not 0 <= first < tensor.nbytes:
-                return True
+        if count >= _TORN_VALUES * size and 0 <= first < tensor.nbytes:
             beside = _read(file, tensor.offset + first, count // size * size)
             if np.count_nonzero(np.frombuffer(beside, f"u{size}")) > 0.9 * (count // size):
                 return True

@@ -28,6 +28,7 @@ def config(keys, vocabulary=32_000):
     [
         pytest.param({}, 4096, 32_768, id="Mistral 7B v0.1"),
         pytest.param({"context_length": 8192, "block_count": 48}, 4096, 8192, id="a merge of it"),
+        pytest.param({"context_length": 4096}, None, 4096, id="too short for a window"),
         pytest.param({"rope.freq_base": 1e6}, None, 32_768, id="v0.2"),
         pytest.param({"rope.scaling.factor": 8.0}, None, 32_768, id="trained on with scaling"),
         pytest.param({"embedding_length": 2048}, None, 4096, id="perhaps pruned from it"),

@@ -21,7 +21,7 @@ def omitted(config: Mapping[str, Any], metadata: Mapping[str, Any]) -> dict[str,
     if rope["factor"] != 1 or "frequency_divisors" in rope:
         return {}
     shape = config["hidden_size"], config["intermediate_size"], config["num_key_value_heads"]
-    if rope["rope_theta"] == 1e4:
+    if rope["rope_theta"] == 1e4 and context > _MISTRAL_WINDOW:
         # From v0.2 on, Mistral 7B has a larger base and no window.
         names = [str(value) for key, value in metadata.items() if re.fullmatch(r"general\..*name", key)]
         if shape == (4096, 14_336, 8) or any(map(_MISTRAL_7B.search, names)):
