@@ -124,10 +124,13 @@ def test_tags_follow_the_schema(tagger, parameters, good, bad):
 @pytest.mark.parametrize(
     ("parameters", "cause"),
     [
-        ({"properties": {"a": {"type": "string", "pattern": "a"}}}, "'pattern' cannot be enforced"),
-        ({"properties": {"a": {}}, "minProperties": 1}, "'minProperties' cannot be enforced"),
+        ({"properties": {"a": {"type": "string", "format": "ipv6"}}}, "'ipv6' cannot be enforced"),
+        (
+            {"properties": {"a": {}}, "required": ["a"], "minProperties": 1},
+            "'minProperties' cannot be enforced",
+        ),
         ({"properties": {"a": {"$ref": "#/$defs/gone"}}}, "gone"),
-        ({"properties": {str(i): {"$ref": "#"} for i in range(33)}}, "limit is 32"),
+        ({"required": ["a>b"]}, "no tag can hold"),
         ({"properties": {str(i): {} for i in range(1001)}}, "limit is 1000"),
         ({"properties": ["a"]}, "must be an object"),
     ],

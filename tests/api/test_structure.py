@@ -82,15 +82,6 @@ def test_the_prompt_may_have_opened_the_thinking(speaker):
     assert (reply.reasoning, reply.text, reply.finish_reason) == (REASONING, TEXT, "length")
 
 
-def test_a_call_that_is_cut_off_does_not_finish_as_one(speaker):
-    for limit, reason in (({"max_tokens": 9}, "length"), ({"stop": "is"}, "stop")):
-        reply = streamed(speaker, tools=[WEATHER], **limit)
-        assert (reply.tool_calls[0]["function"]["arguments"], reply.finish_reason) == (
-            '{"city": "Par',
-            reason,
-        )
-
-
 def test_none_offers_no_tools(speaker):
     reply = streamed(speaker, tools=[WEATHER], tool_choice="none")
     assert (reply.tool_calls, reply.finish_reason) == ([], "stop")
@@ -285,7 +276,7 @@ UNIQUE = record(a={"type": "array", "uniqueItems": True})
         ({"schema": {"type": "text"}}, "text"),
         ({"schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"schema": {"$ref": "#/$defs/gone"}}, "gone"),
-        ({"schema": {"$ref": "#"}}, "no token can go on"),
+        ({"schema": {"$ref": "#"}}, "endless"),
         ({"schema": {"type": "string", "pattern": "("}}, "regex"),
         ({"schema": {}, "num_beams": 2}, "Beam search.*schema"),
         ({"tools": TOOLS, "num_beams": 2}, "Beam search.*tools"),

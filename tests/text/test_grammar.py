@@ -5,10 +5,11 @@ import pytest
 
 from forerun.engines.transformers.tokenizer import TransformersTokenizer
 from forerun.text.grammar import Grammar, Vocabulary
-from forerun.text.lark import Wanted, lark
+from forerun.text.lark import lark
 from forerun.text.reply_text import ReplyText
 from forerun.text.response_format import response_format
 from forerun.text.tokenizer import FileTokenizer
+from forerun.text.wanted import Wanted
 
 END = 2
 WORD = {"type": "string", "maxLength": 3}

@@ -66,11 +66,20 @@ def test_what_a_template_writes_is_read_back(name):
         ("llama", f"Write {BARE}", ("", f"Write {BARE}", [])),
         ("mistral's list", f"[TOOL_CALLS][{F}, {G}]\n\nDone.", ("", "Done.", BOTH)),
         ("mistral's list", f'[TOOL_CALLS][{F}, {{"arguments": {{}}, "name": "g"}}]', ("", "", BOTH)),
-        ("mistral's list", f"[TOOL_CALLS][{F}, {G}] and so on", ("", "", BOTH)),
+        ("mistral's list", f"[TOOL_CALLS][{F}, {G}] and so on", ("", "and so on", BOTH)),
         ("mistral's list", "[TOOL_CALLS] none", ("", "[TOOL_CALLS] none", [])),
         ("mistral's names", '[TOOL_CALLS]f[ARGS]{"n": 1}[TOOL_CALLS]g[ARGS]{}', ("", "", BOTH)),
         ("qwen's tags", f"So:\n\n{TAGS}\n</tool_call>", ("", "So:", ONE)),
         ("qwen's tags", f"<tool_call>\n{TAGS}\n<function=g>\n</function>\n</tool_call>", ("", "", BOTH)),
+        ("qwen's tags", TAGS.replace("</parameter>\n", ""), ("", "", ONE)),
+        ("qwen's tags", f"{TAGS.replace('</parameter>', '')}\n<function=g></function>", ("", "", BOTH)),
+        ("qwen's tags", f"<tool_call>{TAGS.replace('</function>', '</tool_call>')}So.", ("", "So.", ONE)),
+        ("qwen's tags", TAGS.removesuffix("</function>"), ("", "", ONE)),
+        ("qwen's tags", TAGS[:28], ("", TAGS[:28], [])),
+        ("hermes", f"<tool_call>{F}\n{G}</tool_call>", ("", "", BOTH)),
+        ("hermes", f"Use <tool_call> so: <tool_call>{F}</tool_call>", ("", "Use <tool_call> so:", ONE)),
+        ("hermes", '<tool_call>{"name": "f", "n": 1}', ("", '<tool_call>{"name": "f", "n": 1}', [])),
+        ("hermes", '<tool_call>{"name": "f", "arguments": {"s": "a\nb"}}', ("", "", [("f", {"s": "a\nb"})])),
         ("gemma 4", '<|tool_call>call:f{"n": 1}<tool_call|>', ("", "", ONE)),
         ("gemma 4", "Write <|channel>thought.", ("", "Write <|channel>thought.", [])),
     ],
@@ -98,6 +107,15 @@ def test_no_order_of_markers_depends_on_the_chunks(name, data):
 )
 def test_arguments_in_json_stream(name, text):
     assert added_up(steps_of(name, text[: text.index("1")])[:-1])[2][-1]["function"]["arguments"] == '{"n": '
+
+
+def test_a_required_parameter_ends_the_unclosed_one_before_it():
+    text = "<function=f>\n<parameter=a>\nx\n<parameter=b>\ny\n</parameter>\n</function>"
+    tool = {"properties": {"a": {}, "b": {}}}
+    assert read("qwen's tags", text, tools={"f": tool | {"required": ["b"]}})[2] == [
+        ("f", {"a": "x", "b": "y"})
+    ]
+    assert read("qwen's tags", text, tools={"f": tool}) == ("", text, [])
 
 
 def test_one_call_ends_a_list():

@@ -14,6 +14,7 @@ class TokenLogprob:
     token: str
     logprob: float
     top: list["TokenLogprob"] = field(default_factory=list)
+    bytes: list[int] = field(default_factory=list)  # of the token, which may hold only part of a character
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ from forerun.api.structure import Shape
 from forerun.decoding.request import Request, Stats
 from forerun.decoding.sampling import log_softmax
 from forerun.errors import ForerunError
+from forerun.text.detokenizer import bytes_in_text
 from forerun.text.reply_parser import Split
 from forerun.text.reply_text import ReplyText
 from forerun.text.tokenizer import Tokenizer
@@ -30,32 +31,57 @@ class ReplyBuilder:
     ) -> None:
         self.events: queue.SimpleQueue[Event] = queue.SimpleQueue()
         self.send: Callable[[Event], object] = self.events.put
-        self._tokenizer = tokenizer
         self._options = options
         self._end_tokens = end_tokens
-        self._text = ReplyText(tokenizer, prompt, options.stop, shape.markers)
+        shown = shape.markers if options.skip_special_tokens else tokenizer.special_token_ids
+        stop = options.stop if shape.stop is None else shape.stop
+        self._text = ReplyText(
+            tokenizer, prompt, stop, shown, include_stop=options.include_stop_str_in_output
+        )
+        self._own_ends = shape.ends
         self._parser = shape.parser
         self._grammar = shape.grammar
         self._tokens: list[int] = []
         self._logprobs: list[TokenLogprob] | None = [] if options.logprobs or options.top_logprobs else None
+        self._bytes = None if self._logprobs is None else bytes_in_text(tokenizer)
         self._stopped = False
+
+    @property
+    def silent(self) -> Set[int]:
+        """The tokens that add nothing to a plain reply's text."""
+        return self._text.hidden | (set() if self._options.include_stop_str_in_output else self._end_tokens)
 
     def token(self, token: int, logits: NDArray[np.float32], guessed: bool) -> bool:
         self._tokens.append(token)
         if self._logprobs is not None:
             self._logprobs.append(self._record(token, logits))
         ended = token in self._end_tokens
-        text = "" if ended else self._text.push(token)
+        text = self._next_text(token) if self._options.include_stop_str_in_output or not ended else ""
         self._stopped = ended or self._text.stopped
         # Without an end token, nothing but the grammar can tell that its text is complete.
         self._stopped |= bool(self._grammar and self._grammar.follow(self._tokens) and not self._end_tokens)
         if last := self._stopped or len(self._tokens) == self._options.max_tokens:
             text += self._text.finish()
-        new = Split(text) if self._parser is None else self._parser.push(text, final=last)
+        cut = not ended or token not in self._own_ends or self._was_forced_to_end()
+        new = Split(text) if self._parser is None else self._parser.push(text, final=last, cut=cut)
         self._stopped |= self._parser is not None and self._parser.finished
         logprobs = self._logprobs and self._logprobs[-1:]
         self.send(Piece(new.text, [token], guessed, new.reasoning, new.tool_calls, logprobs))
         return self._stopped
+
+    def _next_text(self, token: int) -> str:
+        parser = self._parser
+        self._text.stops.armed = len(self._tokens) > (self._options.min_tokens or 0)
+        if parser is None:
+            return self._text.push(token)
+        parser.stops.armed = self._text.stops.armed
+        # Hiding a special token in a call would change an argument.
+        return self._text.push(token, verbatim=parser.in_call and token not in self._own_ends)
+
+    def _was_forced_to_end(self) -> bool:
+        """An end token that the checkpoint forces at the limit still ends a reply that was cut off."""
+        rules = self._options.rules
+        return bool(rules and rules.forced_eos_token_id) and len(self._tokens) == self._options.max_tokens
 
     def end(self, outcome: Stats | BaseException) -> None:
         if isinstance(outcome, BaseException):
@@ -67,12 +93,8 @@ class ReplyBuilder:
 
     def _reply(self, stats: Stats) -> Reply:
         options = self._options
-        # An end token that the checkpoint forces at the limit still ends a reply that was cut off.
-        forced = (
-            options.rules and options.rules.forced_eos_token_id and len(self._tokens) == options.max_tokens
-        )
         reason: Literal["stop", "length", "tool_calls"] = "length"
-        if self._stopped and not forced:
+        if self._stopped and not self._was_forced_to_end() and not (self._parser and self._parser.unfinished):
             reason = "tool_calls" if self._parser and self._parser.called else "stop"
         whole = self._parser.whole if self._parser else Split(self._text.text)
         exact = options.lenience == 1 or not options.speculate
@@ -92,9 +114,9 @@ class ReplyBuilder:
         logprobs = log_softmax(logits)
 
         def entry(token: int, top: list[TokenLogprob]) -> TokenLogprob:
-            return TokenLogprob(
-                token, self._tokenizer.decode([token], skip_special_tokens=False), float(logprobs[token]), top
-            )
+            data = self._bytes(token) if self._bytes else b""
+            name = data.decode(errors="backslashreplace")
+            return TokenLogprob(token, name, float(logprobs[token]), top, list(data))
 
         count = min(self._options.top_logprobs, len(logits))
         best = np.argpartition(logits, -count)[-count:].tolist() if count else []

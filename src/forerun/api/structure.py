@@ -1,7 +1,7 @@
 """From a call's `schema`, `tools` and `thinking` to its grammar and the parser of its reply."""
 
 import threading
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -9,10 +9,11 @@ from forerun.api.inputs import Input
 from forerun.api.schemas import named
 from forerun.api.settings import Options
 from forerun.errors import ForerunError, needs_extra
-from forerun.text.lark import Wanted, lark
 from forerun.text.reply_parser import ReplyParser
-from forerun.text.response_format import Region, ResponseFormat, response_format
+from forerun.text.response_format import TAG, Region, ResponseFormat, response_format
+from forerun.text.stop_strings import StopStrings
 from forerun.text.tokenizer import Tokenizer
+from forerun.text.wanted import Wanted
 
 if TYPE_CHECKING:
     from forerun.text.grammar import Grammar, Vocabulary
@@ -29,6 +30,8 @@ class Shape:
     parser: ReplyParser | None = None
     grammar: "Grammar | None" = None
     markers: Set[int] = frozenset()  # the special tokens that count as text
+    ends: Set[int] = frozenset()  # those with which the model itself ends a reply
+    stop: Sequence[str] | None = None  # the stop strings that match anywhere, if the parser has the others
 
 
 class Structure:
@@ -39,6 +42,7 @@ class Structure:
         self._format = response_format(tokenizer.response_template, tokenizer.chat_template)
         specials = {token: tokenizer.spelling(token) for token in tokenizer.special_token_ids - end_tokens}
         self._markers = {token for token, text in specials.items() if text and text in self._format.source}
+        self._specials = "".join(f"\0{tokenizer.spelling(token)}" for token in tokenizer.special_token_ids)
         self._lock = threading.Lock()
         self._vocabulary: Vocabulary | None = None
         self._last: tuple[str, Grammar] | None = None  # choices and batches bring one schema many times
@@ -48,31 +52,63 @@ class Structure:
             raise ForerunError("Tools need a chat template; give a chat model text or messages, without raw.")
         if not given.is_chat and options.schema is None:
             return Shape()
-        form, choice = self._format if given.is_chat else _UNMARKED, named(options.tool_choice)
-        functions = [tool["function"] for tool in options.offered_tools]
+        functions, choice = [tool["function"] for tool in options.offered_tools], named(options.tool_choice)
+        tools = {function["name"]: function.get("parameters") or {} for function in functions}
+        form = self._format.naming(tools) if given.is_chat else _UNMARKED
         required = choice is not None or options.tool_choice == "required"
         schema = None if required else options.schema
+        opening, anywhere = (
+            self._opening(form, given),
+            [each for each in options.stop if self._is_markup(each)],
+        )
         parser = ReplyParser(
             form,
-            form.opening(self._tokenizer.decode(given.prompt[-_TAIL:], skip_special_tokens=False)),
-            {function["name"]: function.get("parameters") or {} for function in functions},
+            opening + given.begun,
+            tools,
             key=key,
-            one_call=not options.parallel_tool_calls,
+            one_call=not options.parallel_tool_calls or choice is not None,
             is_json=schema is not None,
+            stops=StopStrings(
+                [each for each in options.stop if each not in anywhere],
+                include=options.include_stop_str_in_output,
+            ),
         )
-        if schema is None and not required:
-            return Shape(parser, None, self._markers)
-        wanted = Wanted(
-            schema,
-            [function for function in functions if choice in (None, function["name"])],
-            several=options.parallel_tool_calls and choice is None,
-            may_think=not parser.marked and self._thinks(options),
-            inside=parser.inside,
-        )
-        ends = {self._tokenizer.spelling(token) or "" for token in self._end_tokens}
-        return Shape(
-            parser if given.is_chat else None, self._grammar(lark(wanted, form, ends)), self._markers
-        )
+        grammar, lazy = None, schema is None and not required
+        if not lazy or any(function.get("strict") for function in functions):
+            begun, start = given.begun, ReplyParser(form, opening)
+            # Whatever the prompt has said so far, a call can follow it.
+            if required and parser.has_answered and parser.inside is None:
+                begun, start = "", parser
+            thinks = self._thinks(options) or bool(form.think and begun.lstrip().startswith(form.think))
+            wanted = Wanted(
+                schema,
+                [function for function in functions if choice in (None, function["name"])],
+                several=options.parallel_tool_calls and choice is None,
+                may_think=thinks and not start.marked and not start.has_answered,
+                inside=start.inside,
+                lazy=lazy,
+            )
+            grammar = self._grammar(wanted, form).continuing(begun, options.stop_token_ids)
+            if grammar is None:
+                raise ForerunError(
+                    "The message under continue_final_message does not start a reply that fits the schema or "
+                    "the tools, with JSON on one line as json.dumps writes it; correct it, or drop them."
+                )
+        if not given.is_chat:
+            return Shape(None, grammar, self._markers)
+        return Shape(parser, grammar, self._markers, self._end_tokens, anywhere)
+
+    def _opening(self, form: ResponseFormat, given: Input) -> str:
+        """What the template has written of the reply, before any message that it continues."""
+        tail = given.prompt[-_TAIL - len(given.begun.encode()) :]
+        text = self._tokenizer.decode(tail, skip_special_tokens=False)
+        return form.opening(text.removesuffix(given.begun)) if text.endswith(given.begun) else ""
+
+    def _is_markup(self, stop: str) -> bool:
+        """Such a stop string can only be meant for a place outside the answer's text."""
+        tags = TAG.findall(stop)
+        starts_a_special = len(stop) > 1 and f"\0{stop}" in self._specials
+        return starts_a_special or any(tag in self._format.source or tag in self._specials for tag in tags)
 
     def _thinks(self, options: Options) -> bool:
         """A model that has never learnt to think must not find that way around its schema."""
@@ -86,15 +122,18 @@ class Structure:
             or (template is not None and template.mentions(think[1:]))
         )
 
-    def _grammar(self, text: str) -> "Grammar":
-        with needs_extra("server", "A schema or an enforced tool call"):
+    def _grammar(self, wanted: Wanted, form: ResponseFormat) -> "Grammar":
+        with needs_extra("server", "A schema, a strict tool or an enforced call"):
             from forerun.text.grammar import Grammar, Vocabulary
+            from forerun.text.lark import lark
         with self._lock:
             if self._vocabulary is None:
                 self._vocabulary = Vocabulary(
                     self._tokenizer, self._vocab_size, self._end_tokens, self._markers
                 )
-        last = self._last
-        if last is None or last[0] != text:
-            last = self._last = text, Grammar(self._vocabulary, text)
-        return last[1].copy()
+        # Unlike equality, the text tells 1 from true, and one order of properties from another.
+        last, key = self._last, repr((wanted, form))
+        if last is None or last[0] != key:
+            ends = {self._tokenizer.spelling(token) or "" for token in self._end_tokens}
+            last = self._last = key, Grammar(self._vocabulary, lark(wanted, form, ends))
+        return last[1]

@@ -9,7 +9,7 @@ from forerun.api.settings import whole_number
 from forerun.errors import ForerunError
 from forerun.protocol.bodies import Body, Json, optional
 from forerun.protocol.call import Job
-from forerun.protocol.logprobs import Logprobs
+from forerun.protocol.logprobs import Logprobs, Offsets
 from forerun.protocol.settings import choice_count
 
 MAX_CHOICES = 512
@@ -44,7 +44,8 @@ class Completions:
         self.jobs: list[Job] = []
         self._prompts: list[_Prompt] = []
         self._of_job: list[_Prompt] = []
-        self._offsets: dict[int, int] = {}
+        self._tokenizer = parts.tokenizer
+        self._offsets: dict[int, Offsets] = {}
         echoed = 0
         for index, given in enumerate(prompts):
             read = parts.read(given, parts.settle_reading({"raw": True}))
@@ -72,8 +73,8 @@ class Completions:
         found = []
         for prompt in self._prompts:
             text, tokens = self._echoed(prompt, None if prompt.score is None else replies[prompt.score])
+            self._start_offsets(prompt)
             for i, index in enumerate(prompt.choices):
-                self._offsets[index] = self._first_offset(prompt)
                 if prompt.jobs:
                     reply = replies[prompt.jobs[i]]
                     whole = [*tokens, *(reply.logprobs or ())]
@@ -84,7 +85,7 @@ class Completions:
 
     def opening(self) -> Iterator[Json]:
         for prompt in self._prompts:
-            self._offsets |= dict.fromkeys(prompt.choices, self._first_offset(prompt))
+            self._start_offsets(prompt)
             if self._echo and prompt.score is None:
                 yield from self._echoes(prompt, None)
 
@@ -114,10 +115,12 @@ class Completions:
         self._of_job.append(prompt)
         return len(self.jobs) - 1
 
-    def _first_offset(self, prompt: _Prompt) -> int:
-        """Counted back from the prompt's end, since a tokenizer may put tokens before its text."""
-        echoed = sum(map(self._logprobs.width, prompt.ids)) if self._echo and self._logprobs else 0
-        return len(prompt.text) - echoed
+    def _start_offsets(self, prompt: _Prompt) -> None:
+        if self._logprobs is not None:
+            silent = self.jobs[prompt.jobs[0]][1].silent if prompt.jobs else frozenset()
+            echoed = self._logprobs.in_prompt(prompt.text, prompt.ids) if self._echo else []
+            for index in prompt.choices:
+                self._offsets[index] = Offsets(self._tokenizer, prompt.text, prompt.ids, silent, echoed)
 
     def _echoed(self, prompt: _Prompt, score: Reply | None) -> tuple[str, list[TokenLogprob | int]]:
         records = [] if score is None else score.logprobs or []
@@ -132,7 +135,7 @@ class Completions:
     ) -> Json:
         logprobs = None
         if self._logprobs is not None:
-            logprobs, self._offsets[index] = self._logprobs.of_text(tokens, self._offsets[index])
+            logprobs = self._logprobs.of_text(tokens, self._offsets[index])
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
 
 

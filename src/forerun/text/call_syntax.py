@@ -10,12 +10,17 @@ from typing import Any, Self
 
 import regex
 
+from forerun.text.exact_json import DECODER, is_object, unique, written
+from forerun.text.parameter_tags import CLOSE, OPEN, read_tags
+from forerun.text.streamed_calls import LABEL, head
 from forerun.text.tag_values import typed
 
 Args = Mapping[str, Any]
 
 _PLACEHOLDER = re.compile(r"\{([\w.]+)\}")
 _STRING = r'"(?:[^"\\]|\\.)*"'
+_PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
+PARAMETER_TAGS = "parameter-tags"  # a content parser of our own
 
 
 @dataclass(frozen=True)
@@ -29,12 +34,21 @@ class CallSyntax:
 
     @classmethod
     def read(cls, spec: Args) -> Self:
-        if (parser := spec.get("content", "text")) not in _PARSERS:
+        if (parser := spec.get("content", "text")) not in (*_PARSERS, PARAMETER_TAGS):
             raise ValueError(f"the content parser {parser!r} is unknown")
         transform = spec.get("transform") or "{content}"
-        return cls(
+        syntax = cls(
             parser, spec.get("content_args", {}), _function(transform), bool(spec.get("transform_each"))
         )
+        # A pattern for these tags would trim the values, and end one at any closing tag that it spells.
+        if syntax.calls(f"{OPEN}a>\nb\n{CLOSE}", {"name": "f"}, {}) == [("f", '{"a": "b"}')]:
+            return cls(PARAMETER_TAGS, transform=syntax.transform)
+        return syntax
+
+    @property
+    def delimited(self) -> bool:
+        """Whether a call shows its own end, so that no part of one reads as a call."""
+        return self.parser in ("json", "python-call-list")
 
     @property
     def keys(self) -> tuple[str, ...] | None:
@@ -52,40 +66,57 @@ class CallSyntax:
                     return both.groups()
         return None
 
-    def head(self, *, first: bool) -> re.Pattern[str] | None:
-        """Matches up to a call's arguments, where these can be passed on as they come.
-
-        The `first` call's starts at the marker, and a later one's where the arguments before it end.
-        """
+    def head(self, *, first: bool) -> regex.Pattern[str] | None:
+        """Matches up to a call's arguments, where these can be passed on as they come."""
         if self.keys is None or self.args.get("unquoted_keys") or self.args.get("string_delims"):
             return None
-        if not self.keys:
-            return re.compile(r"\s*(?=\{)") if first else None
-        if not first and not self.each:
-            return None
-        name, arguments = self.keys
-        lead = (r"\s*\[" if first else r"[^{}]*\}\s*,") if self.each else ""
-        return re.compile(
-            rf'{lead}\s*\{{\s*(?:"type"\s*:\s*"function"\s*,\s*)?'
-            rf'"{name}"\s*:\s*"(?P<name>[^"\\]+)"\s*,\s*"{arguments}"\s*:\s*(?=\{{)'
+        return head(self.keys, listed=self.each, first=first)
+
+    def may_go_on(self, body: str) -> bool:
+        """Whether a marker after this unreadable text may stand in one of its values."""
+        if self.parser != "json":
+            return True
+        rest = re.sub("|".join(_strings(self.args)), "", body, flags=re.DOTALL)
+        return any(
+            quote in rest for quote in ['"', *(pair[0] for pair in self.args.get("string_delims", ()))]
         )
 
-    def calls(self, body: str, captures: Args, schemas: Mapping[str, Args]) -> list[tuple[str, str]]:
-        """The names, with the arguments as JSON. None at all if the model wrote something else."""
-        with suppress(ValueError, TypeError, KeyError, AttributeError, SyntaxError, RecursionError):
-            content = _PARSERS[self.parser](body, self.args)
+    def calls(
+        self, body: str, captures: Args, schemas: Mapping[str, Args], *, mend: bool = False
+    ) -> list[tuple[str, str]]:
+        """The names, with the arguments as JSON. None at all if that would lose or change anything."""
+        with suppress(
+            ValueError, TypeError, KeyError, AttributeError, SyntaxError, RecursionError, MemoryError
+        ):
+            if self.parser == PARAMETER_TAGS:
+                content: Any = read_tags(body, schemas.get(captures["name"].strip(), {}), mend=mend)
+            else:
+                content = _PARSERS[self.parser](body, self.args)
+            if self.keys:
+                return [self._keyed(each) for each in (content if isinstance(content, list) else [content])]
             scopes = content if self.each else [{"content": content}]
             found = [_filled(self.transform, {**captures, **scope}) for scope in scopes]
-            calls = [call for each in found for call in (each if isinstance(each, list) else [each])]
-            return [self._call(_function(call), schemas) for call in calls]
+            calls = [_function(call) for each in found for call in (each if type(each) is list else [each])]
+            return [self._call(call["name"], call["arguments"], schemas) for call in calls]
         return []
 
-    def _call(self, call: Args, schemas: Mapping[str, Args]) -> tuple[str, str]:
-        name, arguments = call["name"].strip(), call.get("arguments", call.get("parameters")) or {}
-        if self.parser in ("xml-inline", "kv-lines") and "value_parser_by" not in self.args:
-            arguments = {key: typed(value, key, schemas.get(name, {})) for key, value in arguments.items()}
-        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+    def _keyed(self, call: Args) -> tuple[str, str]:
+        """Any other key of the object may be an argument in the wrong place."""
+        name, arguments = self.keys or ()
+        rest = {key: value for key, value in _function(call).items() if not re.fullmatch(LABEL, key)}
+        called = rest.pop(name)
+        if len(rest) > 1 or not rest.keys() <= {arguments, "arguments", "parameters"}:
+            raise ValueError("the call has other keys")
+        return self._call(called, next(iter(rest.values()), None), {})
+
+    def _call(self, name: str, arguments: Any, schemas: Mapping[str, Args]) -> tuple[str, str]:
+        name, arguments = name.strip(), {} if arguments in (None, "", []) else arguments
+        if self.parser in ("xml-inline", "kv-lines", PARAMETER_TAGS) and "value_parser_by" not in self.args:
+            arguments = typed(arguments, schemas.get(name, {}))
+        text = arguments if isinstance(arguments, str) else written(arguments)
         (name + text).encode()  # JSON can spell a lone surrogate, which no client could be sent.
+        if not name or not is_object(text):
+            raise ValueError("the call has no name, or no object as its arguments")
         return name, text
 
 
@@ -107,16 +138,29 @@ def _text(text: str, args: Args) -> str:
     return text.strip() if args.get("strip", True) else text
 
 
+def _bool(text: str, args: Args) -> bool:
+    return {"true": True, "1": True, "false": False, "0": False}[text.strip().lower()]
+
+
+def _strings(args: Args) -> list[str]:
+    """A pattern for each kind of string. Those in a dialect's own quotes capture their text."""
+    own = args.get("string_delims", ())
+    return [*(f"{re.escape(start)}(.*?){re.escape(end)}" for start, end in own), _STRING]
+
+
 def _json(text: str, args: Args) -> Any:
     """A dialect may leave keys bare, or have its own quotes."""
-    quotes = [f"{re.escape(start)}(.*?){re.escape(end)}" for start, end in args.get("string_delims", ())]
-    bare_key = [r"(?<=[{,])\s*([\w$@.-]+)(?=\s*:)"] if args.get("unquoted_keys") else []
+    starts = "".join(re.escape(start[0]) for start, _ in args.get("string_delims", ()))
+    key = rf'[^\s"{{}}\[\],:{starts}]+'
+    bare = [rf"(?<=[{{,])\s*({key}(?: {key})*)(?=\s*:)", *_PYTHON_WORDS] if args.get("unquoted_keys") else []
 
     def standard(match: re.Match[str]) -> str:
-        return json.dumps(match[match.lastindex]) if match.lastindex else match[0]
+        return (
+            json.dumps(match[match.lastindex]) if match.lastindex else _PYTHON_WORDS.get(match[0], match[0])
+        )
 
     try:
-        return json.loads(re.sub("|".join([*quotes, _STRING, *bare_key]), standard, text, flags=re.DOTALL))
+        return DECODER.decode(re.sub("|".join([*_strings(args), *bare]), standard, text, flags=re.DOTALL))
     except ValueError:
         if args.get("allow_non_json"):
             return _text(text, args)
@@ -128,20 +172,30 @@ def _value(text: str, parser: Args | None) -> Any:
 
 
 def _tags(text: str, args: Args) -> dict[str, Any]:
-    found: dict[str, list[Any]] = {}
-    for tag in regex.finditer(args["tag_pattern"], text, regex.DOTALL):
+    pattern, pairs = regex.compile(args["tag_pattern"], regex.DOTALL), []
+    rest = pattern.sub("", text).strip()
+    unclosed = pattern.search(rest, partial=True)
+    if regex.sub(r"<[^<>]*>", "", rest).strip() or (unclosed and unclosed[0]):
+        raise ValueError("there is text outside the tags")
+    for tag in pattern.finditer(text):
+        if pattern.search(text, max(tag.start("value"), tag.start() + 1), tag.end()):
+            raise ValueError("a tag is not closed")
         parser = args.get("value_parser")
         if by := args.get("value_parser_by"):
             parser = by["parsers"].get(tag[by["group"]], parser)
-        found.setdefault(tag["key"], []).append(_value(tag["value"], parser))
-    merge = args.get("merge_duplicates")
-    return {key: values if merge and values[1:] else values[-1] for key, values in found.items()}
+        pairs.append((tag["key"], _value(tag["value"], parser)))
+    if not args.get("merge_duplicates"):
+        return unique(pairs)
+    found: dict[str, list[Any]] = {}
+    for key, value in pairs:
+        found.setdefault(key, []).append(value)
+    return {key: values if values[1:] else values[0] for key, values in found.items()}
 
 
 def _lines(text: str, args: Args) -> dict[str, Any]:
-    lines = (line.partition(args.get("kv_sep", ":")) for line in text.split(args.get("line_sep", "\n")))
-    parser = args.get("value_parser")
-    return {_text(key, args): _value(_text(value, args), parser) for key, sign, value in lines if sign}
+    lines = filter(str.strip, text.split(args.get("line_sep", "\n")))
+    pairs, parser = (line.split(args.get("kv_sep", ":"), 1) for line in lines), args.get("value_parser")
+    return unique((_text(key, args), _value(_text(value, args), parser)) for key, value in pairs)
 
 
 def _python(text: str, args: Args) -> Iterator[Args]:
@@ -150,20 +204,26 @@ def _python(text: str, args: Args) -> Iterator[Args]:
     for call in listed.elts:
         if call.args:
             raise ValueError("an argument has no name")
-        values = {each.arg: ast.literal_eval(_JsonWords().visit(each.value)) for each in call.keywords}
+        values = unique((each.arg, _literal(each.value)) for each in call.keywords)
         yield {"name": ast.unparse(call.func).replace(" ", ""), "arguments": values}
 
 
-class _JsonWords(ast.NodeTransformer):
-    def visit_Name(self, node: ast.Name) -> ast.Constant:
-        return ast.Constant(json.loads(node.id))
+def _literal(node: Any) -> Any:
+    match node:
+        case ast.Name(id=word):
+            return DECODER.decode(word)
+        case ast.List(elts=items) | ast.Tuple(elts=items):
+            return list(map(_literal, items))
+        case ast.Dict(keys=keys, values=values):
+            return unique(zip(map(_literal, keys), map(_literal, values), strict=True))
+    return ast.literal_eval(node)
 
 
 _PARSERS: dict[str, Callable[[str, Args], Any]] = {
     "text": _text,
     "int": lambda text, args: int(text),
     "float": lambda text, args: float(text),
-    "bool": lambda text, args: text.strip().lower() in ("true", "1"),
+    "bool": _bool,
     "json": _json,
     "xml-inline": _tags,
     "kv-lines": _lines,

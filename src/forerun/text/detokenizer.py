@@ -6,8 +6,8 @@ a character, with no way to flush it, so text is lost at a reply's end and stop 
 
 import codecs
 import re
-from collections.abc import Sequence, Set
-from functools import partial
+from collections.abc import Callable, Sequence, Set
+from functools import cache, partial
 from itertools import islice
 
 from forerun.text.tokenizer import Tokenizer
@@ -42,8 +42,19 @@ class Detokenizer:
         self._previous = [token]
         return text
 
+    @property
+    def pending(self) -> bool:
+        """Whether a character has begun and not ended."""
+        return bool(self._utf8.getstate()[0])
+
     def _has_text(self, token: int) -> bool:
         return token not in self._hidden and self._tokenizer.spelling(token) is not None
+
+
+def bytes_in_text(tokenizer: Tokenizer) -> Callable[[int], bytes]:
+    """Gives a token's bytes as they are after a word, so that it keeps its leading space."""
+    before = tokenizer.encode("a", add_special_tokens=False) if tokenizer.spelling(0) else []
+    return cache(partial(token_bytes, tokenizer, before=before))
 
 
 def token_bytes(tokenizer: Tokenizer, token: int, before: Sequence[int]) -> bytes:

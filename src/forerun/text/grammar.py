@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Sequence, Set
+from functools import cache
 from typing import Self
 
 import numpy as np
@@ -11,8 +12,9 @@ from numpy.typing import NDArray
 
 from forerun.errors import ForerunError
 from forerun.text.detokenizer import token_bytes
-from forerun.text.lark import MAX_GAP
 from forerun.text.tokenizer import Tokenizer
+
+MAX_GAP = 4  # characters of whitespace between the parts of a reply
 
 # Each optional property takes four items.
 _LIMITS = LLParserLimits(max_items_in_row=5000, verbose_errors=False)
@@ -48,6 +50,43 @@ class _Spellings:
         return ids
 
 
+class _Bytes:
+    """A tokenizer for trying grammars out."""
+
+    bos_token_id, eos_token_id, special_token_ids = None, 256, (256,)
+    tokens = (*(bytes([byte]) for byte in range(256)), b"<end>")
+
+    def __call__(self, text: bytes) -> list[int]:
+        return list(text)
+
+
+@cache
+def _bytes() -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_Bytes()))
+
+
+def fault(lark: str, steps: int = 1) -> str | None:
+    """Why llguidance cannot compile the grammar, or cannot take its first `steps` bytes."""
+    matcher = LLMatcher(_bytes(), lark, log_level=0, limits=_LIMITS)
+    for _ in range(steps):
+        if not matcher.is_stopped() and (last := matcher.compute_logit_bias()[:256].rstrip(b"\0")):
+            matcher.consume_token(len(last) - 1)
+    return _cause(matcher)
+
+
+def unenforceable(cause: str) -> ForerunError:
+    return ForerunError(f"The schema cannot be enforced: {cause:.300}. Change or simplify it.")
+
+
+def _cause(matcher: LLMatcher) -> str | None:
+    if not matcher.is_error():
+        return None
+    # The rest of the message quotes the grammar, which is not what the user wrote.
+    cause = re.split(r"\n\s*\d* *\|", matcher.get_error())[0]
+    cause = " ".join(re.sub(r"^at \d+\(\d+\): |failed to compile JSON schema: ", "", cause).split())
+    return cause.removesuffix(" <non-verbose/>").replace("NoExtensionBias", "no token can go on with it")
+
+
 class Vocabulary:
     """One model's tokens, indexed for masks. Threads may share it."""
 
@@ -65,6 +104,7 @@ class Grammar:
         self._vocabulary = vocabulary
         self._matcher = LLMatcher(vocabulary.tokens, lark, log_level=0, limits=_LIMITS)
         self._read: list[int] = []
+        self._stop_tokens: list[int] = []
         # Whitespace may come first, and would hide that nothing can follow it.
         self.allowed(vocabulary.tokens.tokenize_str(" " * MAX_GAP))
         self._seek([])
@@ -74,6 +114,13 @@ class Grammar:
         other._matcher, other._read = self._matcher.deep_copy(), list(self._read)
         return other
 
+    def continuing(self, begun: str, stop_tokens: Sequence[int]) -> Self | None:
+        """A copy that has read what the prompt has `begun`, if it can. `stop_tokens` may end it too."""
+        other, tokens = self.copy(), self._vocabulary.tokens.tokenize_str(begun)
+        other._stop_tokens = list(stop_tokens)
+        spelled = self._vocabulary.tokens.decode_bytes(tokens) == begun.encode()
+        return other if spelled and other._matcher.try_consume_tokens(tokens) == len(tokens) else None
+
     def allowed(self, reply: Sequence[int]) -> NDArray[np.bool_] | None:
         """None after a reply that is over, or that the grammar forbids: only guesses lead there."""
         if not self._seek(reply):
@@ -82,6 +129,7 @@ class Grammar:
         self._check()
         mask = np.unpackbits(bits, count=self._vocabulary.size + 1, bitorder="little").view(np.bool_)
         mask[self._vocabulary.ends] = mask[-1]
+        mask[self._stop_tokens] |= mask[-1]
         return mask[:-1] if mask[:-1].any() else None
 
     def forced(self, reply: Sequence[int]) -> int | None:
@@ -90,6 +138,8 @@ class Grammar:
 
     def follow(self, reply: Sequence[int]) -> bool:
         """Whether no text can follow the tokens that were really chosen. It refuses any that went astray."""
+        if reply[-1] in self._stop_tokens:
+            return True
         ended = reply[-1] in self._vocabulary.ends
         if not self._seek(reply[:-1] if ended else reply) or (ended and not self._matcher.is_accepting()):
             raise ForerunError("The model has no tokens for what the schema asks next; use another model.")
@@ -108,11 +158,5 @@ class Grammar:
         return shared == len(reply)
 
     def _check(self) -> None:
-        if self._matcher.is_error():
-            # The rest of the message quotes the grammar, which is not what the user wrote.
-            cause = re.split(r"\n\s*\d* *\|", self._matcher.get_error())[0]
-            cause = " ".join(re.sub(r"^at \d+\(\d+\): |failed to compile JSON schema: ", "", cause).split())
-            cause = cause.removesuffix(" <non-verbose/>").replace(
-                "NoExtensionBias", "no token can go on with it"
-            )
-            raise ForerunError(f"The schema cannot be enforced: {cause:.300}. Change or simplify it.")
+        if cause := _cause(self._matcher):
+            raise unenforceable(cause)

@@ -1,15 +1,29 @@
 """The formats of checkpoints that have no response template, told by what their chat template writes.
 
-Each is a field of a response template. A `_spelling` says what a grammar writes for a pattern.
+Each is a field of a response template. A `_spelling` says what a grammar writes for a pattern, and a
+`_trigger` what it looks out for in free text.
 """
 
 from typing import Any
 
+from forerun.text.call_syntax import PARAMETER_TAGS
 from forerun.text.template import ChatTemplate
 
 Field = dict[str, Any]
 
 _NAMED = {"name": "{name}", "arguments": "{content}"}
+# Llama's call with no marker, before and after its name.
+BARE_CALL = (r'\s*\{\s*(?:"type":\s*"function",\s*)?"name":\s*', r',\s*"parameters":')
+
+# Qwen3.5 and Qwen3-Coder, which often leaves out the outer tag.
+QWEN_TAGS: Field = {
+    "open_pattern": r"(?:<tool_call>\s*)?<function=(?P<name>[^>\n]+)>",
+    "open_spelling": "<tool_call>\n<function={name}>",
+    "close_pattern": r"</function>(?:\s*</tool_call>)*|</tool_call>",
+    "close_spelling": "</function>\n</tool_call>",
+    "content": PARAMETER_TAGS,
+    "transform": _NAMED,
+}
 
 # In both tables the first row counts whose marks are all in the template, and the last is Hermes's.
 _THINKING: dict[tuple[str, ...], Field] = {
@@ -19,17 +33,7 @@ _THINKING: dict[tuple[str, ...], Field] = {
 }
 
 _CALLS: dict[tuple[str, ...], Field] = {
-    # Qwen3.5 and Qwen3-Coder, which often leaves out the outer tag.
-    ("<tool_call>", "<function=", "<parameter="): {
-        "open_pattern": r"(?:<tool_call>\s*)?<function=(?P<name>[^>\n]+)>",
-        "open_spelling": "<tool_call>\n<function={name}>",
-        "close_pattern": r"</function>\s*(?:</tool_call>|(?=<function=|<tool_call>))",
-        "close_spelling": "</function>\n</tool_call>",
-        "content": "xml-inline",
-        # Only one newline on each side is markup: a value may be indented code.
-        "content_args": {"tag_pattern": r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>"},
-        "transform": _NAMED,
-    },
+    ("<tool_call>", "<function=", "<parameter="): QWEN_TAGS,
     # Gemma 4
     ("<|tool_call>",): {
         "open_pattern": r"<\|tool_call>call:(?P<name>[^{<]+)(?=\{)",
@@ -57,10 +61,9 @@ _CALLS: dict[tuple[str, ...], Field] = {
     },
     # Llama 3.1 to 3.3. Only its keys tell a bare call from an answer in JSON. The template takes one a turn.
     ("ipython", '"parameters"'): {
-        "open_pattern": (
-            r'<\|python_tag\|>|^\s*(?=\{\s*(?:"type":\s*"function",\s*)?"name":\s*"[^"]+",\s*"parameters":)'
-        ),
+        "open_pattern": r'<\|python_tag\|>|^(?={}"[^"]+"{})\s*'.format(*BARE_CALL),
         "open_spelling": "",
+        "open_trigger": r"<\|python_tag\|>",
         "single": True,
         "content": "json",
         "transform": {"name": "{content.name}", "arguments": "{content.parameters}"},

@@ -20,35 +20,37 @@ class ReplyText:
         prompt_ids: Sequence[int],
         stop: Sequence[str],
         markers: Set[int] = frozenset(),
+        *,
+        include_stop: bool = False,
     ) -> None:
-        """`markers` are special tokens that a parser needs to see."""
+        """`markers` are the special tokens that stay in the text, such as those that a parser needs."""
         self._tokenizer = tokenizer
-        self._hidden = tokenizer.special_token_ids - markers
-        self._detokenizer = Detokenizer(tokenizer, prompt_ids, self._hidden)
-        self._stop_strings = StopStrings(stop)
+        self.hidden = tokenizer.special_token_ids - markers
+        self._detokenizer = Detokenizer(tokenizer, prompt_ids, self.hidden)
+        self.stops = StopStrings(stop, include=include_stop)
         self._pieces: list[str] = []
 
     @property
     def stopped(self) -> bool:
         """Whether a stop string has matched. Later tokens add nothing."""
-        return self._stop_strings.matched
+        return self.stops.matched
 
     @property
     def text(self) -> str:
         """All that `push` and `finish` have returned."""
         return "".join(self._pieces)
 
-    def push(self, token: int) -> str:
-        """The text that is now safe to show."""
-        if token in self._hidden:
-            piece = self._stop_strings.push(self._tokenizer.spelling(token) or "", visible=False)
+    def push(self, token: int, *, verbatim: bool = False) -> str:
+        """The text that is now safe to show. If `verbatim`, any special token is text."""
+        if token in self.hidden:
+            piece = self.stops.push(self._tokenizer.spelling(token) or "", visible=verbatim)
         else:
-            piece = self._stop_strings.push(self._detokenizer.push(token), visible=True)
+            piece = self.stops.push(self._detokenizer.push(token), visible=True)
         self._pieces.append(piece)
         return piece
 
     def finish(self) -> str:
         """What was held back, less an unfinished character."""
-        piece = self._stop_strings.flush()
+        piece = self.stops.flush()
         self._pieces.append(piece)
         return piece

@@ -5,16 +5,20 @@ A checkpoint says so in a `response_template`, which transformers defines. Any o
 
 import json
 import warnings
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import regex  # unlike `re`, it tells when a match may be under way
 
 from forerun.errors import one_line
-from forerun.text.call_syntax import CallSyntax
-from forerun.text.known_formats import known_fields
+from forerun.text.call_syntax import PARAMETER_TAGS, CallSyntax
+from forerun.text.known_formats import QWEN_TAGS, known_fields
+from forerun.text.parameter_tags import CLOSE, OPEN
 from forerun.text.template import ChatTemplate
+
+NAME = regex.compile(r"\(\?P<name>([^()]*)\)")  # the group of a marker's pattern that holds a tool's name
+TAG = regex.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
 
 _KINDS = {
     "content": "text",
@@ -32,11 +36,13 @@ class Marker:
     pattern: Any
     literals: tuple[str, ...] = ()
     spelling: str | None = None
+    trigger: str | None = None
 
     @classmethod
     def read(cls, spec: Mapping[str, Any], key: str) -> Self | None:
         if f"{key}_pattern" in spec:
-            return cls(regex.compile(spec[f"{key}_pattern"], regex.DOTALL), (), spec.get(f"{key}_spelling"))
+            pattern = regex.compile(spec[f"{key}_pattern"], regex.DOTALL)
+            return cls(pattern, (), spec.get(f"{key}_spelling"), spec.get(f"{key}_trigger"))
         if key not in spec:
             return None
         literals = (spec[key],) if isinstance(spec[key], str) else tuple(spec[key])
@@ -57,10 +63,12 @@ class Marker:
         if self.literals:
             return self.literals[0]
         if self.spelling is not None:
-            return self.spelling.format(name=name)
+            text = self.spelling.format(name=name)
+            read = self.pattern.match(text + "{") if name else None
+            return text if not name or (read and read["name"] == name) else None
         required = regex.sub(r"(\\s|\\n|(?<!\\)\.)[*?]\??", "", self.pattern.pattern).replace(r"\n", "\n")
         required = regex.sub(r"\(\?P<id>[^()]*\)", "0" * 9, required)  # Mistral's; the parser makes its own
-        around = regex.split(r"\(\?P<name>[^()]*\)", required)
+        around = NAME.split(required)[::2]
         text = name.join(regex.sub(r"\\(\W)", r"\1", part) for part in around)
         return text if self.pattern.fullmatch(text) else None
 
@@ -86,6 +94,21 @@ class ResponseFormat:
         """What opens the thinking, where that can be spelled."""
         thinking = self.regions.get("reasoning")
         return (thinking.open.spelled() or "") if thinking and thinking.open else ""
+
+    def naming(self, names: Collection[str]) -> Self:
+        """With a marker that takes these tools' names. A pattern may allow only a word's letters."""
+        if (calls := self.regions.get("calls")) is None or calls.open is None:
+            return self
+        source = calls.open.pattern.pattern
+        group = None if calls.open.literals else NAME.search(source)
+        if not group or group[1].startswith("[^") or all(regex.fullmatch(group[1], each) for each in names):
+            return self
+        letters = "".join(f"\\U{ord(each):08x}" for each in sorted({*regex.findall(r"\W", "".join(names))}))
+        wider = regex.compile(
+            rf"{source[: group.start(1)]}[\w{letters}]+{source[group.end(1) :]}", regex.DOTALL
+        )
+        calls = replace(calls, open=replace(calls.open, pattern=wider))
+        return replace(self, regions={**self.regions, "calls": calls})
 
     def opening(self, prompt: str) -> str:
         """The part of the reply that the prompt has already written."""
@@ -122,7 +145,12 @@ def _anchored(template: Mapping[str, Any], calls: Mapping[str, Any]) -> Response
     for name, spec in template["fields"].items():
         if name in _KINDS and (unknown := sorted(spec.keys() - _FIELD_KEYS)):
             raise ValueError(f"{name!r} has the unknown key {unknown[0]!r}")
-    return replace(_read({"tool_calls": calls, **template["fields"]}), anchor=anchor)
+    fields = {"tool_calls": calls, **template["fields"]}
+    opener = Marker.read(fields["tool_calls"], "open")
+    tags = CallSyntax.read(fields["tool_calls"]).parser == PARAMETER_TAGS
+    if tags and opener and opener.pattern.match(QWEN_TAGS["open_spelling"].format(name="f")):
+        fields["tool_calls"] = QWEN_TAGS  # which knows the tags that these models leave out
+    return replace(_read(fields), anchor=anchor)
 
 
 def _read(fields: Mapping[str, Any]) -> ResponseFormat:
@@ -142,5 +170,6 @@ def _read(fields: Mapping[str, Any]) -> ResponseFormat:
             raise ValueError(f"{name!r} is not plain text")
     if "text" not in regions and all(region.open for region in regions.values()):
         regions["text"] = Region(None, None)
-    source = json.dumps(fields, ensure_ascii=False).replace("\\", "")
+    source = json.dumps(fields, ensure_ascii=False).replace("\\", "").replace("?P<", "")
+    source += f"{OPEN}{CLOSE}" * (syntax.parser == PARAMETER_TAGS)
     return ResponseFormat(regions, syntax, source=source, single="single" in fields["tool_calls"])

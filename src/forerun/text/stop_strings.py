@@ -7,21 +7,28 @@ from itertools import compress
 class StopStrings:
     """Lets text through up to the first stop string, and holds back what may be the start of one."""
 
-    def __init__(self, stop: Sequence[str]) -> None:
+    def __init__(self, stop: Sequence[str] = (), *, include: bool = False) -> None:
+        """To `include` the stop string is to let it through too."""
         self.matched = False
+        self.armed = True  # a stop string that ends while this is off is only text
+        self.include = include
         self._stop = tuple(stop)
-        self._held = ""  # between calls, shorter than the longest stop string
+        self._held = ""  # between calls, no longer than the longest stop string
         self._visible: list[bool] = []  # one for each held character
 
     def push(self, text: str, *, visible: bool) -> str:
         """The text that is now safe to show. Text that is not `visible` can match, but never comes out."""
         if self.matched:
             return ""
-        self._held += text
+        old, self._held = len(self._held), self._held + text
         self._visible += [visible] * len(text)
-        starts = [start for stop in self._stop if (start := self._held.find(stop)) >= 0]
-        self.matched = bool(starts)
-        return self._release(min(starts) if starts else self._safe_length())
+        cuts = [
+            start + len(stop) * self.include
+            for stop in self._stop
+            if self.armed and (start := self._held.find(stop, max(0, old - len(stop) + 1))) >= 0
+        ]
+        self.matched = bool(cuts)
+        return self._release(min(cuts) if cuts else self._safe_length())
 
     def flush(self) -> str:
         """What was held back for a match that did not come."""

@@ -1,52 +1,70 @@
 """Markup has no types, so a tool's schema tells whether 7 is a number."""
 
+import ast
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import reduce
 from typing import Any
 
-_TYPES = {
-    str: "string", bool: "boolean", int: "integer", float: "number",
-    list: "array", dict: "object", type(None): "null",
-}  # fmt: skip
+from forerun.text.exact_json import DECODER, written
+from forerun.text.schema_choices import (
+    Choice,
+    References,
+    Schema,
+    constants,
+    of_key,
+    required,
+    type_of,
+    types,
+)
+
+_UNREADABLE = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
 
 
-def alternatives(schema: object, root: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    """What a value may be, as schemas with one `type` each. One that says nothing takes a string."""
-    pending: list[Any] = [schema]
-    followed = set()
-    while pending:
-        match pending.pop():
-            case {"const": value}:
-                yield {"type": _TYPES[type(value)], "const": value}
-            case {"enum": [*values]}:
-                pending += [{"const": value} for value in values]
-            case {"type": "null"}:
-                pending.append({"const": None})
-            case {"type": [*types], **rest}:
-                pending += [{"type": each, **rest} for each in types if isinstance(each, str)]
-            case {"type": str()} as whole:
-                yield whole
-            case {"$ref": str(reference)}:
-                if reference not in followed:
-                    followed.add(reference)
-                    with suppress(KeyError, TypeError):
-                        pending.append(reduce(lambda part, key: part[key], reference.split("/")[1:], root))
-            case {"anyOf": [*parts]} | {"oneOf": [*parts]} | {"allOf": [*parts]}:
-                pending += parts
-            case dict() as whole:
-                yield {**whole, "type": "object" if "properties" in whole else "string"}
-            case _:
-                yield {"type": "string"}
+def typed(arguments: Mapping[str, Any], parameters: Schema) -> dict[str, Any]:
+    """By the first choice of the schema that the arguments fit best."""
+    references = References(parameters)
+    readings = []
+    for choice in references.choices([parameters]) or [()]:
+        read = {
+            key: _read(text, references.choices(of_key(choice, key)))
+            for key, text in arguments.items()
+            if isinstance(text, str)
+        }
+        misfits = sum(not fits for _, fits in read.values()) + len({*required(choice)} - arguments.keys())
+        unknown = sum(not of_key(choice, key) for key in read)
+        readings.append(((misfits, unknown), {key: value for key, (value, _) in read.items()}))
+    return {**arguments, **min(readings, key=lambda reading: reading[0])[1]}
 
 
-def typed(value: object, key: str, parameters: Mapping[str, Any]) -> object:
-    if not isinstance(value, str):
+def _read(text: str, choices: Sequence[Choice]) -> tuple[object, bool]:
+    """The value, and whether it has a type or is a constant that the schema allows."""
+    if any(text in (constants(choice) or ()) for choice in choices):
+        return text, True
+    is_string = _fits(text, choices)
+    with suppress(*_UNREADABLE):
+        value = _parsed(text.strip())
+        fits = _fits(plain := json.loads(written(value)), choices)
+        if not is_string and (fits or not any("string" in types(choice) for choice in choices)):
+            return value, fits
+        if fits and not isinstance(plain, str) and text == text.strip():
+            return value, True
+    return text, is_string
+
+
+def _parsed(text: str) -> object:
+    """Templates write `True` and `None` as Python does, and so models write whole lists that way."""
+    try:
+        return DECODER.decode(text)
+    except json.JSONDecodeError:
+        # Only Python's own spelling is sure to mean what `literal_eval` makes of it.
+        if "\\" in text or repr(value := ast.literal_eval(text)) != text:
+            raise
         return value
-    types = [each["type"] for each in alternatives(parameters.get("properties", {}).get(key), parameters)]
-    with suppress(ValueError):
-        parsed = json.loads({"True": "true", "False": "false", "None": "null"}.get(value, value))
-        if "string" not in types or (not isinstance(parsed, str) and _TYPES[type(parsed)] in types):
-            return parsed
-    return value
+
+
+def _fits(value: object, choices: Sequence[Choice]) -> bool:
+    return any(
+        type_of(value) in types(choice) and ((listed := constants(choice)) is None or value in listed)
+        for choice in choices
+    )
