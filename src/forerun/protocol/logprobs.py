@@ -58,7 +58,7 @@ class Logprobs:
     def in_prompt(self, text: str, ids: Sequence[int]) -> list[int]:
         """The tokens' offsets. A tokenizer may add tokens and spaces that the text lacks."""
         data = text.encode()
-        characters = [0, *accumulate(byte & 0xC0 != 0x80 for byte in data)]
+        characters = list(accumulate((byte & 0xC0 != 0x80 for byte in data), initial=0))
         found, end = [], len(data)
         for token in reversed(ids):
             own = self._bytes(token)
