@@ -69,8 +69,8 @@ def test_any_of_several_end_tokens_ends_an_accepted_run(tmp_path, target, where)
     whole = plain(target, **SAMPLED)
     ids = whole.token_ids
     early, late = [i for i in range(4, 40) if ids[i] not in ids[:i]][:2]
-    here, there = (ids[early], ids[late]) if where == "config" else (ids[late], ids[early])
-    folder = tiny.save(tmp_path, eos_token_id=here, generation={"eos_token_id": [258, there]})
+    ends = {"eos_token_id": [258, ids[late], ids[early]]}
+    folder = tiny.save(tmp_path, **ends) if where == "config" else tiny.save(tmp_path, generation=ends)
     stream = knowing(folder, whole).stream(PROMPT, draft_tokens=30, **SAMPLED)
     assert [token for piece in stream for token in piece.token_ids] == ids[: early + 1]
     reply = stream.reply

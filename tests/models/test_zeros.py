@@ -84,7 +84,7 @@ def test_holes_at_random_places_are_found(tmp_path):
         punch(path, start, min(start + int(2 ** rng.uniform(10, 17)), len(sound)))
         found += is_refused(tmp_path)
     # With rows so short, both edges of a hole may fall near those of a row.
-    assert found >= 194
+    assert found >= 198
 
 
 def test_a_hole_in_pickled_weights_is_damage_and_a_zero_tensor_is_not(tmp_path):

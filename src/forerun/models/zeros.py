@@ -18,12 +18,13 @@ import numpy as np
 
 from forerun.errors import ForerunError
 from forerun.files import reading
-from forerun.models.weights import OTHER_PARTS, Tensor
+from forerun.models.weights import FLOAT_TYPES, OTHER_PARTS, Tensor
 
 # A file gets about this many probes, though they are never further apart than the widest stride.
 _PROBES, _PROBE_BYTES, _LEAST_STRIDE, _WIDEST_STRIDE = 4096, 32, 256, 2**20
 _PAGE, _LONGEST_READ = 4096, 2**20
-_TORN_VALUES = 8  # more zeros in a row than chance gives a dense weight
+# More zeros on end than chance gives a row with this share of other values. Quantized rows have more.
+_TORN_FLOATS, _TORN_BYTES, _DENSE = 3, 16, 0.97
 _MOST_MATRICES = 3  # an MLP that is off may end a file
 _MOST_SPARE_TOKENS = 16
 _TABLE = re.compile(r"(.*\.)?(embed_tokens|embed_in|embed_out|word_embeddings|wte|shared|lm_head)\.weight")
@@ -92,18 +93,21 @@ def _are_vital(zeros: Sequence[Tensor], last: bool, gains_may_be_zero: bool) -> 
 
 
 def _is_torn(file: BinaryIO, tensor: Tensor, run: range, last: bool) -> bool:
-    """Whether the run ends within a row, in columns that the next row has no zeros in."""
-    row = _row_bytes(tensor)
+    """Whether the run ends within a row, though the next row is dense, in those columns too."""
+    row, size = _row_bytes(tensor), 4 if tensor.dtype == "F32" else 2
     start, stop = _within(tensor, run)
-    size = 4 if tensor.dtype == "F32" else 2
+    least = _TORN_FLOATS * size if tensor.dtype in FLOAT_TYPES else _TORN_BYTES
     if row == tensor.nbytes:
-        return bool(_GAIN.fullmatch(tensor.name)) and stop - start >= _TORN_VALUES * size
+        return bool(_GAIN.fullmatch(tensor.name)) and stop - start >= max(least, _TORN_BYTES)
     if (len(run) <= 2 * row and not last) or "position" in tensor.name:  # the sines of position 0 are zeros
         return False
-    for first, count in ((start - row, -start % row), (stop - stop % row + row, stop % row)):
-        if count >= _TORN_VALUES * size and 0 <= first < tensor.nbytes:
-            beside = _read(file, tensor.offset + first, count // size * size)
-            if np.count_nonzero(np.frombuffer(beside, f"u{size}")) > 0.9 * (count // size):
+    before = start // row - 1, range(start % row or row, row)
+    after = stop // row + 1, range(stop % row)
+    for neighbour, columns in (before, after):
+        if len(columns) >= least and 0 <= neighbour < tensor.nbytes // row:
+            values = np.frombuffer(_read(file, tensor.offset + neighbour * row, row - row % size), f"u{size}")
+            beside = values[columns.start // size : columns.stop // size]
+            if all(np.count_nonzero(each) > _DENSE * len(each) for each in (values, beside)):
                 return True
     return False
 
