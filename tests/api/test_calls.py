@@ -140,6 +140,13 @@ def test_a_strict_tool_leaves_the_text_free(tmp_path):
         assert streamed(model, tools=[STRICT]).token_ids == streamed(model).token_ids
 
 
+def test_a_tool_that_is_not_strict_stays_free_beside_one_that_is(tmp_path):
+    loose, other = (STRICT["function"] | more for more in ({"strict": False}, {"name": "other"}))
+    with speaker(tmp_path, CALL) as model:
+        tools = [{"type": "function", "function": each} for each in (loose, other)]
+        assert functions(streamed(model, tools=tools)) == PARIS
+
+
 def test_guesses_change_nothing_under_a_lazy_grammar(tmp_path):
     folder = scripted.save(tmp_path, [*ANSWER, *CALL])
     settings = {"tools": [STRICT], "temperature": 1, "seed": 2, "logprobs": True, "max_tokens": 60}

@@ -2,6 +2,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from forerun.protocol.logprobs import Logprobs, Offsets
 from forerun.text.reply_text import ReplyText
 from forerun.text.tokenizer import FileTokenizer
 
@@ -125,3 +126,18 @@ def test_work_for_a_token_does_not_grow_with_the_reply(byte_fallback, monkeypatc
     stream(byte_fallback, [spelling] * 500, prompt=["a"] * 500, stop=[" a b"])
     assert max(lengths) <= 2
     assert len(lengths) < 4 * 500
+
+
+@pytest.mark.parametrize(
+    ("prompt", "reply", "offsets"),
+    [
+        ("", ["▁a", "</s>", "▁a"], [0, 0, 1, 1]),
+        ("a</s>b", ["<0x80>", "a"], [0, 0, 1, 5, 5, 6, 7]),
+        ("é", ["<0xE8>", "a", *fallback("語"), "b"], [0, 0, 0, 1, 2, 3, 4, 4, 4]),
+    ],
+)
+def test_offsets_follow_the_text_and_not_the_tokens_spellings(byte_fallback, prompt, reply, offsets):
+    ids, logprobs = byte_fallback.encode(prompt, add_special_tokens=True), Logprobs(byte_fallback)
+    echoed = logprobs.in_prompt(prompt, ids)
+    found = Offsets(byte_fallback, prompt, ids, byte_fallback.special_token_ids, echoed)
+    assert list(map(found.of, [*ids, *map(byte_fallback.vocabulary().get, reply)])) == offsets

@@ -51,7 +51,7 @@ def read(form, chunks, *, cut=False, opening=""):
     parser = ReplyParser(form, opening, TOOLS)
     steps = [*map(parser.push, chunks), parser.push("", final=True, cut=cut)]
     assert added_up(steps) == added_up([], parser.whole)
-    return added_up(steps), parser.called and not parser.unfinished
+    return added_up(steps), parser.parts.called and not parser.parts.unfinished
 
 
 def checked(rng, form, text, calls, **options):

@@ -16,7 +16,7 @@ from forerun.decoding.request import Request, Stats
 from forerun.decoding.sampling import log_softmax
 from forerun.errors import ForerunError
 from forerun.text.detokenizer import bytes_in_text
-from forerun.text.reply_parser import Split
+from forerun.text.reply_parts import Split
 from forerun.text.reply_text import ReplyText
 from forerun.text.tokenizer import Tokenizer
 
@@ -94,8 +94,12 @@ class ReplyBuilder:
     def _reply(self, stats: Stats) -> Reply:
         options = self._options
         reason: Literal["stop", "length", "tool_calls"] = "length"
-        if self._stopped and not self._was_forced_to_end() and not (self._parser and self._parser.unfinished):
-            reason = "tool_calls" if self._parser and self._parser.called else "stop"
+        if (
+            self._stopped
+            and not self._was_forced_to_end()
+            and not (self._parser and self._parser.parts.unfinished)
+        ):
+            reason = "tool_calls" if self._parser and self._parser.parts.called else "stop"
         whole = self._parser.whole if self._parser else Split(self._text.text)
         exact = options.lenience == 1 or not options.speculate
         return Reply(

@@ -77,14 +77,14 @@ class Structure:
         if not lazy or any(function.get("strict") for function in functions):
             begun, start = given.begun, ReplyParser(form, opening)
             # Whatever the prompt has said so far, a call can follow it.
-            if required and parser.has_answered and parser.inside is None:
+            if required and parser.parts.has_answered and parser.inside is None:
                 begun, start = "", parser
             thinks = self._thinks(options) or bool(form.think and begun.lstrip().startswith(form.think))
             wanted = Wanted(
                 schema,
                 [function for function in functions if choice in (None, function["name"])],
                 several=options.parallel_tool_calls and choice is None,
-                may_think=thinks and not start.marked and not start.has_answered,
+                may_think=thinks and not start.parts.marked and not start.parts.has_answered,
                 inside=start.inside,
                 lazy=lazy,
             )

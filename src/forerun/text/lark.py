@@ -57,7 +57,7 @@ class _Calls:
                 "This model writes its tool calls neither as JSON nor in known tags, so they cannot be "
                 f"enforced; {_WAY_OUT}."
             )
-        self._open, self.rules = region.open, list[str]()
+        self._open, self._lazy, self.rules = region.open, wanted.lazy, list[str]()
         start = _spelled(region.open, "" if self._keys else _SOME_NAME).partition(_SOME_NAME)[0]
         close = _closing(region.close, ends)
         if start == "<tool_call>":
@@ -116,7 +116,10 @@ class _Calls:
             "required",
         }:
             schema = {"additionalProperties": False, **schema}
-        rules = json_rules(f"tool{index}", schema, strict=bool(function.get("strict")))
+        strict = bool(function.get("strict"))
+        # A strict tool beside it changes nothing for one that would otherwise be free.
+        schema = {"type": "object"} if self._lazy and not strict else schema
+        rules = json_rules(f"tool{index}", schema, strict=strict)
         name = TagRules(rules).arguments() if self._keys is None else rules.of(rules.root)
         self.rules += rules.lines
         return name

@@ -22,7 +22,7 @@ _ON_A_NEW_LINE = re.compile(rf"\n{_OPENING.pattern}")
 
 def read_tags(body: str, parameters: Schema, *, mend: bool) -> dict[str, str]:
     """To `mend` is to supply the closing tags that the model left out."""
-    choices = References(parameters).choices([parameters])
+    choices = list(References(parameters).choices([parameters]))
     keys, needed = ({key for choice in choices for key in of(choice)} for of in (declared, required))
     tags = list(_tags(body.lstrip(), keys))
     missing, pairs = keys - {key for key, _, _ in tags}, []

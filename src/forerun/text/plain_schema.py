@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Set
 from functools import lru_cache
-from itertools import permutations
+from itertools import islice, permutations
 from typing import Any, Literal, TypeAlias
 
 from forerun.text.grammar import fault, unenforceable
@@ -35,7 +35,6 @@ _BEYOND: dict[str, tuple[object, ...]] = {
     **dict.fromkeys(("contains", "$dynamicRef", "$recursiveRef"), ()),
 }
 _UNREACHABLE = 2**31  # no reply is this long
-_NO_REFERENCES = References({})
 
 
 def mapped(schema: Schema, change: Callable[[Any], Any]) -> dict[str, Any]:
@@ -115,7 +114,7 @@ class PlainSchema:
 
     def _exclusive(self, schema: dict[str, Any], given: list[Any]) -> dict[str, Any]:
         """An object fits only one branch if it lacks a key that each other branch requires."""
-        ways = [self._references.choices([branch]) for branch in given]
+        ways = [list(islice(self._references.choices([branch]), 2)) for branch in given]
         if len(ways) > 64 or any(len(each) != 1 or "object" not in types(each[0]) for each in ways):
             return schema
         lacking: list[dict[str, bool]] = [{} for _ in ways]
@@ -151,16 +150,16 @@ class PlainSchema:
     def _cut_endless_references(self) -> None:
         """A value that must hold itself can be begun, but never ended."""
         ending: set[str] = set()
-        grown = True
+        grown, unfollowed = True, References({})
         while grown:
             grown = False
             for name, schema in reversed(self.definitions.items()):
-                if name not in ending and _can_end([schema], ending):
+                if name not in ending and _can_end([schema], ending, unfollowed):
                     ending.add(name)
                     grown = True
         if len(ending) == len(self.definitions):
             return
-        if hopeless := not _can_end([self.root], ending):
+        if hopeless := not _can_end([self.root], ending, unfollowed):
             self._refuse("a $ref that it requires leads to no value, or to an endless one")
 
         def cut(schema: Any) -> Any:
@@ -178,9 +177,9 @@ def _respelled(given: Schema) -> dict[str, Any]:
     """Other ways to say the same, as older drafts and some generators have them."""
     schema = dict(given)
     for key in _COUNTS:
-        if type(count := schema.get(key)) in (int, float) and not schema[key] % 1:
+        if type(schema.get(key)) in (int, float) and not schema[key] % 1:
             schema[key] = int(schema[key])
-            if key.startswith("max") and count >= _UNREACHABLE:  # type: ignore[operator]
+            if key.startswith("max") and schema[key] >= _UNREACHABLE:
                 del schema[key]
     if isinstance(schema.get("items"), list):
         schema |= {"prefixItems": schema["items"], "items": schema.get("additionalItems", True)}
@@ -228,8 +227,8 @@ def _json_fault(schema: str, walk: bool) -> str | None:
 _remembered = lru_cache(maxsize=1024)(fault)
 
 
-def _can_end(schemas: list[Any], ending: Set[str]) -> bool:
-    for choice in _NO_REFERENCES.choices(schemas):
+def _can_end(schemas: list[Any], ending: Set[str], references: References) -> bool:
+    for choice in references.choices(schemas):
         if not all(each["$ref"] in ending for each in choice if "$ref" in each):
             continue
         allowed = types(choice) if any("type" in each for each in choice) else set()
@@ -237,9 +236,11 @@ def _can_end(schemas: list[Any], ending: Set[str]) -> bool:
             "object": [of_key(choice, key) for key in required(choice)],
             "array": [[item] for each in choice for item in _required_items(each)],
         }
-        if not allowed or any(all(_can_end(e, ending) for e in inner.get(name, ())) for name in allowed):
+        if not allowed or any(
+            all(_can_end(e, ending, references) for e in inner.get(name, ())) for name in allowed
+        ):
             return True
-    return False
+    return references.steps <= 0
 
 
 def _required_items(schema: Schema) -> list[Any]:

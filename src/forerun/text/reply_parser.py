@@ -1,43 +1,28 @@
-"""A reply's text, split as it arrives into thinking, the answer and tool calls.
+"""A reply's text, split at its markers into thinking, the answer and tool calls, as it arrives."""
 
-A call is reported as the model wrote it. What cannot be read as one in just one way stays text.
-"""
-
-import hashlib
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, Self
 
+from forerun.text.call_reader import CallReader
 from forerun.text.call_syntax import PARAMETER_TAGS
-from forerun.text.exact_json import is_object
-from forerun.text.parameter_tags import CLOSE, OPEN
-from forerun.text.prose import Prose
+from forerun.text.reply_parts import ReplyParts, Split
 from forerun.text.response_format import TAG, Marker, ResponseFormat
+from forerun.text.schema_choices import Schema
 from forerun.text.stop_strings import StopStrings
-from forerun.text.streamed_calls import TAIL, Arguments, goes_on
 
 _JSON_STARTS = ("{", '"', "[{", '["')
-_MAX_DRAFTS = 16  # each place where the calls at a thought's end may start costs a reading of them
-
-
-@dataclass
-class Split:
-    """A reply, or what one step adds to it. Calls are then OpenAI's deltas."""
-
-    text: str = ""
-    reasoning: str = ""
-    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+_MAX_DRAFTS = 8  # each place where the calls at a thought's end may start costs a reading of them
 
 
 class ReplyParser:
-    """Text with no marker comes out unchanged. Once there is one, whitespace at the ends is dropped."""
+    """What cannot be read as a call in just one way stays text."""
 
     def __init__(
         self,
         form: ResponseFormat,
         opening: str = "",
-        tools: Mapping[str, Mapping[str, Any]] | None = None,
+        tools: Mapping[str, Schema] | None = None,
         *,
         key: int = 0,
         one_call: bool = False,
@@ -48,27 +33,30 @@ class ReplyParser:
 
         Of the `opening`, which the prompt has written, only a call that is still open is part of the reply.
         """
-        self.whole = Split()
-        self.inside: str | None = None  # the kind of region that a marker has opened
-        self.marked = False
-        self.unfinished = False  # a call was broken off
         self.stops = stops or StopStrings()  # the answer's
-        self._form, self._syntax, self._tools, self._key = form, form.syntax, tools or {}, key
-        self._one_call, self._is_json = one_call or form.single, is_json
+        self.parts = ReplyParts(
+            len(opening),
+            self.stops,
+            key,
+            one_call=one_call or form.single,
+            is_json=is_json,
+            has_tools=bool(tools),
+        )
+        self.inside: str | None = None  # the kind of region that a marker has opened
+        self._form, self._tools, self._is_json = form, tools or {}, is_json
         self._outside = next((kind for kind, each in form.regions.items() if each.open is None), None)
-        self._prose = {"text": Prose(self.stops), "reasoning": Prose(StopStrings())}
-        self._first_head, self._later_head = (form.syntax.head(first=first) for first in (True, False))
-        self._seen, self._place, self._prompted = opening, 0, len(opening)
-        self._opened: Any = None  # the match of the last marker that opened a region
-        self._arguments: Arguments | None = None  # of this region's last streamed call
-        self._after_arguments = 0  # or after the marker, before the first
-        self._muted = False  # those arguments ended in the prompt
-        self._draft: int | None = None  # the start of calls in the thinking, held since they may end it
-        self._enough = self._cut = self._mend = self._unread = self._flushed = False
-        self._step = Split()
+        self._opener: Any = (marker := form.regions["calls"].open if tools else None) and marker.pattern
+        self._seen, self._place = opening, 0
+        # In the thinking, this is a draft. Its text is held back, since the reply may end with it.
+        self._calls: CallReader | None = None
+        self._any_opened = self._enough = self._cut = self._mend = self._unread = False
         self._advance(final=False, settled=True)
         if self._seen[self._place :].isspace():
             self._place = len(self._seen)
+
+    @property
+    def whole(self) -> Split:
+        return self.parts.whole
 
     @property
     def finished(self) -> bool:
@@ -76,18 +64,8 @@ class ReplyParser:
         return self._enough or self.stops.matched
 
     @property
-    def has_answered(self) -> bool:
-        return self._prose["text"].started
-
-    @property
     def in_call(self) -> bool:
-        return self.inside == "calls" or self._draft is not None
-
-    @property
-    def called(self) -> bool:
-        """Whether there are calls, and a client can read them all."""
-        calls = self.whole.tool_calls
-        return bool(calls) and all(is_object(call["function"]["arguments"]) for call in calls)
+        return self._calls is not None
 
     def push(self, text: str, *, final: bool = False, cut: bool = False) -> Split:
         """The `final` text is `cut` unless the model itself ended the reply."""
@@ -95,135 +73,86 @@ class ReplyParser:
         self._cut = final and cut
         if self._cut:
             self._advance(final=False, settled=False)
-            self.unfinished |= self._opens_a_call()
+            self.parts.unfinished |= self._ends_in_an_opener()
         self._advance(final=final, settled=final)
-        if (final or self.finished) and not self._flushed:
-            for kind, prose in self._prose.items():
-                self._emit(kind, prose.finish(trim_end=self.marked))
-            self._flushed = True
-        step, self._step = self._step, Split()
-        return step
+        return self.parts.take_step(last=final or self.finished)
 
     def _advance(self, *, final: bool, settled: bool) -> None:
         """`settled` says that a marker at the text's end will not grow, unless it opens a call."""
-        while not self.finished and self._pass_arguments(final):
-            match, kind, safe = self._next_marker(final, settled)
-            if self.inside == "calls":
-                if self._announce(match.start() if match else len(self._seen)) or self._is_only_talk():
-                    continue
-                self._place = safe
-                if not match and not final:
-                    return
-                self._leave_calls(match, closed=bool(match) and kind is None)
-            elif self.inside == "reasoning" and (kind == "calls" or self._draft is not None):
-                if not self._follow_draft(match, kind, safe, final):
-                    return
+        going = True
+        while going and not self.finished:
+            if self._calls and self._calls.is_streaming:
+                self._calls.stream(self._seen, final=final)
+                self._place, going = self._calls.place, not self._calls.is_streaming
+            elif self._calls is None:
+                going = self._read_prose(*self._next_marker(final, settled))
+            elif self.inside == "calls":
+                going = self._read_calls(self._calls, *self._next_marker(final, settled), final)
             else:
-                self._write(self.inside or self._outside, self._place, safe)
-                self._place = safe
-                if not match or self.finished:
-                    return
-                self.marked |= kind != "calls"
-                self._place, self.inside = match.end(), kind
-                if kind is not None:
-                    self._opened, self._after_arguments = match, match.end()
+                going = self._read_draft(self._calls, *self._next_marker(final, settled), final)
 
-    def _watched(self) -> list[tuple[Marker | None, str | None]]:
-        """The markers that count now, each with the kind of region that it leads into."""
-        regions, current = self._form.regions, self.inside or self._outside
-        ahead, answered = self._seen[self._place :].lstrip(), self.has_answered
-        if self._is_json and current == "text" and (answered or self._answers(ahead)):
-            return []
-        opens = {kind: region.open for kind, region in regions.items() if not self.inside}
-        close = regions[current].close if current else None
-        tags = self._syntax.parser == PARAMETER_TAGS
-        # A model may start a call without closing its thinking, or the call before.
-        if self._tools and self.inside == "reasoning" and self._draft is None:
-            opens["calls"] = regions["calls"].open
-        if self.inside == "calls" and (tags or self._syntax.delimited):
-            opens["calls"], close = regions["calls"].open, None if tags else close
-        if not self._tools:
-            opens.pop("calls", None)
-        # Without a template's word for it, a later <think> is only talk about thinking.
-        think = self._form.think
-        if self._form.anchor is None and (answered or not think.startswith(ahead[: len(think)])):
-            opens.pop("reasoning", None)
-        return [*((marker, kind) for kind, marker in opens.items()), (close, None)]
+    # These three take what `_next_marker` gives, and tell whether to go on without more text.
 
-    def _answers(self, ahead: str) -> bool:
-        """Whether JSON starts here that cannot be a call."""
-        return ahead.startswith(_JSON_STARTS) and not (
-            self._tools and self._opener.match(ahead, partial=True)
-        )
-
-    @property
-    def _opener(self) -> Any:
-        marker = self._form.regions["calls"].open
-        return marker and marker.pattern
-
-    def _next_marker(self, final: bool, settled: bool) -> tuple[Any, str | None, int]:
-        """The first marker if it is certain, its kind, and how far the text is free of markers."""
-        found = []
-        for marker, kind in self._watched():
-            if marker and (match := marker.pattern.search(self._seen, self._place, partial=not final)):
-                # An empty marker may only open the reply, or the parser could stand still.
-                if not match[0] and (match.partial or kind is None or self._opened):
-                    continue
-                growing = (not settled or (kind == "calls" and not final)) and marker.may_grow(match)
-                found.append((match.start(), not (match.partial or growing), -match.end(), match, kind))
-        if not found:
-            return None, None, len(self._seen)
-        start, certain, _, match, kind = min(found, key=lambda each: each[:3])
-        return (match, kind, start) if certain else (None, None, start)
-
-    def _opens_a_call(self) -> bool:
-        """Whether the text ends in a call's marker, after that marker's first tag."""
-        if self.finished or not self._tools or self.inside == "reasoning":
+    def _read_prose(self, marker: Any, kind: str | None, safe: int) -> bool:
+        self.parts.write(self.inside or self._outside, self._seen, self._place, safe)
+        self._place = safe
+        if not marker or self.finished:
             return False
-        match = self._opener.search(self._seen, self._place, partial=True)
-        return bool(match and match.partial and TAG.search(match[0]))
-
-    def _write(self, kind: str | None, start: int, end: int) -> None:
-        if kind in self._prose:
-            prose, new = self._prose[kind], min(max(start, self._prompted), end)
-            prose.skip(self._seen[start:new])
-            trims = {"trim_start": self.marked or self._is_json, "trim_end": self.marked or bool(self._tools)}
-            self._emit(kind, prose.push(self._seen[new:end], **trims))
-
-    def _emit(self, kind: str, text: str) -> None:
-        for split in (self._step, self.whole):
-            setattr(split, kind, getattr(split, kind) + text)
-
-    def _follow_draft(self, match: Any, kind: str | None, safe: int, final: bool) -> bool:
-        """Calls in the thinking count only if the model ends the reply with them. False waits for text."""
-        if self._draft is None:
-            self._write("reasoning", self._place, safe)
-            self._draft, self._opened, self._place = safe, match, match.end()
-            return True
-        self._place, end = safe, self._thinks_on(self._opened.end(), safe)
-        if end is None and not match and not final:
-            return False
-        if end is None and not match and not self._cut:
-            starts = (each.start() for each in self._opener.finditer(self._seen, self._draft))
-            end = next((at for at in islice(starts, _MAX_DRAFTS) if self._are_only_calls(at)), None)
-            self.inside = "reasoning" if end is None else None
-        self._place = safe if end is None else end
-        self._write("reasoning", self._draft, self._place)
-        self._draft = None
+        self._place, self._any_opened = marker.end(), self._any_opened or kind is not None
+        if kind == "calls":
+            self._calls = CallReader(self._form, self._tools, self.parts, marker, mend=self._mend)
+            self.inside = self.inside or kind
+        else:
+            self.parts.marked, self.inside = True, kind
         return True
 
-    def _thinks_on(self, start: int, stop: int) -> int | None:
-        """Where the thinking goes on after the marker that ends at `start`, or after its calls."""
-        if self._lacks_json(start):
-            return start
-        close = self._form.regions["calls"].close
-        for closed in close.pattern.finditer(self._seen, start, stop) if close else ():
-            # Markup may follow, or more of a value that quotes the marker.
-            rest = self._seen[closed.end() : stop].lstrip()
-            body = self._seen[start : closed.start()]
-            if rest[:1].isalpha() and self._syntax.calls(body, self._opened.groupdict(), self._tools):
-                return int(closed.end())
-        return None
+    def _read_calls(self, calls: CallReader, marker: Any, kind: str | None, safe: int, final: bool) -> bool:
+        seen, closes = self._seen, bool(marker) and kind is None
+        self._place = safe
+        if head := calls.next_head(seen, marker.start() if marker else len(seen)):
+            self._enough = self.parts.is_full
+            if not self._enough:
+                calls.announce(seen, head)
+        elif calls.is_only_talk(seen):
+            self._give_up(calls, calls.opened.end())
+        elif not marker and not final:
+            return False
+        elif (end := calls.read(seen, marker, closes=closes, cut=self._cut and not marker)) is not None:
+            self._leave(end)
+            self._enough = self.parts.is_full
+        elif marker and calls.may_go_on(seen, safe):
+            self._place = max(marker.end(), safe + 1)
+        elif marker:
+            self._give_up(calls, marker.end() if closes else safe)
+        elif self._cut or self._mend or self._trial(calls.opened.start())._unread:
+            self.parts.unfinished |= self._cut
+            self._give_up(calls, len(seen))
+        else:
+            # Only the reply's end tells a slip from a value that quotes markup, so the calls are read again.
+            self._mend = True
+            self._leave(calls.opened.start())
+        return True
+
+    def _read_draft(self, draft: CallReader, marker: Any, kind: str | None, safe: int, final: bool) -> bool:
+        """Calls in the thinking count only if the model ends the reply with them."""
+        start, end, self._place = draft.opened.start(), draft.drafted_until(self._seen, safe), safe
+        if end is None and not marker:
+            if not final:
+                return False
+            starts = () if self._cut else islice(self._opener.finditer(self._seen, start), _MAX_DRAFTS)
+            end = next((each.start() for each in starts if self._trial(each.start())._has_only_calls()), None)
+            self.inside = "reasoning" if end is None else None
+        self._place, self._calls = safe if end is None else end, None
+        self.parts.write("reasoning", self._seen, start, self._place)
+        return True
+
+    def _leave(self, place: int) -> None:
+        self._place, self.inside, self._calls = place, None, None
+
+    def _give_up(self, calls: CallReader, end: int) -> None:
+        self.parts.write("text", self._seen, calls.opened.start(), end)
+        self._unread = True
+        self._leave(end)
 
     def _trial(self, start: int) -> Self:
         """A reading of the reply's end by itself, with slips mended."""
@@ -232,138 +161,59 @@ class ReplyParser:
         trial.push(self._seen[start:], final=True)
         return trial
 
-    def _are_only_calls(self, start: int) -> bool:
-        trial = self._trial(start)
-        return trial.called and not trial.whole.text
+    def _has_only_calls(self) -> bool:
+        return self.parts.called and not self.whole.text
 
-    def _lacks_json(self, start: int) -> bool:
-        return self._syntax.parser == "json" and self._seen[start : start + 64].lstrip()[:1] not in "{["
+    def _watched(self) -> list[tuple[Marker | None, str | None]]:
+        """The markers that count now, each with the kind of region that it leads into."""
+        regions, current, syntax = self._form.regions, self.inside or self._outside, self._form.syntax
+        close = regions[current].close if current else None
+        # A model may start a call without closing its thinking, or the call before.
+        if self.inside == "reasoning" and self._tools and not self._calls:
+            return [(regions["calls"].open, "calls"), (close, None)]
+        if self.inside == "calls" and syntax.parser == PARAMETER_TAGS:
+            return [(regions["calls"].open, "calls")]
+        if self.inside:
+            opener = regions["calls"].open if self.inside == "calls" and syntax.delimited else None
+            return [(opener, "calls"), (close, None)] if not self._is_answer(current) else []
+        if self._is_answer(current):
+            return []
+        opens = {kind: region.open for kind, region in regions.items() if self._tools or kind != "calls"}
+        # Without a template's word for it, a later <think> is only talk about thinking.
+        if self._form.anchor is None and (self.parts.has_answered or not self._may_think()):
+            opens.pop("reasoning", None)
+        return [*((marker, kind) for kind, marker in opens.items()), (close, None)]
 
-    def _is_only_talk(self) -> bool:
-        """A marker that no call follows is text."""
-        if talk := self._lacks_json(self._opened.end()):
-            self._give_up(self._opened.end())
-        return talk
+    def _may_think(self) -> bool:
+        think = self._form.think
+        return think.startswith(self._seen[self._place :].lstrip()[: len(think)])
 
-    def _give_up(self, end: int) -> None:
-        self._write("text", self._opened.start(), end)
-        self._place, self.inside, self._unread = end, None, True
-
-    def _announce(self, limit: int) -> bool:
-        """Start to stream a call whose name has come."""
-        pattern = self._later_head if self._arguments else self._first_head
-        if not (head := pattern and pattern.match(self._seen, self._after_arguments, limit)):
+    def _is_answer(self, kind: str | None) -> bool:
+        """Whether JSON has started that cannot be a call."""
+        if not self._is_json or kind != "text":
             return False
-        if self._one_call and self.whole.tool_calls:
-            self._enough = True
-            return True
-        (prompted := Arguments()).take(self._seen[head.end() : self._prompted])
-        self._arguments, self._place, self._muted = Arguments(), head.end(), prompted.over
-        if not self._muted:
-            self._add_call((self._opened.groupdict() | head.groupdict()).get("name", "").strip())
-        return True
+        ahead = self._seen[self._place :].lstrip()
+        may_call = self._opener and self._opener.match(ahead, partial=True)
+        return self.parts.has_answered or (ahead.startswith(_JSON_STARTS) and not may_call)
 
-    def _pass_arguments(self, final: bool) -> bool:
-        """False while a streamed call's arguments go on."""
-        if self._arguments is None or self._arguments.over:
-            return True
-        text, length = self._arguments.take(self._seen[self._place :])
-        self._add_arguments("" if self._muted else text)
-        self._after_arguments = self._place = self._place + length
-        if final or self._arguments.over:
-            self.unfinished |= self._arguments.depth > 0 and not self._muted
-        return self._arguments.over
+    def _next_marker(self, final: bool, settled: bool) -> tuple[Any, str | None, int]:
+        """The first marker if it is certain, its kind, and how far the text is free of markers."""
+        found = []
+        for marker, kind in self._watched():
+            if marker and (match := marker.pattern.search(self._seen, self._place, partial=not final)):
+                # An empty marker may only open the reply, or the parser could stand still.
+                if not match[0] and (match.partial or kind is None or self._any_opened):
+                    continue
+                growing = (not settled or (kind == "calls" and not final)) and marker.may_grow(match)
+                found.append((match.start(), not (match.partial or growing), -match.end(), match, kind))
+        if not found:
+            return None, None, len(self._seen)
+        start, certain, _, match, kind = min(found, key=lambda each: each[:3])
+        return (match, kind, start) if certain else (None, None, start)
 
-    def _leave_calls(self, match: Any, *, closed: bool) -> None:
-        """At the closing marker, the next opening one, or with no `match` at the reply's end."""
-        stop = match.start() if match else len(self._seen)
-        end = match.end() if closed else stop
-        if self._arguments:
-            self._end_streamed(stop, cut=self._cut and not match)
-        elif self._syntax.parser == PARAMETER_TAGS:
-            if not (end := self._read_tags(stop, cut=self._cut and not match)):
-                return self._pass_over(match)
-        else:
-            captures = self._opened.groupdict() | (match.groupdict() if closed else {})
-            body = self._seen[self._opened.end() : stop]
-            whole = match or not self._cut or self._syntax.delimited
-            if not self._report(self._syntax.calls(body, captures, self._tools) if whole else [], end):
-                return (
-                    self._give_up(end)
-                    if match and not self._syntax.may_go_on(body)
-                    else self._pass_over(match)
-                )
-        self._place, self.inside, self._arguments = end, None, None
-        self._prose["text"].after_marker = True
-        self._enough = self._one_call and bool(self.whole.tool_calls)
-        return None
-
-    def _pass_over(self, match: Any) -> None:
-        """The marker may stand in a value. At the reply's end, the calls are mended all, or are text."""
-        start = self._opened.start()
-        if match:
-            self._place = max(match.end(), self._place + 1)
-        elif self._cut or self._mend or self._trial(start)._unread:
-            self.unfinished |= self._cut
-            self._give_up(len(self._seen))
-        else:
-            self._mend, self._place, self.inside = True, start, None
-
-    def _read_tags(self, stop: int, *, cut: bool) -> int | None:
-        """Gives the call's end. That is its last closing marker, since a value may spell one."""
-        start, close = self._opened.end(), self._form.regions["calls"].close
-        closes = (
-            [each for each in close.pattern.finditer(self._seen, start, stop) if each[0]] if close else []
-        )
-        last, end = closes[-1].span() if closes else (stop, stop)
-        if not (closes or (self._mend and not cut)) or any(
-            tag in self._seen[end:stop] for tag in (OPEN, CLOSE)
-        ):
-            return None
-        body, mend = self._seen[start:last], self._mend and bool(closes)
-        calls = self._syntax.calls(body, self._opened.groupdict(), self._tools, mend=mend)
-        return end if self._report(calls, end) else None
-
-    def _end_streamed(self, stop: int, *, cut: bool) -> None:
-        """What follows the arguments is markup, more calls, more of the arguments, or text."""
-        start, keys = self._after_arguments, self._syntax.keys
-        tail = TAIL.match(self._seen, start, stop, partial=cut) if keys else None
-        self.unfinished |= bool(tail and tail.partial)
-        rest = self._seen[tail.end() if tail else start : stop]
-        more = rest.lstrip(",; \n")
-        calls = self._syntax.calls("[" * self._syntax.each + more, {}, {}) if keys and more[:1] == "{" else []
-        extra = rest.lstrip("}]; \n\t\r")
-        if self._one_call and self.whole.tool_calls and more[:1] == "{":
-            return
-        if self._report(calls, stop) or not extra:
-            return
-        if not self._muted and ((keys and not tail) or goes_on(extra)):
-            self._add_arguments(self._seen[start:stop].rstrip())  # so that they are plainly no JSON
-        elif not (self._one_call and self.whole.tool_calls):
-            self.unfinished |= cut and more[:1] in "{"
-            self._write("text", stop - len(rest.lstrip("}];")), stop)
-
-    def _report(self, calls: list[tuple[str, str]], end: int) -> bool:
-        """Calls that arrive whole, and that reach to `end`."""
-        for name, arguments in calls if end > self._prompted else ():
-            if not (self._one_call and self.whole.tool_calls):
-                self._add_call(name)
-                self._add_arguments(arguments)
-        return bool(calls)
-
-    def _add_call(self, name: str) -> None:
-        self.marked, index = True, len(self.whole.tool_calls)
-        digest = hashlib.blake2b(f"{self._key} {index}".encode(), digest_size=12).hexdigest()
-        for split, more in ((self.whole, {}), (self._step, {"index": index})):
-            function = {"name": name, "arguments": ""}
-            split.tool_calls.append(
-                {**more, "id": f"call_{digest}", "type": "function", "function": function}
-            )
-
-    def _add_arguments(self, text: str) -> None:
-        if text:
-            index = len(self.whole.tool_calls) - 1
-            if not self._step.tool_calls:
-                self._step.tool_calls.append({"index": index, "function": {"arguments": ""}})
-            for split in (self._step, self.whole):
-                split.tool_calls[-1]["function"]["arguments"] += text
+    def _ends_in_an_opener(self) -> bool:
+        """Whether the text ends in a call's marker, after that marker's first tag."""
+        if self.finished or not self._opener or self.inside == "reasoning":
+            return False
+        match = self._opener.search(self._seen, self._place, partial=True)
+        return bool(match and match.partial and TAG.search(match[0]))

@@ -3,12 +3,10 @@
 A tool's schema may be anything, so a keyword of the wrong shape counts as absent.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any, TypeAlias
 from urllib.parse import unquote, urljoin
-
-import regex
 
 Schema: TypeAlias = Mapping[str, Any]
 Choice: TypeAlias = tuple[Schema, ...]  # all of them hold; their combining keywords are already applied
@@ -20,13 +18,14 @@ _HINTS = {
     "array": {"items", "prefixItems"},
     "number": {"minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf"},
 }
-_MAX_STEPS = 20_000  # the choices can double with each reference
+_MAX_STEPS = 200_000  # the choices can double with each reference
 
 
 class References:
-    """Those within one schema."""
+    """Those within one schema. Once its `steps` are used up, it finds no more choices."""
 
     def __init__(self, root: Schema) -> None:
+        self.steps = _MAX_STEPS
         self._bases: dict[int, str] = {}
         self._named: dict[str, Any] = {"": root}
         pending: list[tuple[Any, str]] = [(root, "")]
@@ -55,25 +54,23 @@ class References:
                 return found
         return None
 
-    def choices(self, schemas: Iterable[Any]) -> list[Choice]:
+    def choices(self, schemas: Iterable[Any]) -> Iterator[Choice]:
         """The ways to fit all `schemas`, in their order. `oneOf` counts as `anyOf`."""
-        found: list[Choice] = []
         pending: list[tuple[Choice, tuple[Any, ...]]] = [((), tuple(schemas))]
-        steps = 0
-        while pending and (steps := steps + 1) < _MAX_STEPS:
+        while pending and self.steps > 0:
             held, left = pending.pop()
+            self.steps -= 1 + (len(held) + len(left)) // 16
             if not left:
-                found.append(held)
+                yield held
             elif isinstance(first := left[0], Mapping) and not any(first is each for each in held):
                 one_of = {"anyOf": first["oneOf"]} if "oneOf" in first else None
                 more = [self.target(first), *part(first, "allOf", list), one_of]
                 rest = (*(each for each in more if each is not None), *left[1:])
                 forks = part(first, "anyOf", list) or [True]
                 pending += [((*held, first), (fork, *rest)) for fork in reversed(forks)]
-                steps += len(forks) * (len(held) + len(rest)) // 16
+                self.steps -= len(forks) * (len(held) + len(rest)) // 16
             elif first is not False:
                 pending.append((held, left[1:]))
-        return found
 
 
 def _joined(base: str, reference: str) -> str:
@@ -97,14 +94,13 @@ def declared(choice: Choice) -> list[str]:
 
 
 def of_key(choice: Choice, key: str) -> list[Any]:
-    """The schemas that an object's value under `key` must fit."""
+    """The schemas that an object's value under `key` must fit. No pattern is run: any may be the one."""
     found = []
     for each in choice:
-        own = [each["properties"][key]] if key in part(each, "properties", dict) else []
-        for pattern, schema in part(each, "patternProperties", dict).items():
-            with suppress(regex.error, TimeoutError):
-                own += [schema] if regex.search(pattern, key, timeout=0.01) else []
-        found += own or [each.get("additionalProperties", True)]
+        other, by_pattern = each.get("additionalProperties", True), part(each, "patternProperties", dict)
+        if by_pattern:
+            other = {"anyOf": [*by_pattern.values(), each.get("additionalProperties", False)]}
+        found.append(part(each, "properties", dict).get(key, other))
     return [each for each in found if each is not True]
 
 

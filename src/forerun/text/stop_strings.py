@@ -13,13 +13,14 @@ class StopStrings:
         self.armed = True  # a stop string that ends while this is off is only text
         self.include = include
         self._stop = tuple(stop)
+        self._longest = max(map(len, stop), default=0)
         self._held = ""  # between calls, no longer than the longest stop string
         self._visible: list[bool] = []  # one for each held character
 
     def push(self, text: str, *, visible: bool) -> str:
         """The text that is now safe to show. Text that is not `visible` can match, but never comes out."""
-        if self.matched:
-            return ""
+        if self.matched or not self._stop:
+            return text if visible and not self.matched else ""
         old, self._held = len(self._held), self._held + text
         self._visible += [visible] * len(text)
         cuts = [
@@ -35,7 +36,7 @@ class StopStrings:
         return "" if self.matched else self._release(len(self._held))
 
     def _safe_length(self) -> int:
-        for start in range(len(self._held)):
+        for start in range(max(0, len(self._held) - self._longest), len(self._held)):
             tail = self._held[start:]
             if any(stop.startswith(tail) for stop in self._stop):
                 return start

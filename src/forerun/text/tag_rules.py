@@ -44,7 +44,13 @@ class TagRules:
             choices = []
         if not (ways := [way for choice in choices if (way := self._tags(choice))]):
             self._refuse("a required parameter that no tag can hold")
-        return self._rules.add(" | ".join(ways) or str(self._tags(())))
+        if self._references.steps <= 0:
+            self._refuse("so many combinations")
+            return TagRules(self._rules)._any_tags()
+        return self._rules.add(" | ".join(ways)) if ways else self._any_tags()
+
+    def _any_tags(self) -> str:
+        return self._rules.add(str(self._tags(())))
 
     def _refuse(self, what: str) -> None:
         if self._rules.strict:
@@ -74,7 +80,7 @@ class TagRules:
     def _value(self, schemas: list[Any]) -> str | None:
         """The rule for a value with its closing tag, unless none fits."""
         if (key := json.dumps(schemas)) not in self._values:
-            ways = self._ways(schemas, self._references.choices(schemas))
+            ways = self._ways(schemas, list(self._references.choices(schemas)))
             self._values[key] = self._rules.add(" | ".join(ways)) if ways else None
         return self._values[key]
 
@@ -123,4 +129,7 @@ class TagRules:
                 terms.append(own[keyword])
                 # A newline that is markup must not count as part of the value.
                 newline = newline if keyword == "maxLength" else r'"\n"'
-        return self._rules.add(f"({' & '.join(terms)}) {newline} {quoted(CLOSE)}", terminal=True)
+        text = self._rules.add(f"({' & '.join(terms)}) {newline} {quoted(CLOSE)}", terminal=True)
+        # For a terminal that is not lazy, llguidance tries a shortcut that uses up its limits here.
+        self._rules.lines.append(f"{text.lower()}[lazy]: {text}")
+        return text.lower()

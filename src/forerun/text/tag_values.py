@@ -4,6 +4,7 @@ import ast
 import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 from forerun.text.exact_json import DECODER, written
@@ -18,6 +19,7 @@ from forerun.text.schema_choices import (
     types,
 )
 
+_MAX_CHOICES = 256
 _UNREADABLE = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
 
 
@@ -25,9 +27,9 @@ def typed(arguments: Mapping[str, Any], parameters: Schema) -> dict[str, Any]:
     """By the first choice of the schema that the arguments fit best."""
     references = References(parameters)
     readings = []
-    for choice in references.choices([parameters]) or [()]:
+    for choice in list(islice(references.choices([parameters]), _MAX_CHOICES)) or [()]:
         read = {
-            key: _read(text, references.choices(of_key(choice, key)))
+            key: _read(text, list(references.choices(of_key(choice, key))))
             for key, text in arguments.items()
             if isinstance(text, str)
         }
