@@ -5,9 +5,13 @@ import pytest
 from support import scripted, tiny
 from support.formats import FORMATS
 from support.scripted import WEATHER, added_up
+from support.writers import WRITERS
 
 import forerun
 from forerun import ForerunError
+from forerun.text.grammar import Grammar, Vocabulary
+from forerun.text.lark import lark
+from forerun.text.wanted import Wanted
 
 SHORT = {"type": "string", "maxLength": 4}
 PET = {
@@ -124,7 +128,7 @@ def test_tags_follow_the_schema(tagger, parameters, good, bad):
 @pytest.mark.parametrize(
     ("parameters", "cause"),
     [
-        ({"properties": {"a": {"type": "string", "format": "ipv6"}}}, "'ipv6' cannot be enforced"),
+        ({"properties": {"a": {"type": "string", "pattern": "(^a$|^b$)"}}}, "pattern .* cannot be enforced"),
         (
             {"properties": {"a": {}}, "required": ["a"], "minProperties": 1},
             "'minProperties' cannot be enforced",
@@ -146,3 +150,15 @@ def test_a_loose_tool_with_many_tags_runs(tagger):
     assert tagger.generate(
         "Hi", tools=tools, tool_choice="required", thinking=False, max_tokens=60
     ).tool_calls
+
+
+@pytest.mark.real
+def test_a_bounded_string_in_tags_keeps_within_llguidances_limits_on_a_real_vocabulary():
+    with forerun.load("HuggingFaceTB/SmolLM2-135M-Instruct", draft="lookup") as model:
+        tokenizer = model._parts.tokenizer
+    writer, text = WRITERS["qwen's tags"], "Some words about the weather. " * 12
+    function = {"name": "f", "parameters": {"properties": {"a": SHORT | {"maxLength": 500}}}}
+    vocabulary = Vocabulary(tokenizer, len(tokenizer.vocabulary()), tokenizer.end_token_ids, frozenset())
+    grammar = Grammar(vocabulary, lark(Wanted(None, [function], False, False, None), writer.form, set()))
+    ids = tokenizer.encode(writer.write([("f", {"a": text})]), add_special_tokens=False)
+    assert all(grammar.allowed(ids[:place])[token] for place, token in enumerate(ids))

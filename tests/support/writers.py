@@ -9,6 +9,11 @@ from forerun.text.response_format import response_format
 from forerun.text.template import ChatTemplate
 
 NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
+GEMMA_JSON = {
+    "content": "json",
+    "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
+    "transform": NAMED,
+}
 
 
 def dumps(value):
@@ -93,9 +98,7 @@ WRITERS = {
         own(
             open_pattern=r"<\|tool_call>call:(?P<name>\w+)",
             close="<tool_call|>",
-            content="json",
-            content_args={"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
-            transform=NAMED,
+            **GEMMA_JSON,
         ),
     ),
     "a template with other tags": Writer(

@@ -4,6 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from support.scripted import added_up
+from support.writers import NAMED
 
 from forerun.text.reply_parser import ReplyParser
 from forerun.text.response_format import response_format
@@ -11,7 +12,6 @@ from forerun.text.response_format import response_format
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 TOOLS = {"f": {"properties": {"n": {"type": "integer"}, "s": {"type": "string"}}}, "g": {}}
 AS_CALL = {"type": "function", "function": "{content}"}
-NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 
 
 def call(arguments='{"n": 1}', name="f"):

@@ -86,6 +86,8 @@ def verdicts(enforced, good, bad):
         (TEXT | {"maxLength": 5.0}, ["abcde"], ["abcdef"]),
         (TEXT | {"minLength": 2, "maxLength": 2**53}, ["ab"], ["a"]),
         (TEXT | {"pattern": r"^\d\d$|x/"}, ["12", "ax/b"], ["123", "1"]),
+        (TEXT | {"format": "ipv6"}, ["::1", "1:2:3:4:5::a"], ["1::2::3"]),
+        (TEXT | {"format": "duration"}, ["P1DT2H"], ["P", "P1D1Y"]),
         (TEXT | {"format": "date"}, ["2024-02-28"], ["2024-02-30", "today"]),
         ({"type": "object", "propertyNames": TEXT, "additionalProperties": WHOLE}, [{"a": 1}], [{"a": "b"}]),
         ({"type": "object", "propertyNames": TEXT | {"enum": ["a"]}}, [{"a": 1}], [{"b": 1}]),

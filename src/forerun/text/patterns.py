@@ -13,6 +13,9 @@ _DAY = (
 )
 _CLOCK = r"(?:[01]\d|2[0-3]):[0-5]\d"
 _TIME = rf"{_CLOCK}:[0-5]\d(?:\.\d+)?(?:Z|[+-]{_CLOCK})"
+_HOURS = r"T(?:\d+S|\d+M(?:\d+S)?|\d+H(?:\d+M(?:\d+S)?)?)"
+_GROUP = "[0-9A-Fa-f]{1,4}"
+_UP_TO = ["", *(f"(?:{_GROUP}(?::{_GROUP}){{0,{more}}})?" for more in range(7))]  # so many groups
 _LABEL = r"[0-9A-Za-z](?:[0-9A-Za-z-]{0,61}[0-9A-Za-z])?"
 _ATOM = r"[\w!#$%'*+/=?^`{|}-]+"
 _OCTET = r"(?:25[0-5]|2[0-4]\d|1\d\d|[1-9]?\d)"
@@ -21,10 +24,11 @@ FORMATS = {
     "date": _DAY,
     "time": _TIME,
     "date-time": f"(?:{_DAY})T{_TIME}",
-    "duration": r"P(?:\d+W|(?:\d+[YMD]){1,3}|(?:\d+[YMD]){0,3}T(?:\d+[HMS]){1,3})",
+    "duration": rf"P(?:\d+W|{_HOURS}|(?:\d+D|\d+M(?:\d+D)?|\d+Y(?:\d+M(?:\d+D)?)?)(?:{_HOURS})?)",
     "hostname": rf"{_LABEL}(?:\.{_LABEL})*",
     "email": rf"{_ATOM}(?:\.{_ATOM})*@{_LABEL}(?:\.{_LABEL})+",
     "ipv4": rf"{_OCTET}(?:\.{_OCTET}){{3}}",
+    "ipv6": "|".join([f"{_GROUP}(?::{_GROUP}){{7}}", *(f"{_UP_TO[n]}::{_UP_TO[7 - n]}" for n in range(8))]),
     "uri": rf"[A-Za-z][0-9A-Za-z+.-]*:{_URI_PART}(?:#{_URI_PART})?",
     "uuid": r"[0-9A-Fa-f]{8}(?:-[0-9A-Fa-f]{4}){3}-[0-9A-Fa-f]{12}",
 }

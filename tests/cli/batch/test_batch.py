@@ -7,7 +7,7 @@ import subprocess
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
-from support import gguf_files, tiny
+from support import gguf_files, scripted, tiny
 from support.batch import generated, read, seeded, under_way, write
 from support.command import COMMAND
 
@@ -274,3 +274,10 @@ def test_ray_may_stand_anywhere_and_says_so_if_it_is_not_installed(tmp_path, wor
     done = subprocess.run([*COMMAND[:2], script, "batch", *words.split()], cwd=tmp_path, capture_output=True)
     assert done.returncode == 2
     assert b'pip install "forerun[ray]"' in done.stderr
+
+
+def test_a_cut_call_is_recorded_as_cut(batch, tmp_path):
+    line = {"prompt": "Hi", "tools": [scripted.WEATHER], "parallel_tool_calls": False}
+    write(tmp_path / "in", [line, line | {"max_tokens": 3}, line | {"stop_token_ids": [tiny.END + 4]}])
+    batch("-m", scripted.save(tmp_path / "model", scripted.CALL))
+    assert [each["finish_reason"] for each in read(tmp_path / "out")] == ["tool_calls", "length", "length"]
