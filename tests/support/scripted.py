@@ -32,7 +32,7 @@ def save(folder, script=(*THOUGHT, *ANSWER, *CALL), *, special=(), **tokenizer_c
 
     def bigrams(tensors):
         for tensor in tensors.values():
-            tensor[:] = 1e-20  # as good as zeros, which would pass for a damaged file
+            tensor[:] = 0
         tensors["model.norm.weight"][:] = 1
         # Feature 0 stands for every token outside the script.
         tensors["model.embed_tokens.weight"][:, 0] = 1

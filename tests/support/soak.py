@@ -55,7 +55,7 @@ def _one(server, seed):
     data = json.dumps(body | ({"max_tokens": 900} if kind == "left" else {})).encode()
     if kind == "left":
         with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), timeout=120) as connection:
-            head = f"POST {route} HTTP/1.1\r\nHost: a\r\nContent-Length: {len(data)}\r\n\r\n".encode()
+            head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode()
             whole = rng.random() < 0.8
             connection.sendall(head + data[: None if whole else 5])
             connection.recv(1) if whole and body.get("stream") else None

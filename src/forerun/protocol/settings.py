@@ -58,11 +58,6 @@ def choice_count(body: Body) -> int:
     return max(counts.values(), default=1)
 
 
-def by_token_id(bias: Json) -> dict[int | str, object]:
-    """JSON's keys are strings. Those that are no ids stay, for the settings' check to refuse."""
-    return {int(key) if key.isdecimal() and len(key) < 20 else key: value for key, value in bias.items()}
-
-
 def _letters(name: str) -> str:
     return re.sub("[-_ ]", "", name.lower())
 
@@ -108,7 +103,8 @@ def _renamed(fields: Body) -> Json:
 def _logit_bias(value: object) -> object:
     """OpenAI's object, or llama.cpp's pairs, which add up."""
     if isinstance(value, dict):
-        return by_token_id(value)
+        # JSON's keys are strings. Those that are no ids stay, for the settings' check to refuse.
+        return {int(key) if key.isdecimal() and len(key) < 20 else key: bias for key, bias in value.items()}
     if not isinstance(value, list):
         return value
     biases: dict[int, float] = {}

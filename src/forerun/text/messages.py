@@ -114,7 +114,7 @@ def _in_order(results: list[Message], calls: list[Message], names: Mapping[str, 
         for name in (None, call["function"]["name"]):
             waiting.setdefault(name, deque()).append(call["id"])
     for result in results:
-        if given := result.get("tool_call_id"):
+        if given := result.pop("tool_call_id", None):
             result["tool_call_id"] = str(given)
         else:
             ids = waiting.get(str(result.get("name"))) or waiting.get(None)

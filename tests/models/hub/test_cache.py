@@ -42,7 +42,7 @@ def test_marks_of_what_never_was_there_spare_the_request(hub, never_there):
 
 
 @pytest.mark.parametrize("marked", [False, True])
-@pytest.mark.parametrize("missing", without(PLAIN, "config.json"))
+@pytest.mark.parametrize("missing", sorted(without(PLAIN, "config.json")))
 def test_a_file_that_was_never_sought_is_fetched_and_then_nothing_is_asked(hub, missing, marked):
     fill(hub, PLAIN, [file for file in (SOUGHT if marked else PLAIN) if file != missing])
     assert (contents(locate(NAME)), hub.fetched) == (PLAIN, [missing])
