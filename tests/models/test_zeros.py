@@ -1,5 +1,6 @@
 """Files of full size with holes, and sound files with many zeros."""
 
+import json
 import shutil
 
 import numpy as np
@@ -133,8 +134,36 @@ def test_norms_may_be_zero_where_they_store_their_gain_less_one(tmp_path, name, 
             forerun.load(tmp_path, engine=engine)
 
 
-def test_a_model_built_by_hand_whose_layers_are_all_zero_is_sound(tmp_path):
-    assert not is_refused(scripted.save(tmp_path))
+def by_hand(folder, kind, length=3):
+    """Its layers are all zero, and fill a shard or end the file."""
+    scripted.save(folder, [f"w{index} " for index in range(length)])
+    if kind == "shards":
+        tensors = load_file(folder / "model.safetensors")
+        (folder / "model.safetensors").unlink()
+        files = {name: f"{'b' if 'layers' in name else 'a'}.safetensors" for name in tensors}
+        for file in set(files.values()):
+            save_file({n: t.float().numpy() for n, t in tensors.items() if files[n] == file}, folder / file)
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    if kind in ("F16", "Q8_0"):
+        metadata, tensors = gguf_files.translate(folder)
+        ordered = dict(sorted(tensors.items(), reverse=True))
+        return gguf_files.write(folder / "model.gguf", metadata, ordered, kind)
+    return folder
+
+
+@pytest.mark.parametrize("length", [1, 63])
+@pytest.mark.parametrize("kind", ["one file", "shards", "F16", "Q8_0"])
+def test_a_model_built_by_hand_whose_layers_are_all_zero_is_sound(tmp_path, kind, length):
+    model = forerun.load(by_hand(tmp_path, kind, length), threads=1)
+    assert model.generate([1], max_tokens=1).token_ids == [tiny.END + 1]
+
+
+@pytest.mark.parametrize("count", [64, 20_000])
+def test_a_model_built_by_hand_whose_end_is_zeros_is_damaged(tmp_path, count):
+    path = by_hand(tmp_path, "one file") / "model.safetensors"
+    first, size = min(each.offset for each in read_tensors(tmp_path).values()), path.stat().st_size
+    punch(path, max(size - count, first), size)
+    assert is_refused(tmp_path)
 
 
 def test_masks_and_sines_beside_zero_biases_are_sound(tmp_path):

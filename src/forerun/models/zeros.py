@@ -1,7 +1,8 @@
 """Files of full size with holes, as a downloader leaves them that allocates first and is then stopped.
 
 Sound checkpoints have zeros too: biases, rows that pad a table, pruned rows, or a matrix that turns a new
-layer off. Those follow the shapes of the tensors, and a hole does not.
+layer off. Those follow the shapes of the tensors, and a hole does not. A model that was built by hand
+may have zeros nearly anywhere.
 """
 
 import math
@@ -12,9 +13,10 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from operator import attrgetter
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
+from numpy.typing import NDArray
 
 from forerun.errors import ForerunError
 from forerun.files import reading
@@ -26,7 +28,7 @@ _PAGE, _LONGEST_READ = 4096, 2**20
 # More zeros on end than chance gives a row with this share of other values. Quantized rows have more.
 _TORN_FLOATS, _TORN_BYTES, _DENSE = 3, 16, 0.97
 _MOST_MATRICES = 3  # an MLP that is off may end a file
-_MOST_SPARE_TOKENS = 16
+_MOST_SPARE_TOKENS, _SAMPLED_ROWS = 16, 64
 _TABLE = re.compile(r"(.*\.)?(embed_tokens|embed_in|embed_out|word_embeddings|wte|shared|lm_head)\.weight")
 _GGUF_TABLES = ("token_embd.weight", "output.weight")
 _GAIN = re.compile(r".*(norm|ln_)[^.]*\.weight")
@@ -38,10 +40,11 @@ def refuse_holes(
 ) -> None:
     """`is_ordinary` tells the tokens of text. Some families store a norm's gain less one."""
     judged = sorted(filter(_is_judged, tensors), key=attrgetter("file", "offset"))
+    by_hand = any(map(_is_sparse, filter(_is_table, judged)))
     for path, group in groupby(judged, attrgetter("file")):
         stored = list(group)
         with reading(path), path.open("rb") as file:
-            hole = next(_holes(file, stored, is_ordinary, gains_may_be_zero), None)
+            hole = next(_holes(file, stored, is_ordinary, gains_may_be_zero, by_hand), None)
         if hole is not None:
             raise damaged_by_zeros(path, hole)
 
@@ -65,7 +68,11 @@ def zero_runs(file: BinaryIO, within: range) -> Iterator[range]:
 
 
 def _holes(
-    file: BinaryIO, stored: Sequence[Tensor], is_ordinary: Callable[[int], bool], gains_may_be_zero: bool
+    file: BinaryIO,
+    stored: Sequence[Tensor],
+    is_ordinary: Callable[[int], bool],
+    gains_may_be_zero: bool,
+    by_hand: bool,
 ) -> Iterator[range]:
     starts, ends = [each.offset for each in stored], [each.offset + each.nbytes for each in stored]
     for run in zero_runs(file, range(starts[0], ends[-1])):
@@ -74,27 +81,38 @@ def _holes(
         cut = [each for each in met if each not in whole]
         last = run.stop == ends[-1]
         suspect = last or run.start % _PAGE == run.stop % _PAGE == 0
+        matrices = [each for each in whole if len(each.shape) == 2 and "expert" not in each.name]
+        gains = [each for each in whole if _GAIN.fullmatch(each.name) and not gains_may_be_zero]
         if (
-            _are_vital(whole, last, gains_may_be_zero)
-            or (len(whole) == len(stored) and any(len(each.shape) > 1 for each in whole))
+            # No model runs without its tables and its last norm.
+            any(map(_is_table, whole))
+            or any(not re.search("[0-9]", gain.name) for gain in gains)
             or any(_is_torn(file, each, run, last) for each in cut)
+        ):
+            yield run
+            continue
+        if not by_hand and (
+            # Before a file's end, whole layers may be off.
+            (last and (gains or len(matrices) > _MOST_MATRICES))
+            or (len(whole) == len(stored) and any(len(each.shape) > 1 for each in whole))
             or (suspect and any(_lacks_rows(each, run, is_ordinary) for each in cut))
         ):
             yield run
 
 
-def _are_vital(zeros: Sequence[Tensor], last: bool, gains_may_be_zero: bool) -> bool:
-    """Whether no model would have these neighbours zero. Before a file's end, whole layers may be off."""
-    matrices = [each for each in zeros if len(each.shape) == 2 and "expert" not in each.name]
-    gains = [each for each in zeros if _GAIN.fullmatch(each.name) and not gains_may_be_zero]
-    if last and (gains or len(matrices) > _MOST_MATRICES):
-        return True
-    return any(map(_is_table, zeros)) or any(not re.search("[0-9]", gain.name) for gain in gains)
+def _is_sparse(table: Tensor) -> bool:
+    """Training leaves a token's row dense, and a hole leaves it empty. Only a hand makes it half zeros."""
+    row = _row_bytes(table)
+    places = range(0, table.nbytes, row * math.ceil(table.nbytes / row / _SAMPLED_ROWS))
+    with reading(table.file), table.file.open("rb") as file:
+        rows = [_values(file, table, place // row) for place in places]
+    shares = [np.count_nonzero(each) / len(each) for each in rows if each.any()]
+    return len(shares) > 2 and bool(np.median(shares) <= 0.5)
 
 
 def _is_torn(file: BinaryIO, tensor: Tensor, run: range, last: bool) -> bool:
     """Whether the run ends within a row, though the next row is dense, in those columns too."""
-    row, size = _row_bytes(tensor), 4 if tensor.dtype == "F32" else 2
+    row, size = _row_bytes(tensor), _value_bytes(tensor)
     start, stop = _within(tensor, run)
     least = _TORN_FLOATS * size if tensor.dtype in FLOAT_TYPES else _TORN_BYTES
     if row == tensor.nbytes:
@@ -105,7 +123,7 @@ def _is_torn(file: BinaryIO, tensor: Tensor, run: range, last: bool) -> bool:
     after = stop // row + 1, range(stop % row)
     for neighbour, columns in (before, after):
         if len(columns) >= least and 0 <= neighbour < tensor.nbytes // row:
-            values = np.frombuffer(_read(file, tensor.offset + neighbour * row, row - row % size), f"u{size}")
+            values = _values(file, tensor, neighbour)
             beside = values[columns.start // size : columns.stop // size]
             if all(np.count_nonzero(each) > _DENSE * len(each) for each in (values, beside)):
                 return True
@@ -135,6 +153,16 @@ def _within(tensor: Tensor, run: range) -> tuple[int, int]:
 
 def _row_bytes(tensor: Tensor) -> int:
     return tensor.nbytes // math.prod(tensor.shape[:-1])
+
+
+def _value_bytes(tensor: Tensor) -> int:
+    return 4 if tensor.dtype == "F32" else 2
+
+
+def _values(file: BinaryIO, tensor: Tensor, index: int) -> NDArray[Any]:
+    """The bits of a row's floats. A quantized row is cut into pairs of bytes."""
+    row, size = _row_bytes(tensor), _value_bytes(tensor)
+    return np.frombuffer(_read(file, tensor.offset + index * row, row - row % size), f"u{size}")
 
 
 def _edge(file: BinaryIO, place: int, limit: int) -> int:
