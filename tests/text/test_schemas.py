@@ -196,3 +196,16 @@ def test_a_tags_value_is_never_rounded_or_guessed(schema, text, value):
     parser = ReplyParser(WRITERS["qwen's tags"].form, "", {"f": record(v=schema)})
     [call] = parser.push(qwen("f", {"v": text}), final=True).tool_calls
     assert call["function"]["arguments"] == f'{{"v": {value}}}'
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"type": "array", "items": {"const": LONG}, "minItems": "1"},
+        {"type": "array", "items": {"const": LONG}, "maxItems": None},
+        record(a={"const": LONG}) | {"required": [["a"]]},
+    ],
+)
+def test_a_malformed_keyword_beside_a_long_number_is_refused(enforce, schema):
+    with pytest.raises(ForerunError):
+        enforce(record(v=schema), True)

@@ -118,7 +118,13 @@ class JsonRules:
         if kinds == {"integer"} and keys <= {"minimum", "maximum"}:
             spans = whole_numbers(schema.get("minimum"), schema.get("maximum"))
             return [self.add(span, terminal=True) for span in spans] + null
-        if kinds == {"array"} and keys <= {"items", "minItems", "maxItems"} and schema.get("maxItems") != 0:
+        counted = all(type(schema[key]) is int for key in keys & {"minItems", "maxItems"})
+        if (
+            kinds == {"array"}
+            and keys <= {"items", "minItems", "maxItems"}
+            and counted
+            and schema.get("maxItems") != 0
+        ):
             item, least = self._promised(schema["items"]), schema.get("minItems", 0)
             counts = f"{max(least - 1, 0)},{schema['maxItems'] - 1 if 'maxItems' in schema else ''}"
             more = "" if counts == "0,0" else f'(", " {item}){{{counts}}}'
@@ -129,7 +135,10 @@ class JsonRules:
 
     def _members(self, schema: Schema) -> list[str]:
         listed = {key: each for key, each in schema.get("properties", {}).items() if each is not False}
-        needed, others = {*part(schema, "required", list)}, schema.get("additionalProperties", False)
+        needed, others = (
+            {*map(str, part(schema, "required", list))},
+            schema.get("additionalProperties", False),
+        )
         if not needed <= listed.keys() or (listed and others is not False):
             return []
         if not listed:

@@ -105,10 +105,9 @@ def longest_context(model: Any) -> int | None:
     if rope.get("rope_type") == "longrope":
         return int(rope["original_max_position_embeddings"])
     # transformers has no dual chunk attention, which a longer context needs.
-    if trained := (getattr(config, "dual_chunk_attention_config", None) or {}).get(
-        "original_max_position_embeddings"
-    ):
-        return int(min(trained, config.max_position_embeddings))
+    match getattr(config, "dual_chunk_attention_config", None):
+        case {"original_max_position_embeddings": int(trained)} if trained > 0:
+            return int(min(trained, config.max_position_embeddings))
     names = ("max_target_positions", "max_position_embeddings", "max_seq_len")
     return next((length for name in names if (length := getattr(config, name, None) or 0) > 0), None)
 
