@@ -76,6 +76,18 @@ def test_a_template_that_no_repair_helps_is_refused_with_what_it_loses(source):
         written(source, [USER, REPLY, NEXT])
 
 
+@pytest.mark.parametrize(("cut", "tools"), [("[:10]", None), ("[-3:]", TOOLS)])
+def test_text_never_goes_in_as_a_printed_list_of_parts(cut, tools):
+    with pytest.raises(ForerunError, match="leaves out"):
+        written("{{ messages[0].content" + cut + " }}", [USER], tools=tools)
+
+
+@pytest.mark.parametrize("parameters", [5, "Zqcity", ["Zqcity"]])
+def test_a_tool_whose_parameters_are_no_schema_is_described_as_it_is(parameters):
+    tools = [{"function": {"name": "Zqf", "parameters": parameters}}]
+    assert words(written("knows no tools", [USER], tools=tools)) >= words(tools)
+
+
 def test_documents_reach_the_prompt_or_are_refused_by_name():
     reading = "{% for each in documents %}{{ each.text }} {% endfor %}" + TEMPLATES["takes all"]
     documents = [{"title": "A title longer than its text", "text": "Zqa"}, {"text": "Zqb"}]

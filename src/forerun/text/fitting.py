@@ -54,6 +54,21 @@ def fitted(chat: Chat, write: Write, known: Set[str]) -> Chat:
     return repaired(chat, chosen)
 
 
+def within_window(messages: list[Message], write: Write) -> list[Message]:
+    """Without the early turns, if the template is made for the last ones alone, as a translator's may be."""
+    roles = ("user", "assistant")
+    probe, names = _tagged(Chat([{"role": roles[i % 2], "content": "."} for i in range(len(messages) | 1)]))
+    try:
+        found = set(_TAG.findall(write(probe)))
+    except ForerunError:
+        return messages
+    kept = [mark in found for mark in names]
+    start = len(messages) - sum(kept)
+    if start <= 0 or kept != sorted(kept) or all(each["role"] != "user" for each in messages[start:]):
+        return messages
+    return [each for each in messages[:start] if each["role"] in repairs.INSTRUCTING] + messages[start:]
+
+
 def require_documents(documents: object, write: Callable[[list[Any]], str]) -> None:
     """Models that take documents are trained to cite them in a form of their own, so there is no repair."""
     if not isinstance(documents, list | tuple):
@@ -177,7 +192,9 @@ def _failure(tagged: Chat, names: Mapping[str, str], write: Write) -> ForerunErr
         text = write(tagged)
     except ForerunError as error:
         return error
-    found = set(_TAG.findall(text))
+    # A list of parts that is written as Python prints it is no text.
+    printed = isinstance(tagged.messages[0]["content"], list) and "[{'type': 'text'" in text
+    found = set() if printed else set(_TAG.findall(text))
     lost = next((name for mark, name in names.items() if mark not in found), None)
     if lost is None and _takes_the_opener_for_the_user(tagged, text, write):
         lost = "the role of the first message"
