@@ -122,7 +122,7 @@ def test_a_strict_tool_is_enforced_once_its_call_opens(tmp_path, name, before):
         settings = {
             "tools": [STRICT],
             "logprobs": True,
-            "logit_bias": {tiny.END: 5},
+            "logit_bias": {tiny.END: 5, model.tokenize("]", raw=True)[0]: 1},
             "repetition_penalty": 100,
         }
         reply = streamed(model, **settings)

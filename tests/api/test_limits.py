@@ -79,7 +79,9 @@ def test_choices_share_one_tokenizing_and_calls_one_compiled_schema(model, encod
     monkeypatch.setattr(grammar, "LLMatcher", lambda *a, **k: compiled.append(a) or matcher(*a, **k))
     assert len(model._parts.prepare_choices("once", {"schema": {"const": 1}}, 8)) == 8
     replies = [model.generate("a", schema={"const": value}).text.strip() for value in (1, 1, 2)]
-    assert (sum("once" in text for text in encoded), len(compiled), replies) == (1, 2, ["1", "1", "2"])
+    over_the_vocabulary = [each for each in compiled if each[0] is not grammar._bytes()]
+    assert (sum("once" in text for text in encoded), len(over_the_vocabulary)) == (1, 2)
+    assert replies == ["1", "1", "2"]
 
 
 @pytest.mark.parametrize("line_end", ["\n", "\r\n", "\r"])

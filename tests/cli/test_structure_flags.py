@@ -41,7 +41,8 @@ def test_a_bad_schema_does_not_wait_for_the_model(given, cause):
 def test_in_chat_the_line_after_a_call_is_its_result(tmp_path):
     template = (
         "{% if messages[2] %}{{ raise_exception(messages[2].role ~ messages[2].name ~ messages[2].content "
-        "~ messages[1].tool_calls[0].function.arguments.city) }}{% endif %}{{ tools | length }}"
+        "~ messages[1].tool_calls[0].function.arguments.city) }}{% endif %}"
+        "{{ tools | tojson }}{{ messages[0].content }}"
     )
     speaker = scripted.save(tmp_path, chat_template=template)
     _, _, err = forerun("chat", speaker, "--tools", TOOLS, stdin=b"Hi\nRain\n")

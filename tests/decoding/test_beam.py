@@ -138,5 +138,5 @@ def test_settings_that_a_search_cannot_honour_are_refused(target, settings, caus
 
 
 def test_a_model_that_runs_only_chains_refuses_beams():
-    with pytest.raises(forerun.ForerunError, match="drop num_beams"):
+    with pytest.raises(forerun.ForerunError, match="pass num_beams=1"):
         forerun.load(build("mamba")).generate(PROMPT, num_beams=2)
