@@ -48,3 +48,8 @@ def test_in_chat_the_line_after_a_call_is_its_result(tmp_path):
     _, _, err = forerun("chat", speaker, "--tools", TOOLS, stdin=b"Hi\nRain\n")
     assert "the result of weather" in err
     assert "toolweatherRainParis" in err
+
+
+def test_a_call_that_the_model_broke_off_is_not_blamed_on_a_limit_alone(tmp_path):
+    speaker = scripted.save(tmp_path, scripted.CALL[:3])
+    assert "ended inside a tool call" in forerun("generate", "Hi", "-m", speaker, "--tools", TOOLS)[2]

@@ -50,6 +50,7 @@ def ending(tmp_path_factory):
     ("fields", "settings"),
     [
         ({"typical_p": 0.3}, None),
+        ({"typ_p": 0.3}, {"typical_p": 0.3}),
         ({"stop_token_ids": list(range(0, 256, 3))}, None),
         (
             {"logit_bias": {"256": 100}, "skip_special_tokens": False},
@@ -108,6 +109,13 @@ def test_a_schema_is_enforced_in_any_spelling(ending, route, fields):
 
 
 @both_routes
+def test_an_empty_schema_leaves_json_object_an_object(ending, route):
+    wanted = {"type": "json_object", "schema": {}}
+    [(text, _)] = choices(ending, route, response_format=wanted, logit_bias={1: 100})  # a quote
+    assert text.lstrip().startswith("{")
+
+
+@both_routes
 def test_a_seed_of_minus_one_is_random_even_beside_the_servers_own(ending, route):
     replies = {
         name: {choices(ending, route, temperature=5, seed=seed)[0] for _ in range(4)}
@@ -157,6 +165,15 @@ def test_metadata_and_what_holds_anyway_change_nothing(server, route):
     assert choices(server, route, **SAMPLED, **fields, **anyway) == choices(server, route, **SAMPLED)
 
 
+def test_the_request_of_llama_cpps_web_page_is_answered(server):
+    always = {"reasoning_format": "auto", "reasoning_control": True, "timings_per_token": True}
+    assert choices(server, CHAT, **SAMPLED, **always) == choices(server, CHAT, **SAMPLED)
+
+
+def test_a_null_is_no_misspelling(server):
+    assert choices(server, CHAT, **SAMPLED, tool=None) == choices(server, CHAT, **SAMPLED)
+
+
 def test_no_setting_of_the_library_is_unknown_to_the_server():
     assert Settings.__annotations__.keys() <= FIELDS.keys()
 
@@ -175,6 +192,8 @@ def test_no_setting_of_the_library_is_unknown_to_the_server():
         ({"do_sample": True}, "do_sample needs a temperature"),
         ({"logit_bias": [["Hello", 1]]}, "logit_bias"),
         ({"logit_bias": [[70]]}, "logit_bias"),
+        ({"logit_bias": [[70, 1.5], [70, 10**400]]}, "logit_bias"),
+        ({"num_beams": 3, "num_return_sequences": 3}, "only its best reply"),
         ({"logit_bias": [[token, False] for token in range(259)]}, "ban every token"),
         ({"prediction": {"content": 5}}, "prediction"),
         ({"prompt_logprobs": 0}, "prompt_logprobs"),

@@ -159,6 +159,7 @@ def test_a_server_without_a_key_answers_only_to_local_names(server, path):
         "app.localhost:1",
         "127.0.0.1",
         "127.1.2.3:9",
+        "0.0.0.0:8000",
         "[::1]:8000",
         "[::1]",
     ]

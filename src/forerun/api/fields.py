@@ -94,7 +94,7 @@ _VLLM = {
 }
 _LLAMA_CPP = {
     **_honoured("json_schema cache_prompt"),
-    **_aliases(n_predict="max_tokens", n_cmpl="n", repeat_penalty="repetition_penalty"),
+    **_aliases(n_predict="max_tokens", n_cmpl="n", repeat_penalty="repetition_penalty", typ_p="typical_p"),
     **_refused("repeat_last_n", (-1,)),
     **_refused("grammar", instead="response_format"),
     **_refused("n_probs", instead="logprobs"),
@@ -104,14 +104,14 @@ _LLAMA_CPP = {
     **_refused("reasoning_format", ("auto", "deepseek")),
     **_refused("parse_tool_calls", (True,)),
     **_refused("samplers mirostat dry_multiplier xtc_probability dynatemp_range n_indent lora"),
-    **_refused("post_sampling_probs return_tokens response_fields preserved_tokens reasoning_control"),
+    **_refused("post_sampling_probs return_tokens response_fields preserved_tokens"),
     **_refused("chat_format chat_parser generation_prompt input_prefix input_suffix input_extra"),
     **_metadata("id_slot n_keep n_discard n_cache_reuse message_delimiters backend_sampling"),
     **_metadata("verbose timings_per_token return_progress sse_ping_interval"),
     **_metadata("mirostat_tau mirostat_eta xtc_threshold dynatemp_exponent adaptive_decay"),
     **_metadata("dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers"),
     **_metadata("grammar_lazy grammar_triggers reasoning_budget_message reasoning_budget_start_tag"),
-    **_metadata("reasoning_budget_end_tag reasoning_budget_end_tags"),
+    **_metadata("reasoning_budget_end_tag reasoning_budget_end_tags reasoning_control"),
 }
 GENERATION_CONFIG = {
     **_honoured("do_sample temperature top_k top_p min_p typical_p num_beams", _ANYWHERE),

@@ -102,9 +102,8 @@ def batch(
                 raise
         cut = output.finish()
     if cut:
-        terminal.note(
-            f"{cut} {'reply was' if cut == 1 else 'replies were'} cut off by max_tokens or the context."
-        )
+        replies = "1 reply was" if cut == 1 else f"{cut} replies were"
+        terminal.note(f"{replies} cut off by max_tokens or the context, or ended inside a tool call.")
     errors = f", {output.failed} of them with an error" if output.failed else ""
     terminal.note(f"{path} {'has' if spans else 'already has'} all {output.done} lines{errors}.")
     if output.failed:

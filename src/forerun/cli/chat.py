@@ -38,7 +38,9 @@ def chat(
             else:
                 turn = [*messages, {"role": "user", "content": line}]
             try:
-                message, whole = print_reply(model.stream(turn, **settings), output)
+                message, whole = print_reply(
+                    model.stream(turn, **settings), output, tools="tools" in settings
+                )
             except ForerunError as error:
                 if not sys.stdin.isatty():
                     raise

@@ -38,9 +38,8 @@ def generate(
         if piped is not None:
             prompt = piped.before(prompt or "", raw=raw)
         messages = [*output.opening(), {"role": "user", "content": prompt or ""}]
-        _, whole = print_reply(
-            model.stream(prompt if output.system is None else messages, **settings), output
-        )
+        stream = model.stream(prompt if output.system is None else messages, **settings)
+        _, whole = print_reply(stream, output, tools="tools" in settings)
     if not whole:
         raise typer.Exit(130)
     if piped is not None:

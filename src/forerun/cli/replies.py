@@ -14,7 +14,7 @@ from forerun.decoding.request import Stats
 _GREEN, _YELLOW = "32", "33"
 
 
-def print_reply(stream: Stream, flags: ReplyFlags) -> tuple[dict[str, Any], bool]:
+def print_reply(stream: Stream, flags: ReplyFlags, *, tools: bool) -> tuple[dict[str, Any], bool]:
     """Returns the assistant's message, and whether it is whole: Ctrl-C cuts it short."""
     pieces: list[Piece] = []
     whole = thinking = False
@@ -44,7 +44,7 @@ def print_reply(stream: Stream, flags: ReplyFlags) -> tuple[dict[str, Any], bool
         print(json.dumps(asdict(stream.reply)), flush=True)
     notes = [_summary(stream.reply.stats) if whole else f"stopped after {len(pieces)} tokens"]
     if whole and stream.reply.finish_reason == "length":
-        notes.append("cut off by --max-tokens or the context")
+        notes.append("cut off by --max-tokens or the context" + ", or ended inside a tool call" * tools)
     if whole and not stream.reply.exact:
         notes.append("not exact, because of --lenience")
     if flags.show_drafts:

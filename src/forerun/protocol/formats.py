@@ -48,7 +48,7 @@ def _inner_schema(response_format: Body) -> object:
     if wrapper is None:
         if kind == "json_schema" and beside is None:
             raise ForerunError("json_schema is missing in response_format; give it as an object.")
-        return beside
+        return None if kind == "json_object" and beside == {} else beside
     # Some clients leave out the wrapper with the name.
     bare = "schema" not in wrapper and wrapper.keys() - _LABELS
     inner = wrapper if bare else wrapper.get("schema")

@@ -13,7 +13,7 @@ from forerun.protocol.call import Call, streaming
 from forerun.protocol.chat import Chat
 from forerun.protocol.completions import Completions, read_prompts
 from forerun.protocol.errors import HttpError
-from forerun.protocol.settings import choice_count, request_settings
+from forerun.protocol.settings import choice_count, over_defaults, request_settings
 
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
@@ -32,12 +32,7 @@ def prepare_call(
     A `shared` model has other clients too, who must learn nothing from its prefix cache.
     """
     body = _checked(url, given)
-    own = request_settings(body, "chat" if url == CHAT else "completions")
-    settings = {**defaults, **own}
-    if own.get("chat_template_kwargs") is not None:
-        settings["chat_template_kwargs"] = (defaults.get("chat_template_kwargs") or {}) | own[
-            "chat_template_kwargs"
-        ]
+    settings = over_defaults(request_settings(body, "chat" if url == CHAT else "completions"), defaults)
     salt = _salt(body) if shared else None
     stream = streaming(body, may_draft=url == CHAT)
     if url == CHAT:

@@ -2,11 +2,11 @@
 
 import difflib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from forerun.api.fields import FIELDS, Place, require_met
-from forerun.api.settings import Settings, checked_as, whole_number
+from forerun.api.settings import Settings, checked_as, real_number, whole_number
 from forerun.errors import ForerunError, must_be
 from forerun.protocol.bodies import Body, Json, optional, plain_number
 from forerun.protocol.formats import schema_setting
@@ -32,7 +32,7 @@ def request_settings(body: Body, place: Place) -> Json:
     """Only those that the body sets. A None among them overrides a default."""
     if len(body) > MAX_FIELDS:
         raise ForerunError(f"The body has over {MAX_FIELDS} fields; send fewer.")
-    for name in body.keys() - FIELDS.keys():
+    for name in (name for name, value in body.items() if value is not None and name not in FIELDS):
         letters = _letters(name[:80])
         for similar in difflib.get_close_matches(letters, _BY_LETTERS, 1, cutoff=0.88):
             raise ForerunError(f"There is no field {name!r:.60}; did you mean {_BY_LETTERS[similar]}?")
@@ -42,6 +42,24 @@ def request_settings(body: Body, place: Place) -> Json:
 def line_settings(row: Body) -> Json:
     """Of a batch's plain line. Its prompt, `system`, `raw`, `audio` and `n` are the caller's to read."""
     return _settings({name: plain_number(value) for name, value in row.items() if is_field(name)}, "line")
+
+
+def over_defaults(own: Json, defaults: Mapping[str, Any]) -> Json:
+    """A body's settings overrule the command's, also those that say the opposite in other words."""
+    settings = {**defaults, **own}
+    variables = own.get("chat_template_kwargs", {})
+    if "chat_template_kwargs" in own:
+        settings["chat_template_kwargs"] = defaults.get("chat_template_kwargs", {}) | variables
+    if "thinking" not in own and settings.keys() & {"thinking", "reasoning_effort"}:
+        if isinstance(switch := variables.get("enable_thinking"), bool):
+            settings["thinking"] = switch
+        elif "reasoning_effort" in own:
+            settings["thinking"] = None
+    if own.get("num_beams", 1) != 1:
+        settings["temperature"] = own.get("temperature")
+    elif own.get("temperature"):
+        settings["num_beams"] = 1
+    return settings
 
 
 def is_field(name: str) -> bool:
@@ -77,6 +95,8 @@ def _settings(body: Body, place: Place) -> Json:
     if all(settings.get(name, off) == off for name, off in _PENALTIES.items()):
         holds["repeat_last_n"] = given.get("repeat_last_n")
     require_met({name: value for name, value in given.items() if value != holds.get(name)}, place)
+    if choice_count(body) > 1 and settings.get("num_beams", 1) != 1:
+        raise ForerunError("Beam search gives only its best reply; leave out n, or num_beams.")
 
     settings |= schema_setting(body)
     if (sample := optional(body, "do_sample", bool)) is False:
@@ -112,7 +132,8 @@ def _logit_bias(value: object) -> object:
         match pair:
             case [int(token), int() | float() as bias] if bias is not True and not isinstance(token, bool):
                 banned = bias is False or biases.get(token) is False
-                biases[token] = False if banned else biases.get(token, 0) + bias
+                added = 0 if banned else real_number(f"logit_bias[{token}]", bias, -100, 100)
+                biases[token] = False if banned else biases.get(token, 0) + added
             case _:
                 raise must_be("Each item of logit_bias", pair, "a token id with a number, or with false")
     return biases

@@ -42,4 +42,6 @@ class LocalOnly:
 
     def _is_local(self, host: str) -> bool:
         name = re.sub(r":\d*$", "", host.lower()).removesuffix(".")
-        return name == self.name.lower() or f".{name}".endswith(".localhost") or is_loopback(name.strip("[]"))
+        # A client that is given 0.0.0.0 connects to loopback, and no site can have that name.
+        own = (self.name.lower(), "0.0.0.0")
+        return name in own or f".{name}".endswith(".localhost") or is_loopback(name.strip("[]"))

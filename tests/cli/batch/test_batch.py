@@ -15,7 +15,8 @@ import forerun as library
 from forerun.api.parts import Parts
 
 HELLO = [{"role": "user", "content": "héllo"}]
-THREE_DONE = "3 replies were cut off by max_tokens or the context.\nout already has all 3 lines.\n"
+CUT = "replies were cut off by max_tokens or the context, or ended inside a tool call."
+THREE_DONE = f"3 {CUT}\nout already has all 3 lines.\n"
 
 
 def test_each_line_gets_what_generate_gives_in_order(batch, target, tmp_path):
@@ -23,10 +24,7 @@ def test_each_line_gets_what_generate_gives_in_order(batch, target, tmp_path):
     write(tmp_path / "in", rows)
     status, err = batch("--seed=7", "--temperature=1.2", "--max-tokens=9", "--draft=quantized")
     cut = sum(record["finish_reason"] == "length" for record in read(tmp_path / "out"))
-    assert (status, err) == (
-        0,
-        f"{cut} replies were cut off by max_tokens or the context.\nout has all 42 lines.\n",
-    )
+    assert (status, err) == (0, f"{cut} {CUT}\nout has all 42 lines.\n")
     assert read(tmp_path / "out") == generated(target, rows, seed=7, temperature=1.2, max_tokens=9)
     assert sum(json.loads(line)["stats"]["new_tokens"] for line in (tmp_path / "out").open()) > 400
 

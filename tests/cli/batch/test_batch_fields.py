@@ -129,3 +129,38 @@ def test_an_openai_line_under_rejection_ties_the_job_to_its_drafter(batch, tmp_p
     write(tmp_path / "in", [posted("/completions", {"prompt": "a", "rule": "rejection"})])
     assert batch("--draft=quantized")[0] == 0
     assert 'with --draft "quantized"' in batch("--draft=lookup")[1]
+
+
+@pytest.mark.parametrize(
+    ("flag", "fields", "meant"),
+    [
+        ("--no-thinking", {"reasoning_effort": "high"}, {"thinking": True}),
+        ("--no-thinking", {"chat_template_kwargs": {"enable_thinking": True}}, {"thinking": True}),
+        (
+            "--thinking",
+            {"reasoning_effort": "low", "chat_template_kwargs": {"enable_thinking": False}},
+            {"thinking": False},
+        ),
+        ("--temperature=2", {"num_beams": 3}, {"num_beams": 3}),
+        ("--num-beams=3", {"temperature": 2}, {"temperature": 2}),
+    ],
+)
+def test_a_field_overrules_a_flag_that_says_the_opposite(batch, tmp_path, flag, fields, meant):
+    model = tiny.save(tmp_path / "model")
+    template = tiny.TEMPLATE + "{{ enable_thinking }}"
+    (model / "tokenizer_config.json").write_text(json.dumps({"chat_template": template}))
+    asked = {"messages": [{"role": "user", "content": "Hi"}], "seed": 1, "max_tokens": 8}
+    posted = {"custom_id": "a", "url": "/v1/chat/completions", "body": asked | fields}
+    write(tmp_path / "in", [asked | fields, posted])
+    assert batch("-m", model, flag)[0] == 0
+    plain, answer = read(tmp_path / "out")
+    assert [plain] == generated(model, [asked | meant])
+    assert answer["response"]["body"]["choices"][0]["message"]["content"] == plain["text"]
+
+
+@pytest.mark.parametrize("limit", ["100", 0])
+def test_completions_that_all_have_a_bad_limit_write_nothing(batch, tmp_path, limit):
+    body = {"prompt": "a", "max_tokens": limit}
+    write(tmp_path / "in", [{"custom_id": "a", "url": "/v1/completions", "body": body}])
+    status, err = batch()
+    assert (status, "max_tokens" in err, (tmp_path / "out").exists()) == (2, True, False)

@@ -10,7 +10,13 @@ from forerun.api.settings import checked
 from forerun.errors import ForerunError, must_be
 from forerun.protocol.bodies import plain_number, required
 from forerun.protocol.routes import CHAT, COMPLETIONS, count_choices
-from forerun.protocol.settings import ANY_VOCABULARY, choice_count, line_settings, request_settings
+from forerun.protocol.settings import (
+    ANY_VOCABULARY,
+    choice_count,
+    line_settings,
+    over_defaults,
+    request_settings,
+)
 from forerun.text.messages import read_messages
 from forerun.tools.batch.columns import require_no_misplaced_setting, require_no_setting_beside
 
@@ -63,12 +69,15 @@ def sound_settings(asked: Prompted | Posted, defaults: Defaults) -> Mapping[str,
         return asked.settings
     count_choices(asked.url, asked.body)
     body = {name: plain_number(value) for name, value in asked.body.items()}
-    settings = {**defaults.settings, **request_settings(body, "chat" if asked.url == CHAT else "completions")}
+    own = request_settings(body, "chat" if asked.url == CHAT else "completions")
+    settings = over_defaults(own, defaults.settings)
     if asked.url == CHAT:
         _require_messages(required(body, "messages", list))
         return checked(settings, ANY_VOCABULARY)
     # A completion's logprobs is a count, and its echo may ask for no token.
-    return checked(settings | {"logprobs": None, "max_tokens": None}, ANY_VOCABULARY)
+    if body.get("echo") and settings.get("max_tokens") == 0:
+        del settings["max_tokens"]
+    return checked(settings | {"logprobs": None}, ANY_VOCABULARY)
 
 
 def _require_messages(messages: list[Any]) -> None:
@@ -131,9 +140,7 @@ def _settings(row: Mapping[str, Any], defaults: Defaults) -> dict[str, Any]:
     own = line_settings(row) | {name: row[name] for name in ("raw", "audio") if row.get(name) is not None}
     if isinstance(own.get("audio"), str):
         own["audio"] = defaults.folder / own["audio"]
-    if isinstance(variables := own.get("chat_template_kwargs"), dict):
-        own["chat_template_kwargs"] = defaults.settings.get("chat_template_kwargs", {}) | variables
-    settings = {**defaults.settings, **own}
+    settings = over_defaults(own, defaults.settings)
     checked(settings, ANY_VOCABULARY)
     return settings
 

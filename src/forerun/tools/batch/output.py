@@ -89,7 +89,7 @@ class Output:
     def finish(self) -> int:
         """Reads all three files again by their paths, and refuses unless each line has its record.
 
-        Returns how many replies a limit has cut off.
+        Returns how many replies have the finish reason "length".
         """
         self._make_ready()
         self._records.sync()
