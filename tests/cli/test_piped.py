@@ -1,6 +1,7 @@
 """Text on stdin beside a prompt."""
 
 import json
+import os
 import subprocess
 
 import pytest
@@ -62,6 +63,12 @@ def test_an_idle_pipe_is_not(target):
     with subprocess.Popen([*COMMAND, *arguments(target, "Sum up")], **PIPES) as process:
         assert process.wait(120) == 0
         assert logprobs(process.stdout.read()) == expected(target, "Sum up")
+
+
+def test_the_unreadable_stdin_that_nohup_leaves_holds_no_text(target):
+    with open(os.devnull, "wb") as stdin:
+        out = subprocess.check_output([*COMMAND, *arguments(target, "Sum up")], stdin=stdin)
+    assert logprobs(out) == expected(target, "Sum up")
 
 
 def test_text_that_comes_too_late_is_an_error(tmp_path):

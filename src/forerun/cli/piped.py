@@ -1,5 +1,7 @@
 """Text on stdin, beside a prompt that is an argument."""
 
+import fcntl
+import os
 import select
 import sys
 import time
@@ -23,7 +25,9 @@ class Piped:
 
     def __init__(self) -> None:
         self._text = ""
-        self._pending = not sys.stdin.isatty()
+        # nohup leaves a stdin that is open only for writing.
+        readable = fcntl.fcntl(sys.stdin, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
+        self._pending = readable and not sys.stdin.isatty()
         self._deadline = time.monotonic() + _SECONDS
         self._read(0)  # a bad file need not wait for the model
 
