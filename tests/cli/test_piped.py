@@ -3,6 +3,7 @@
 import json
 import os
 import subprocess
+from pathlib import Path
 
 import pytest
 from support import tiny
@@ -66,7 +67,7 @@ def test_an_idle_pipe_is_not(target):
 
 
 def test_the_unreadable_stdin_that_nohup_leaves_holds_no_text(target):
-    with open(os.devnull, "wb") as stdin:
+    with Path(os.devnull).open("wb") as stdin:
         out = subprocess.check_output([*COMMAND, *arguments(target, "Sum up")], stdin=stdin)
     assert logprobs(out) == expected(target, "Sum up")
 

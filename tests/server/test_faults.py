@@ -146,9 +146,8 @@ def send(server, body, length=None):
     """A connection that has posted a chat, and reads nothing."""
     connection = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), timeout=120)
     data = json.dumps({"messages": HELLO} | body)
-    connection.sendall(
-        f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(data)}\r\n\r\n{data}".encode()
-    )
+    head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(data)}"
+    connection.sendall(f"{head}\r\n\r\n{data}".encode())
     return connection
 
 

@@ -158,9 +158,15 @@ def test_a_field_overrules_a_flag_that_says_the_opposite(batch, tmp_path, flag, 
     assert answer["response"]["body"]["choices"][0]["message"]["content"] == plain["text"]
 
 
-@pytest.mark.parametrize("limit", ["100", 0])
-def test_completions_that_all_have_a_bad_limit_write_nothing(batch, tmp_path, limit):
-    body = {"prompt": "a", "max_tokens": limit}
-    write(tmp_path / "in", [{"custom_id": "a", "url": "/v1/completions", "body": body}])
+@pytest.mark.parametrize(
+    "fields", [{"max_tokens": "100"}, {"max_tokens": 0}, {"logprobs": True}, {"echo": "yes"}], ids=str
+)
+def test_completions_that_are_all_plainly_bad_write_nothing(batch, tmp_path, fields):
+    write(tmp_path / "in", [{"custom_id": "a", "url": "/v1/completions", "body": {"prompt": "a"} | fields}])
     status, err = batch()
-    assert (status, "max_tokens" in err, (tmp_path / "out").exists()) == (2, True, False)
+    assert (status, next(iter(fields)) in err, (tmp_path / "out").exists()) == (2, True, False)
+
+
+def test_prompts_that_are_lists_of_no_ids_write_nothing(batch, tmp_path):
+    write(tmp_path / "in", [{"prompt": ["a", "b"]}, {"prompt": [1.5]}])
+    assert (batch()[0], (tmp_path / "out").exists()) == (2, False)

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from forerun.api.settings import checked
+from forerun.api.settings import checked, whole_number
 from forerun.errors import ForerunError, must_be
-from forerun.protocol.bodies import plain_number, required
+from forerun.protocol.bodies import optional, plain_number, required
 from forerun.protocol.routes import CHAT, COMPLETIONS, count_choices
 from forerun.protocol.settings import (
     ANY_VOCABULARY,
@@ -62,9 +62,10 @@ def read_request(row: Mapping[str, Any], defaults: Defaults) -> Prompted | Poste
 def sound_settings(asked: Prompted | Posted, defaults: Defaults) -> Mapping[str, Any]:
     """Refuses what no model would answer, and nothing else."""
     if isinstance(asked, Prompted):
+        is_ids = isinstance(asked.prompt, list) and all(isinstance(each, int) for each in asked.prompt)
         if isinstance(asked.prompt, list) and asked.prompt and isinstance(asked.prompt[0], dict):
             _require_messages(asked.prompt)
-        elif not (isinstance(asked.prompt, str | list) or "audio" in asked.settings):
+        elif not (isinstance(asked.prompt, str) or is_ids or "audio" in asked.settings):
             raise must_be("The prompt", asked.prompt, "some text, or a list of token ids")
         return asked.settings
     count_choices(asked.url, asked.body)
@@ -75,9 +76,11 @@ def sound_settings(asked: Prompted | Posted, defaults: Defaults) -> Mapping[str,
         _require_messages(required(body, "messages", list))
         return checked(settings, ANY_VOCABULARY)
     # A completion's logprobs is a count, and its echo may ask for no token.
-    if body.get("echo") and settings.get("max_tokens") == 0:
+    if (top := settings.pop("logprobs", False)) is not False and "logprobs" in own:
+        whole_number("logprobs", top, 0, 100)
+    if optional(body, "echo", bool) and settings.get("max_tokens") == 0:
         del settings["max_tokens"]
-    return checked(settings | {"logprobs": None}, ANY_VOCABULARY)
+    return checked(settings, ANY_VOCABULARY)
 
 
 def _require_messages(messages: list[Any]) -> None:
