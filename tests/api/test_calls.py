@@ -134,6 +134,15 @@ def test_a_strict_tool_is_enforced_once_its_call_opens(tmp_path, name, before):
     assert (functions(reply)[0][1]["city"] in ("Rio", "Oslo"), reply.finish_reason) == (True, "tool_calls")
 
 
+@pytest.mark.parametrize("name", [name for name in SCRIPTS if name != "llama"])
+@pytest.mark.parametrize("lead", [[], ["Let me look.\n"]])
+def test_a_marker_that_starts_a_line_opens_a_strict_call_whatever_follows(tmp_path, name, lead):
+    with speaker(tmp_path, [*lead, SCRIPTS[name][0], "weather(town=5)"], name) as model:
+        bias = {tiny.END: 5, model.tokenize("]", raw=True)[0]: 1}
+        reply = streamed(model, tools=[STRICT], logit_bias=bias, repetition_penalty=100)
+    assert (functions(reply)[0][1]["city"] in ("Rio", "Oslo"), reply.finish_reason) == (True, "tool_calls")
+
+
 def test_a_strict_tool_leaves_the_text_free(tmp_path):
     script = [*THOUGHT, *ANSWER, ' Write <tool_call> or {"name": 1}.']
     with speaker(tmp_path, script) as model:

@@ -9,7 +9,7 @@ from forerun.text.grammar import MAX_GAP, fault
 from forerun.text.json_rule import json_rules
 from forerun.text.known_formats import BARE_CALL
 from forerun.text.patterns import ANY_TEXT, quoted, slashed
-from forerun.text.response_format import NAME, Marker, ResponseFormat
+from forerun.text.response_format import NAME, TAG, Marker, ResponseFormat
 from forerun.text.tag_rules import TagRules
 from forerun.text.wanted import Wanted
 
@@ -84,7 +84,13 @@ class _Calls:
         self.can_be_found = bool(trigger) and not fault(f'start: T\nT: {trigger} "."', 0)
         if self.can_be_found:
             self.rules += [f"opening{i}[lazy]: TEXT {trigger} {each}" for i, each in enumerate(openings)]
-            found = (f"opening{i} {rest}" for i, rest in enumerate(openings.values()))
+            found = [f"opening{i} {rest}" for i, rest in enumerate(openings.values())]
+            # Within a line, a marker may be only talked of. At a line's start it opens a call by itself.
+            if self._lazy and (marker := TAG.match(start)) and (self._keys or marker[0] != start):
+                first = f'"{{" {one}' if self._keys else one
+                body = f'"[" GAP? "{{" {listed}' if form.syntax.each else first
+                self.rules.append(f'marker[lazy]: (TEXT "\\n")? {quoted(marker[0])}')
+                found.append(f"marker GAP? {quoted(start[marker.end() :].lstrip())} {body}")
             self.rules.append(f"found_call: {' | '.join(found)}")
 
     def in_free_text(self, thought_end: str | None) -> list[str]:
