@@ -88,6 +88,12 @@ def test_a_tool_whose_parameters_are_no_schema_is_described_as_it_is(parameters)
     assert words(written("knows no tools", [USER], tools=tools)) >= words(tools)
 
 
+@pytest.mark.parametrize("window", [1, 2])
+def test_a_template_for_the_last_messages_alone_refuses_a_longer_chat(window):
+    with pytest.raises(ForerunError, match="leaves out"):
+        written(f"{{{{ messages[-{window}:] | map(attribute='content') | join }}}}", [USER, REPLY, NEXT])
+
+
 def test_documents_reach_the_prompt_or_are_refused_by_name():
     reading = "{% for each in documents %}{{ each.text }} {% endfor %}" + TEMPLATES["takes all"]
     documents = [{"title": "A title longer than its text", "text": "Zqa"}, {"text": "Zqb"}]

@@ -23,26 +23,6 @@ def test_a_string_stays_as_it_is_when_raw_or_without_a_template(chat, byte_level
     assert seen(chat, "hi", raw=True) == seen(byte_level, "hi") == "<s>hi"
 
 
-@pytest.mark.parametrize(
-    ("window", "system", "text"), [(1, [], "e"), (3, [], "c|d|e"), (1, ["Be brief."], "Be brief.\n\ne")]
-)
-def test_a_template_for_the_last_messages_leaves_early_turns_out_and_says_so(
-    make_folder, window, system, text
-):
-    source = f"{{{{ messages[-{window}:] | map(attribute='content') | join('|') }}}}"
-    tokenizer = FileTokenizer(make_folder(chat_template=source))
-    turns = [{"role": ("user", "assistant")[i % 2], "content": each} for i, each in enumerate("abcde")]
-    with pytest.warns(UserWarning, match="early turns"):
-        assert seen(tokenizer, [{"role": "system", "content": each} for each in system] + turns) == text
-
-
-@pytest.mark.parametrize(("index", "last"), [(0, "user"), (-1, "assistant")])
-def test_a_template_that_loses_the_users_last_message_is_refused(make_folder, index, last):
-    tokenizer = FileTokenizer(make_folder(chat_template=f"{{{{ messages[{index}].content }}}}"))
-    with pytest.raises(ForerunError, match="leaves out"):
-        seen(tokenizer, [HELLO, {"role": "assistant", "content": "a"}, HELLO, {"role": last, "content": "b"}])
-
-
 def test_a_raw_text_has_one_start_token_and_an_empty_one_starts_a_document(every_tokenizer):
     tokenizer = every_tokenizer()
 

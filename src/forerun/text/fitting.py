@@ -47,26 +47,12 @@ def fitted(chat: Chat, write: Write, known: Set[str]) -> Chat:
     ranks = sorted(rank for rank, _ in steps)
     chosen = next((ranks[:n] for n in range(1, len(ranks) + 1) if works(ranks[:n])), None)
     if chosen is None:
+        write(chat)  # the template's own error, if it has one, then quotes no tag
         raise failure
     for rank in reversed(chosen[:-1]):
         if works(fewer := [each for each in chosen if each != rank]):
             chosen = fewer
     return repaired(chat, chosen)
-
-
-def within_window(messages: list[Message], write: Write) -> list[Message]:
-    """Without the early turns, if the template is made for the last ones alone, as a translator's may be."""
-    roles = ("user", "assistant")
-    probe, names = _tagged(Chat([{"role": roles[i % 2], "content": "."} for i in range(len(messages) | 1)]))
-    try:
-        found = set(_TAG.findall(write(probe)))
-    except ForerunError:
-        return messages
-    kept = [mark in found for mark in names]
-    start = len(messages) - sum(kept)
-    if start <= 0 or kept != sorted(kept) or all(each["role"] != "user" for each in messages[start:]):
-        return messages
-    return [each for each in messages[:start] if each["role"] in repairs.INSTRUCTING] + messages[start:]
 
 
 def require_documents(documents: object, write: Callable[[list[Any]], str]) -> None:

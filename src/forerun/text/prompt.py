@@ -1,6 +1,5 @@
 """Every form of prompt, checked and turned into token ids."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -13,7 +12,6 @@ import numpy as np
 from forerun.errors import ForerunError
 from forerun.text.control_tokens import ControlTokens
 from forerun.text.conversation import continues, reply_gap, turn_start
-from forerun.text.fitting import within_window
 from forerun.text.messages import read_messages
 from forerun.text.template import ChatTemplate
 from forerun.text.tokenizer import Tokenizer
@@ -146,17 +144,7 @@ def _chat(
 ) -> Encoded:
     control = _control_tokens(tokenizer, template)
     messages = read_messages(given, template.words(with_tools=variables.get("tools") is not None))
-    try:
-        pieces = control.pieces(template, messages, variables)
-    except ForerunError:
-        recent = within_window(messages, lambda chat: template.render(chat.messages, variables))
-        if len(recent) == len(messages):
-            raise
-        pieces = control.pieces(template, messages := recent, variables)
-        warnings.warn(
-            "The model's chat template reads only the end of a chat, not its early turns.", stacklevel=1
-        )
-    first, *rest = pieces
+    first, *rest = pieces = control.pieces(template, messages, variables)
     # The template writes the special tokens itself.
     ids = tokenizer.encode(first, add_special_tokens=False) + _going_on(tokenizer, rest)
     if ids[:2] == [tokenizer.start_token_id] * 2:

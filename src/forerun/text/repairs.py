@@ -21,7 +21,7 @@ To call a function, write its name and its arguments as JSON, in exactly this fo
 {{"name": <the function's name>, "arguments": <a JSON object>}}
 </tool_call>"""
 
-INSTRUCTING = ("system", "developer")
+_INSTRUCTING = ("system", "developer")
 
 
 @dataclass(frozen=True)
@@ -77,15 +77,15 @@ def developer_as_system(chat: Chat) -> Chat:
 
 
 def one_system(chat: Chat) -> Chat:
-    leading = list(takewhile(lambda message: message["role"] in INSTRUCTING, chat.messages))
+    leading = list(takewhile(lambda message: message["role"] in _INSTRUCTING, chat.messages))
     first = [_joined(leading) | {"role": "system"}] if leading else []
     return replace(chat, messages=first + chat.messages[len(leading) :])
 
 
 def late_system_as_user(chat: Chat) -> Chat:
     """It stays in its place, so that the prompt before it is still in the prefix cache."""
-    start = len(list(takewhile(lambda message: message["role"] in INSTRUCTING, chat.messages)))
-    rest = [each | {"role": "user"} if each["role"] in INSTRUCTING else each for each in chat.messages]
+    start = len(list(takewhile(lambda message: message["role"] in _INSTRUCTING, chat.messages)))
+    rest = [each | {"role": "user"} if each["role"] in _INSTRUCTING else each for each in chat.messages]
     return replace(chat, messages=chat.messages[:start] + rest[start:])
 
 
@@ -161,7 +161,7 @@ def tools_as_text(chat: Chat) -> Chat:
         return chat
     described = {"role": "system", "content": _TOOLS.format("\n".join(map(as_json, chat.tools)))}
     first, *rest = chat.messages
-    if first["role"] in INSTRUCTING:
+    if first["role"] in _INSTRUCTING:
         return Chat([_joined([first, described]), *rest])
     return Chat([described, first, *rest])
 
