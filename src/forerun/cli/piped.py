@@ -26,7 +26,7 @@ class Piped:
     def __init__(self) -> None:
         self._text = ""
         # nohup leaves a stdin that is open only for writing.
-        readable = fcntl.fcntl(sys.stdin, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
+        readable = fcntl.fcntl(0, fcntl.F_GETFL) & os.O_ACCMODE != os.O_WRONLY
         self._pending = readable and not sys.stdin.isatty()
         self._deadline = time.monotonic() + _SECONDS
         self._read(0)  # a bad file need not wait for the model
