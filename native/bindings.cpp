@@ -10,6 +10,7 @@
 
 #include "blocks.h"
 #include "check.h"
+#include "numerics.h"
 #include "program.h"
 #include "top.h"
 
@@ -54,7 +55,7 @@ float top(const Machine& machine, Array<const float, 1> logits, Array<int32_t, 1
   const int size = checked_size(logits.size(), "there are no logits, or too many");
   require(ids.size() > 0 && ids.size() <= logits.size() && best.size() == ids.size(), "k is out of range");
   find_top(logits.data(), size, ids.size(), ids.data(), best.data());
-  return machine.kernels.log_total(logits.data(), size, best(0));
+  return best(0) + numerics::log(machine.kernels.total_of_exponentials(logits.data(), size, best(0)));
 }
 
 }  // namespace
@@ -91,8 +92,8 @@ NB_MODULE(_native, module) {
       .value("TANH", Activation::tanh);
 
   nb::class_<Machine>(module, "Machine")
-      .def(nb::init<const std::string&, int, bool>(), "instruction_set"_a, "threads"_a,
-           "striped"_a = prefers_stripes())
+      .def(nb::init<const std::string&, int, bool, bool>(), "instruction_set"_a, "threads"_a,
+           "striped"_a = prefers_stripes(), "packed"_a = prefers_packing())
       .def_prop_ro("instruction_set", [](const Machine& self) { return self.kernels.name; })
       .def_prop_ro("threads", [](const Machine& self) { return self.pool.threads(); })
       .def("top", &top, "logits"_a, "ids"_a.noconvert(), "best"_a.noconvert());

@@ -10,7 +10,7 @@ struct BlockSize {
 };
 BlockSize block_size(Format format);
 
-// One output's group of a quantized format, in the terms of `Scaling`.
+// One output's group of a quantized format, in the terms of kernels/scales.h.
 struct StoredGroup {
   uint8_t levels[kGroup];  // signed in Q8_0, and indices into a table in the IQ4 types
   uint16_t halves[2];

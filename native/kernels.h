@@ -17,44 +17,33 @@ constexpr int kCacheLine = 64;
 // that is not `striped`, the quads lie side by side.
 constexpr int kGroup = 32, kQuad = 4, kStripes = kGroup / kQuad;
 
-// A quantized weight is its group's scale times its level, perhaps plus the group's bias. Each of
-// those is an fp16. Nested, it is an fp16 that `kNest` groups share, times a byte of the group's own.
-struct Scaling {
-  bool nested, biased;
-};
-constexpr int kNest = 8;
-
-// Folded bf16 weights have upper bytes from `least` on, but for their signs. The others are strays.
-constexpr int kFoldedRange = 8;
-struct Stray {
-  uint16_t input, output;
-  float weight;
-};
-struct Folding {
-  int least, count;
-  Stray* strays;
-};
+// Eight groups are a span. It is what a kernel takes at once, and what one 16-bit scale covers.
+constexpr int kSpanGroups = 8, kSpan = kSpanGroups * kGroup;
 
 // Where one group of a panel lies. The next group is `step` bytes on.
 struct Panel {
   char* weights;
   ptrdiff_t stripe;  // bytes from one quad of the group to the next
   ptrdiff_t step;
-  char* scales;  // quantized formats only
-  Scaling scaling;
-  Folding folding = {};
+  char* scales;
+  ptrdiff_t scale_step;  // bytes from one span's scales to the next
 };
 
-// Up to `tile_rows` rows times `groups` groups of one panel.
-struct Tile {
+// What to prefetch beside each quad, in the terms of `Panel`.
+struct Fetch {
+  const char* at;
+  ptrdiff_t stripe, step;
+};
+
+// Some rows times `groups` groups of one panel.
+struct Multiplication {
   Panel panel;
   int groups;
-  const char* input;  // packed as [group][row]
+  const char* input;  // packed as [span][row]
   float* out;
   ptrdiff_t out_stride;
-  bool resume;        // go on from the sums in `out`
-  const char* fetch;  // what to prefetch, laid out like the weights
-  ptrdiff_t fetch_step;
+  bool resume;  // go on from the sums in `out`
+  Fetch fetch;
 };
 
 // Rows of a checkpoint's tensor.
@@ -67,20 +56,18 @@ struct Source {
 
 struct FormatKernels {
   int stripes;  // the quads', and then those of their levels' upper bits
-  int quad_bytes, scale_bytes;
-  Scaling scaling;
-  int input_bytes;  // of one row's group
-  int tile_rows;
+  int quad_bytes;
+  int group_scale_bytes, span_scale_bytes;  // a span's scales take the latter, and the former for each group
+  int input_bytes;                          // of one row's span
   void (*pack_weights)(const Source& source, Panel panel);
-  void (*round_weights)(const Source& floats, Panel panel);        // only to Q8_0, Q5_0 and Q4_0
-  int (*fold_weights)(const Source& bf16, Panel panel) = nullptr;  // lists the strays, and counts them
+  void (*round_weights)(const Source& floats, Panel panel);  // only to Q8_0, Q5_0 and Q4_0
   void (*read_output)(Panel panel, int output, int inputs, float* out);
-  void (*pack_input)(const float* x, int inputs, char* packed, ptrdiff_t group_stride);
-  void (*multiply)(int rows, const Tile& tile);
+  void (*pack_input)(const float* x, int inputs, char* packed, ptrdiff_t span_stride);
+  void (*multiply)(int rows, const Multiplication& task);
 };
 
-// A page holds this many slots of every head. A head's share is its keys and then its values,
-// in fp16, each as a matrix of panels; head sizes are padded to whole groups.
+// A page of the KV cache holds this many slots of every head. A head's share is its keys and its
+// values, each as a matrix of 16-bit integers, and then their scales. Head sizes are padded to whole groups.
 constexpr int kPageSlots = 128;
 
 struct Head {
@@ -89,23 +76,28 @@ struct Head {
   int size;
 };
 
-constexpr int kMaxTileRows = 12;
+constexpr int kMaxQueries = 24;
 
 // Some queries that share one head. Slot `kept + i` holds row i of those run since the last keep.
 struct Attention {
   Head head;
-  int start;  // the position of slot 0, in whole pages
   int kept, slots;
   int window;  // the positions that a query sees, its own among them
   const int* parents;
   const int* positions;
   float scale;
   int count;
-  int rows[kMaxTileRows];
-  const float* queries[kMaxTileRows];
-  float* outs[kMaxTileRows];
-  float* scores;  // room for count * slots in whole groups
-  float totals[kMaxTileRows];
+  int rows[kMaxQueries];
+  const float* queries[kMaxQueries];
+  float* outs[kMaxQueries];
+  int first_page, end_page;  // of the positions that any of them sees
+};
+
+// Attention over some pages of positions, before the softmax's division. `sums` has a padded head for
+// each query, and it and `totals` are relative to the exponential of `peaks`.
+struct Partial {
+  float peaks[kMaxQueries], totals[kMaxQueries];
+  float* sums;
 };
 
 enum class Activation { silu, gelu, sigmoid, tanh };
@@ -114,20 +106,21 @@ struct Kernels {
   const char* name;
   int panel_width;
   FormatKernels formats[kFormats];
-  const FormatKernels* folded;  // for bf16, if unfolding is quicker than memory. It takes the same input.
+  FormatKernels packed_bf16;  // in 12 bits, or without kernels where the set cannot unpack them quickly
   void (*norm)(const float* x, const float* gain, int size, float epsilon, bool centered, float* out);
   // These rows are padded to whole groups. `times` may be null.
   void (*activate)(Activation function, const float* x, const float* times, int size, float* out);
   void (*rotate)(float* x, int size, int head_size, const float* angles, int pairs);
-  float (*log_total)(const float* logits, int size, float largest);
+  float (*total_of_exponentials)(const float* logits, int size, float largest);
 
-  void (*remember)(Head head, int slot, const float* key, const float* value);
+  void (*write_slot)(Head head, int slot, const float* key, const float* value);
   void (*move_slot)(Head head, int from, int to);
-  // Attention's three stages, for some slots, one query and some elements of the head. A range
-  // starts at a whole panel. `work` holds count * head size in whole groups.
-  void (*score)(const Attention& tile, int first, int end, float* work);
-  void (*soften)(Attention& tile, int query);
-  void (*blend)(const Attention& tile, int first, int end, float* work);
+  // `work` has `attention_bytes`, and keeps the rounded queries from `round_queries` on.
+  size_t (*attention_bytes)(const Attention& tile);
+  void (*round_queries)(const Attention& tile, char* work);
+  void (*attend_page)(const Attention& tile, int page, char* work, Partial& partial);
+  // The pages must come in their order. The last one writes the tile's outputs.
+  void (*merge_page)(const Attention& tile, int page, const Partial& partial, Partial& all);
 
   // What a panel of a delta rule's state holds for a key and for a query.
   void (*recall)(const float* state, int size, const float* key, const float* query, float* by_key,
@@ -137,6 +130,6 @@ struct Kernels {
                 float* next);
 };
 
-extern const Kernels kPortable, kAvx2, kAvx512Bw, kAvx512, kAvx512Bf16, kNeon, kNeonDot, kNeonBf16;
+extern const Kernels kPortable, kAvx2, kAvxVnni, kAvx512Bw, kAvx512, kNeon, kNeonDot;
 
 }  // namespace forerun

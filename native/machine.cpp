@@ -6,7 +6,9 @@
 
 #include "check.h"
 
-#if defined(FORERUN_ARM) && defined(__APPLE__)
+#ifdef FORERUN_X86
+#include <cpuid.h>
+#elif defined(FORERUN_ARM) && defined(__APPLE__)
 #include <sys/sysctl.h>
 #elif defined(FORERUN_ARM)
 #include <sys/auxv.h>
@@ -14,18 +16,28 @@
 
 namespace forerun {
 
-#if defined(FORERUN_ARM) && defined(__APPLE__)
-static bool has(const char* feature) {
+#ifdef FORERUN_X86
+// A build for tests, whose wider instructions are done in software.
+#ifdef FORERUN_EMULATED
+constexpr bool kEmulated = true;
+#else
+constexpr bool kEmulated = false;
+#endif
+
+// Older compilers cannot ask for it by name.
+static bool has_avx_vnni() {
+  unsigned a, b, c, d;
+  return __get_cpuid_count(7, 1, &a, &b, &c, &d) && a >> 4 & 1;
+}
+#elif defined(FORERUN_ARM) && defined(__APPLE__)
+static bool has_dot_product() {
   int present = 0;
   size_t size = sizeof present;
-  return sysctlbyname(feature, &present, &size, nullptr, 0) == 0 && present;
+  return sysctlbyname("hw.optional.arm.FEAT_DotProd", &present, &size, nullptr, 0) == 0 && present;
 }
-static bool has_dot_product() { return has("hw.optional.arm.FEAT_DotProd"); }
-static bool has_bf16() { return has("hw.optional.arm.FEAT_BF16"); }
 #elif defined(FORERUN_ARM)
-// HWCAP_ASIMDDP and HWCAP2_BF16, which the headers of older systems lack.
+// HWCAP_ASIMDDP, which the headers of older systems lack.
 static bool has_dot_product() { return getauxval(AT_HWCAP) >> 20 & 1; }
-static bool has_bf16() { return getauxval(AT_HWCAP2) >> 14 & 1; }
 #endif
 
 std::vector<const Kernels*> instruction_sets() {
@@ -35,13 +47,11 @@ std::vector<const Kernels*> instruction_sets() {
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512bw = avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                         __builtin_cpu_supports("avx512vl");
-  const bool avx512 = avx512bw && __builtin_cpu_supports("avx512vnni");
-  if (avx512 && __builtin_cpu_supports("avx512bf16")) found.push_back(&kAvx512Bf16);
-  if (avx512) found.push_back(&kAvx512);
-  if (avx512bw) found.push_back(&kAvx512Bw);
+  if (kEmulated || (avx512bw && __builtin_cpu_supports("avx512vnni"))) found.push_back(&kAvx512);
+  if (kEmulated || avx512bw) found.push_back(&kAvx512Bw);
+  if (kEmulated || (avx2 && has_avx_vnni())) found.push_back(&kAvxVnni);
   if (avx2) found.push_back(&kAvx2);
 #elif defined(FORERUN_ARM)
-  if (has_dot_product() && has_bf16()) found.push_back(&kNeonBf16);
   if (has_dot_product()) found.push_back(&kNeonDot);
   found.push_back(&kNeon);
 #endif
@@ -55,6 +65,15 @@ bool prefers_stripes() {
   return !(__builtin_cpu_is("amd") && __builtin_cpu_supports("avx512vp2intersect"));
 #else
   return true;
+#endif
+}
+
+// Zen 1 and 2 have not: they multiply integers at half the rate of later cores, or less.
+bool prefers_packing() {
+#ifdef FORERUN_X86
+  return !__builtin_cpu_is("amdfam17h");
+#else
+  return false;
 #endif
 }
 
@@ -88,9 +107,10 @@ static void after_fork() {
 
 [[maybe_unused]] static const int kRegistered = pthread_atfork(before_fork, after_fork, after_fork);
 
-Machine::Machine(const std::string& instruction_set, int threads, bool striped)
+Machine::Machine(const std::string& instruction_set, int threads, bool striped, bool packed)
     : kernels(named(instruction_set)),
       striped(striped),
+      packed(packed && kernels.packed_bf16.multiply),
       pool(checked_size(threads, "the thread count is out of range")) {
   const std::lock_guard lock(all().guard);
   all().mutexes.insert(&mutex_);

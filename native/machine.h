@@ -17,9 +17,13 @@ std::vector<const Kernels*> instruction_sets();
 // Whether this CPU reads weights faster from stripes that lie apart than from a single stream.
 bool prefers_stripes();
 
+// Whether it has the arithmetic to spare for bf16 weights in twelve bits.
+bool prefers_packing();
+
 class Machine {
  public:
-  Machine(const std::string& instruction_set, int threads, bool striped);
+  // Neither `striped` nor `packed` changes a bit of any result.
+  Machine(const std::string& instruction_set, int threads, bool striped, bool packed);
   ~Machine();
 
   // Hold this while using the pool or the arena, running a program, or changing a cache.
@@ -27,7 +31,7 @@ class Machine {
   [[nodiscard]] std::unique_lock<std::mutex> use();
 
   const Kernels& kernels;
-  const bool striped;
+  const bool striped, packed;
   Pool pool;
   Arena arena;
 

@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <memory>
-#include <optional>
 #include <span>
 #include <vector>
 
@@ -46,18 +45,16 @@ class Matrix {
  private:
   // The inputs are cut into blocks, so that many rows' share of one stays in the second-level
   // cache. Memory runs [block][panel][group], in the order of reading.
-  int first_group(int block) const {
-    return std::min<int>(groups_, divide_up(groups_, kNest) * block / blocks_ * kNest);
-  }
+  int first_group(int block) const { return std::min(groups_, block * block_groups_); }
   int block_groups(int block) const { return first_group(block + 1) - first_group(block); }
   Panel panel(int block, int index) const;
   Source part(const Source& source, int block, int index) const;
-  void fold(const Source& source);
+  size_t scale_bytes(int groups) const {
+    return groups * kernels_.group_scale_bytes + divide_up(groups, kSpanGroups) * kernels_.span_scale_bytes;
+  }
 
-  const std::optional<int> least_;  // of the range, if the weights are folded
   const FormatKernels& kernels_;
-  std::vector<std::vector<Stray>> strays_;  // [block][panel]
-  int panels_, groups_, blocks_;
+  int panels_, groups_, blocks_, block_groups_;
   ptrdiff_t stripe_, step_;  // as in `Panel`
   char* scales_;
   std::shared_ptr<char> memory_;

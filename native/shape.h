@@ -18,7 +18,10 @@ struct Shelf {
 struct AttentionLayer {
   int shelf, heads, head_size;
   size_t offset;  // in each page
-  size_t head_bytes() const { return 2 * sizeof(uint16_t) * kPageSlots * round_up(head_size, kGroup); }
+  size_t head_bytes() const {
+    const size_t units = divide_up(head_size, kSpan) + 1;
+    return kPageSlots * (2 * sizeof(int16_t) * round_up(head_size, kGroup) + units * sizeof(float));
+  }
   bool operator==(const AttentionLayer&) const = default;
 };
 

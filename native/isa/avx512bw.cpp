@@ -1,5 +1,6 @@
-#include "isa/avx512.h"
+// AVX-512 without VNNI.
+#define FORERUN_LANES 16
+#define FORERUN_VNNI 0
+#include "isa/x86/products.h"
 
-#include "kernels/table.h"
-
-constinit const forerun::Kernels forerun::kAvx512Bw = table<Bf16>("avx512bw");
+constinit const forerun::Kernels forerun::kAvx512Bw = table("avx512bw", unquantized<PackedBf16>());

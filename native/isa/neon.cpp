@@ -2,4 +2,4 @@
 
 #include "kernels/table.h"
 
-constinit const forerun::Kernels forerun::kNeon = table<Bf16>("neon");
+constinit const forerun::Kernels forerun::kNeon = table("neon");

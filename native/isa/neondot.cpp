@@ -2,4 +2,4 @@
 
 #include "kernels/table.h"
 
-constinit const forerun::Kernels forerun::kNeonDot = table<Bf16>("neondot");
+constinit const forerun::Kernels forerun::kNeonDot = table("neondot");

@@ -1,5 +1,5 @@
-// The five ways to store a group's integers. Unpacked, a lane holds one output's quad, a byte for
-// each input. Each says how it multiplies, and how many quads may share one integer sum.
+// The ways to store a quantized group's integers. Unpacked, a lane holds one output's quad, a byte
+// for each input.
 #pragma once
 
 #include "kernels/vector.h"
@@ -12,67 +12,109 @@ using Quads = Words[kStripes][2];
 
 constexpr uint32_t kEachByte = 0x01010101;
 
-// Levels from 0 to 2^kBits - 1. The low nibbles are the panel's left half and the high nibbles its
-// right half. Further bits lie in stripes of their own, past the quads'.
-template <int kBits>
-struct SmallLevels {
-  static constexpr int kUpperBits = kBits - 4, kPlanes = 2 * kUpperBits;
-  static constexpr int kQuadBytes = kVectorBytes, kZero = 1 << (kBits - 1);
-  static constexpr int kSpan = kBits == 6 ? kStripes / 2 : kStripes;  // the quads under one scale
-  static constexpr int kRun = kShortSums ? kStripes >> kUpperBits : kSpan;
+// Where a quad's bits may lie: in its own stripe, in the last quad's, or in a plane, which is a
+// further stripe that a few quads share.
+enum Stripe { kOwn, kLast, kPlane };
+using Stripes = const char* [3];
 
-  // Where a quad's upper bits lie, counting through a half's planes.
-  static constexpr int plane(int quad, int half) { return quad * kUpperBits / 8 * 2 + half; }
-  static constexpr int place(int quad) { return quad * kUpperBits % 8; }
-
-  static void write(const Quads& quads, char* weights, ptrdiff_t stripe) {
-    Words planes[kPlanes + 1] = {};
-    for (int q = 0; q < kStripes; ++q) {
-      store(weights + q * stripe, (quads[q][0] & 15 * kEachByte) | (quads[q][1] & 15 * kEachByte) << 4);
-      for (int half = 0; half < 2 && kPlanes; ++half)
-        planes[plane(q, half)] |= (quads[q][half] >> 4 & 3 * kEachByte) << place(q);
-    }
-    for (int i = 0; i < kPlanes; ++i) store(weights + (kStripes + i) * stripe, planes[i]);
-  }
-
-  [[gnu::always_inline]] static Words read(const char* weights, const Words* planes, int quad, int half) {
-    const Words low = load<Words>(weights) >> 4 * half & 15 * kEachByte;
-    if constexpr (kPlanes == 0) return low;
-    const Words upper = planes[plane(quad, half)];
-    const Words moved = place(quad) > 4 ? upper >> (place(quad) - 4) : upper << (4 - place(quad));
-    return low | (moved & ((1 << kBits) - 16) * kEachByte);
-  }
-
-  static Ints dot(bool first, Ints sum, Words weights, Words x) { return dot_small(first, sum, weights, x); }
-  static Ints total(Ints sum) { return small_total(sum); }
-};
-
-// Signed bytes, with the offset that the instruction set's dot product needs.
 struct ByteLevels {
-  static constexpr int kPlanes = 0, kQuadBytes = 2 * kVectorBytes, kZero = kByteOffset;
-  static constexpr int kSpan = kStripes, kRun = kStripes;
+  static constexpr int kPlanes = 0, kQuadBytes = 2 * kVectorBytes;
 
   static void write(const Quads& quads, char* weights, ptrdiff_t stripe) {
     for (int q = 0; q < kStripes; ++q)
-      for (int half = 0; half < 2; ++half)
-        store(weights + q * stripe + half * kVectorBytes, quads[q][half] ^ kZero * kEachByte);
+      for (int half = 0; half < 2; ++half) store(weights + q * stripe + half * kVectorBytes, quads[q][half]);
   }
-  static Words read(const char* weights, const Words*, int, int half) {
-    return load<Words>(weights + half * kVectorBytes);
+  static Words read(const Stripes& stripes, int, int half) {
+    return load<Words>(stripes[kOwn] + half * kVectorBytes);
   }
-  static Ints dot(bool first, Ints sum, Words weights, Words x) { return dot_bytes(first, sum, weights, x); }
-  static Ints total(Ints sum) { return sum; }
+};
+
+// Some bits of each byte.
+struct Piece {
+  Stripe stripe;
+  int place, bits;
+};
+
+// Levels from 0 to 2^kBits - 1. The left half's are the low bits of the quad's own stripe. The right
+// half's are pieced together from what is left, in as few pieces as can be.
+template <int kBits>
+struct SmallLevels {
+  static constexpr int kPlanes = 2 * (kBits - 4), kQuadBytes = kVectorBytes;
+
+  // The lowest bits first.
+  static constexpr Piece piece(int quad, int i) {
+    constexpr Piece kFour[3] = {{kOwn, 4, 4}};
+    constexpr Piece kFive[4][3] = {{{kPlane, 0, 5}},
+                                   {{kLast, 5, 3}, {kOwn, 6, 2}},
+                                   {{kPlane, 5, 3}, {kLast, 5, 1}, {kOwn, 5, 1}},
+                                   {{kLast, 6, 2}, {kOwn, 5, 3}}};
+    constexpr Piece kSix[2][3] = {{{kPlane, 0, 6}}, {{kLast, 6, 2}, {kOwn, 6, 2}, {kPlane, 6, 2}}};
+    return kBits == 4 ? kFour[i] : kBits == 5 ? kFive[quad % 4][i] : kSix[quad % 2][i];
+  }
+  static constexpr uint32_t mask(int bits) { return ((1 << bits) - 1) * kEachByte; }
+
+  static void write(const Quads& quads, char* weights, ptrdiff_t stripe) {
+    Words stripes[kStripes + kPlanes] = {};
+    FORERUN_UNROLL for (int q = 0; q < kStripes; ++q) {
+      stripes[q] |= quads[q][0] & mask(kBits);
+      FORERUN_UNROLL for (int i = 0, done = 0; i < 3; done += piece(q, i++).bits) {
+        const auto [where, place, bits] = piece(q, i);
+        stripes[where == kPlane ? kStripes + q * kPlanes / kStripes : q - where] |=
+            (quads[q][1] >> done & mask(bits)) << place;
+      }
+    }
+    for (int i = 0; i < kStripes + kPlanes; ++i) store(weights + i * stripe, stripes[i]);
+  }
+
+  [[gnu::always_inline]] static Words read(const Stripes& stripes, int quad, int half) {
+    if (half == 0) return load<Words>(stripes[kOwn]) & mask(kBits);
+    Words level{};
+    FORERUN_UNROLL for (int i = 0, done = 0; i < 3; done += piece(quad, i++).bits) {
+      const auto [where, place, bits] = piece(quad, i);
+      if (bits) level |= load<Words>(stripes[where]) >> (place - done) & mask(bits) << done;
+    }
+    return level;
+  }
 };
 
 // Nibbles that stand for the unevenly spaced bytes of the IQ4 types.
-struct TableLevels : ByteLevels {
-  static constexpr int kQuadBytes = kVectorBytes;
-  static constexpr auto write = SmallLevels<4>::write;
-
-  static Words read(const char* weights, const Words*, int quad, int half) {
+struct TableLevels : SmallLevels<4> {
+  static Words read(const Stripes& stripes, int quad, int half) {
     constexpr Table kValues = {-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113};
-    return look_up(kValues ^ int8_t(kZero), SmallLevels<4>::read(weights, nullptr, quad, half));
+    return look_up(kValues ^ int8_t(kByteOffset), SmallLevels<4>::read(stripes, quad, half));
   }
+};
+
+// How unpacked levels multiply. A group has `kParts` with a scale each, and `kRun` quads share one
+// exact sum. A level less `kZero` is the weight's integer; the input's `starts` take that zero out.
+// These are signed bytes, with the offset that the instruction set's dot product needs.
+struct ByteSums {
+  static constexpr bool kBiased = false, kShort = false;
+  static constexpr int kZero = kByteOffset, kParts = 1, kRun = kStripes;
+  static constexpr auto add = add_quads;
+
+  static Ints total(Ints sum) { return sum; }
+  static Ints factor(Ints number) { return number; }
+  static Ints scaled(Ints sum, Ints factor) { return sum * factor; }
+};
+
+template <int kBits, bool kWithBias>
+struct SmallSums : ByteSums {
+  static constexpr bool kBiased = kWithBias;
+  static constexpr int kZero = kBiased ? 0 : 1 << (kBits - 1), kParts = kBits == 6 ? 2 : 1;
+#ifdef FORERUN_SHORT_SUMS
+  // Without VNNI, x86 adds the products in 16 bits, where each sum takes half the inputs of a run. It
+  // may wrap on the way, and ends within 16 * 16 * 127 or 8 * 32 * 127.
+  static constexpr bool kShort = true;
+  static constexpr int kRun = kBiased && kBits == 5 ? kStripes / 2 : kStripes / kParts;
+  static constexpr auto add = add_small_quads;
+
+  static Ints total(Ints sum) { return short_total(sum); }
+  static Ints factor(Ints number) { return low_short_twice(number); }
+  static Ints scaled(Ints sum, Ints factor) { return short_pairs(Words(sum), Words(factor)); }
+#else
+  static constexpr int kRun = kStripes / kParts;
+#endif
 };
 
 }  // namespace

@@ -45,24 +45,24 @@ inline void transpose(Floats (&rows)[kLanes]) {
 
 template <class Weights>
 void pack_floats(const Source& source, Panel panel) {
-  for (int k = 0; k < source.inputs; k += kGroup, panel.weights += panel.step) {
-    Block block;
-    read_block(source, k, block);
-    Weights::encode(block, panel);
+  for (int first = 0; first < source.inputs; first += kSpan) {
+    Block span[kSpanGroups];
+    const int groups = at_most(whole_groups(source.inputs - first), kSpanGroups);
+    for (int group = 0; group < groups; ++group) read_block(source, first + group * kGroup, span[group]);
+    Weights::encode(span, groups, panel);
+    panel.weights += kSpanGroups * panel.step, panel.scales += panel.scale_step;
   }
 }
 
 template <class Levels, class Rounding>
 void pack_rounded(const Source& source, Panel panel) {
-  Scales scales{panel.scaling, panel.scales};
   for (int group = 0; group < whole_groups(source.inputs); ++group, panel.weights += panel.step) {
     Block block;
     read_block(source, group * kGroup, block);
-    scales.advance(group);
     Quads quads = {};
     for (int half = 0; half < 2; ++half) {
       const Halves scale = to_halves(Rounding::scale(block, half));
-      store(scales.halves + half * sizeof(Halves), scale);
+      store(panel.scales + group * kVectorBytes + half * sizeof(Halves), scale);
       const Floats inverse = reciprocal(from_halves(scale));
       for (int k = 0; k < kGroup; ++k) {
         const Words level = Words(Rounding::level(block[k][half] * inverse) + (kRounder + Rounding::kZero));
@@ -74,29 +74,25 @@ void pack_rounded(const Source& source, Panel panel) {
 }
 
 // Only moves bits, so that every weight keeps its value.
-template <class Levels>
+template <class Levels, class Scaled>
 void pack_blocks(const Source& source, Panel panel) {
   const BlockSize size = block_size(source.format);
-  const int nest_bytes = kNest * kGroup / size.weights * size.bytes, groups = source.inputs / kGroup;
-  Scales scales{panel.scaling, panel.scales};
-  StoredGroup stored[kPanel][kNest] = {};
+  const int span_bytes = kSpan / size.weights * size.bytes, groups = source.inputs / kGroup;
+  const uint32_t offset = source.format == Format::q8_0 ? kByteOffset * kEachByte : 0;
+  StoredGroup stored[kPanel][kSpanGroups] = {};
   for (int group = 0; group < groups; ++group, panel.weights += panel.step) {
-    for (int output = 0; group % kNest == 0 && output < at_most(source.outputs, kPanel); ++output) {
-      const char* blocks = source.data + output * source.stride + group / kNest * nest_bytes;
-      prefetch(blocks + nest_bytes, nest_bytes);
-      read_groups(source.format, blocks, at_most(groups - group, kNest), stored[output]);
+    for (int output = 0; group % kSpanGroups == 0 && output < at_most(source.outputs, kPanel); ++output) {
+      const char* blocks = source.data + output * source.stride + group / kSpanGroups * span_bytes;
+      prefetch(blocks + span_bytes, span_bytes);
+      read_groups(source.format, blocks, at_most(groups - group, kSpanGroups), stored[output]);
     }
-    char* factors = scales.advance(group);
     Quads quads;
     for (int output = 0; output < kPanel; ++output) {
-      const StoredGroup& own = stored[output][group % kNest];
+      const StoredGroup& own = stored[output][group % kSpanGroups];
       for (int q = 0; q < kStripes; ++q)
-        store(reinterpret_cast<char*>(quads[q]) + output * kQuad, load<uint32_t>(own.levels + q * kQuad));
-      for (int number = 0; number < (panel.scaling.nested || panel.scaling.biased ? 2 : 1); ++number) {
-        store(scales.halves + number * kVectorBytes + 2 * output, own.halves[number]);
-        if (panel.scaling.nested)
-          factors[output % kLanes * 4 + 2 * number + output / kLanes] = own.factors[number];
-      }
+        store(reinterpret_cast<char*>(quads[q]) + output * kQuad,
+              load<uint32_t>(own.levels + q * kQuad) ^ offset);
+      Scaled::write(panel.scales + group / kSpanGroups * panel.scale_step, group % kSpanGroups, output, own);
     }
     Levels::write(quads, panel.weights, panel.stripe);
   }

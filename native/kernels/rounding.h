@@ -1,7 +1,7 @@
 // Quantizing floats to Q8_0, Q5_0 or Q4_0.
 #pragma once
 
-#include "kernels/floating.h"
+#include "kernels/product.h"
 
 namespace forerun {
 namespace {
@@ -16,7 +16,7 @@ inline Floats extreme(const Block& block, int half) {
 inline Floats reciprocal(Floats x) { return magnitude(x) > 0x1p-126f ? 1 / x : Floats{}; }
 
 struct ToBytes {
-  static constexpr int kZero = 0;
+  static constexpr int kZero = kByteOffset;
   static Floats level(Floats x) { return nearest(clamp(x, -127, 127)); }
   static Floats scale(const Block& block, int half) { return extreme(block, half) / 127; }
 };
@@ -34,8 +34,8 @@ struct ToSmall {
       Floats products{}, squares{};
       for (const auto& input : block) {
         const Floats q = level(input[half] * (inverse * reach));
-        products = fma(q, input[half], products);
-        squares = fma(q, q, squares);
+        products += q * input[half];
+        squares += q * q;
       }
       const Floats fit = products * reciprocal(squares), explained = fit * products;
       best = explained > most_explained ? fit : best;

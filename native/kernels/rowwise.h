@@ -19,31 +19,14 @@ inline Floats exponential(Floats x) {
   return x < -60 ? Floats{} : sum * Floats((Words(rounded) + 127) << 23);
 }
 
-// Calls work(first, count) for each vector of a row that has no padding. The count is a constant
-// for all but the last.
-template <class Work>
-[[gnu::always_inline]] inline void for_each_vector(int size, Work work) {
-  int i = 0;
-  for (; i + kLanes <= size; i += kLanes) work(i, kLanes);
-  if (i < size) work(i, size - i);
-}
-
-[[gnu::always_inline]] inline Floats load_some(const float* from, int count, float rest) {
-  if (count == kLanes) return load<Floats>(from);
-  Floats x = splat(rest);
-  __builtin_memcpy(&x, from, count * sizeof(float));
-  return x;
-}
-
 void norm(const float* x, const float* gain, int size, float epsilon, bool centered, float* out) {
-  Floats sums{}, squares{};
-  if (centered) for_each_vector(size, [&](int i, int count) { sums += load_some(x + i, count, 0); });
-  const float mean = total(sums) / size;
-  for_each_vector(size, [&](int i, int count) {
+  const auto element = [&](int i, int count) { return load_some(x + i, count, 0); };
+  const float mean = centered ? sum_over(size, element) / size : 0;
+  const float squares = sum_over(size, [&](int i, int count) {
     const Floats offset = load_some(x + i, count, mean) - mean;
-    squares = fma(offset, offset, squares);
+    return offset * offset;
   });
-  const float scale = 1 / __builtin_sqrtf(total(squares) / size + epsilon);
+  const float scale = 1 / __builtin_sqrtf(squares / size + epsilon);
   for (int i = 0; i < size; ++i) out[i] = (x[i] - mean) * scale * gain[i];
 }
 
@@ -76,12 +59,10 @@ void rotate(float* x, int size, int head_size, const float* angles, int pairs) {
     }
 }
 
-float log_total(const float* logits, int size, float largest) {
-  Floats sums{};
-  for_each_vector(size, [&](int i, int count) {
-    sums += exponential(load_some(logits + i, count, -kInfinity) - largest);
+float total_of_exponentials(const float* logits, int size, float largest) {
+  return sum_over(size, [&](int i, int count) {
+    return exponential(load_some(logits + i, count, -kInfinity) - largest);
   });
-  return largest + __builtin_logf(total(sums));
 }
 
 }  // namespace

@@ -1,7 +1,6 @@
 // The vector types, for an instruction set that has defined FORERUN_LANES. That file then adds
-// fma, accumulate, the fp16 conversions, look_up and the byte dot products, and includes table.h.
-// Where a tile's sums grow, x86 names the instruction in volatile assembly: given intrinsics, GCC
-// reorders the unrolled tile until its sums spill, and gathers its prefetches into bursts.
+// fma, accumulate, the conversions, look_up and the integer dot products, and includes table.h.
+// No result may depend on the number of lanes: docs/exactness.md has the contract.
 //
 // Everything in this folder has internal linkage and uses no template of the standard library,
 // so that code compiled for one instruction set is never shared with another.
@@ -10,6 +9,7 @@
 #include "kernels.h"
 
 #define FORERUN_UNROLL _Pragma("GCC unroll 16")
+#define FORERUN_INLINE __attribute__((always_inline))  // for a lambda
 
 namespace forerun {
 namespace {
@@ -21,6 +21,7 @@ constexpr float kInfinity = __builtin_inff();
 using Floats = float __attribute__((vector_size(kVectorBytes)));
 using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
 using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
+using Shorts = uint16_t __attribute__((vector_size(kVectorBytes)));
 using Halves = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
 using Bytes = int8_t __attribute__((vector_size(kVectorBytes / 4)));
 using Table = int8_t __attribute__((vector_size(16)));
@@ -42,6 +43,8 @@ inline void store(void* to, T value) {
 }
 
 inline Floats splat(float x) { return x - Floats{}; }
+inline Words splat_word(const void* from) { return Words{} + load<uint32_t>(from); }
+inline Floats to_floats(Ints x) { return __builtin_convertvector(x, Floats); }
 inline Floats magnitude(Floats x) { return Floats(Words(x) & 0x7fffffff); }
 
 // These let a NaN in `x` through.
@@ -74,19 +77,57 @@ template <class Pick>
 #endif
 }
 
-// Folds the lanes in pairs, in an order that depends on nothing but their number.
+// Folds the upper half of the lanes onto the lower, until one is left.
 template <class Combine>
-inline float reduce(Floats x, Combine combine) {
-  FORERUN_UNROLL for (int step = 0; step < __builtin_ctz(kLanes); ++step) x =
+[[gnu::always_inline]] inline float reduce(Floats x, Combine combine) {
+  FORERUN_UNROLL for (int step = __builtin_ctz(kLanes) - 1; step >= 0; --step) x =
       combine(x, shuffle(x, x, [=](int i) { return i ^ 1 << step; }));
   return x[0];
 }
-inline float total(Floats x) {
-  return reduce(x, [](Floats a, Floats b) { return a + b; });
+inline float largest(Floats x) {
+  return reduce(x, [](Floats a, Floats b) { return at_least(a, b); });
 }
-inline float largest(Floats x) { return reduce(x, at_least<Floats>); }
+inline int total(Words x) {
+  return __builtin_bit_cast(
+      int, reduce(Floats(x), [](Floats a, Floats b) { return Floats(Words(a) + Words(b)); }));
+}
+
+// Compared as integers, a NaN is the largest magnitude, and so reaches the logits through a scale.
+inline Floats larger_magnitude(Floats a, Floats b) { return Floats(at_least(Ints(a), Ints(b))); }
+inline float largest_magnitude(Floats x) {
+  return reduce(x, [](Floats a, Floats b) { return larger_magnitude(a, b); });
+}
+inline float peak_of(const float* x, int size) {
+  Floats peaks{};
+  for (int i = 0; i < size; i += kLanes) peaks = larger_magnitude(magnitude(load<Floats>(x + i)), peaks);
+  return largest_magnitude(peaks);
+}
+
+[[gnu::always_inline]] inline Floats load_some(const float* from, int count, float rest) {
+  if (count == kLanes) return load<Floats>(from);
+  Floats x = splat(rest);
+  __builtin_memcpy(&x, from, count * sizeof(float));
+  return x;
+}
+
+// The sum of term(first, count) over a row, in an order that is the same for any number of lanes:
+// element i joins running sum i % 16, and then the upper half of those folds onto the lower.
+template <class Term>
+[[gnu::always_inline]] inline float sum_over(int size, Term term) {
+  constexpr int kSums = 16, kParts = kSums / kLanes;
+  Floats parts[kParts] = {};
+  int i = 0;
+  for (; i + kSums <= size; i += kSums)
+    FORERUN_UNROLL for (int part = 0; part < kParts; ++part) parts[part] += term(i + part * kLanes, kLanes);
+  FORERUN_UNROLL for (int part = 0; part < kParts; ++part, i += kLanes) if (i < size) parts[part] +=
+      term(i, at_most(size - i, kLanes));
+  FORERUN_UNROLL for (int half = kParts / 2; half > 0; half /= 2)
+      FORERUN_UNROLL for (int part = 0; part < half; ++part) parts[part] += parts[part + half];
+  return reduce(parts[0], [](Floats a, Floats b) { return a + b; });
+}
 
 constexpr int whole_groups(int count) { return (count + kGroup - 1) / kGroup; }
+constexpr int whole_spans(int count) { return (count + kSpan - 1) / kSpan; }
 
 }  // namespace
 }  // namespace forerun

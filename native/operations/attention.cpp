@@ -1,8 +1,9 @@
 // The operations of an attention layer.
 #include <algorithm>
-#include <cmath>
+#include <climits>
 
 #include "check.h"
+#include "numerics.h"
 #include "program.h"
 
 namespace forerun {
@@ -10,49 +11,68 @@ namespace {
 
 constexpr int kNoWindow = 1 << 30;
 
-size_t score_floats(const Attention& tile) { return tile.count * round_up(tile.slots, kGroup); }
+int pages_of(const Attention& tile) { return tile.end_page - tile.first_page; }
+size_t sums_bytes(const Attention& tile) {
+  return tile.count * round_up(tile.head.size, kGroup) * sizeof(float);
+}
+
+// What a thread needs for any of the tiles: the sums of two `Partial`s, and the kernels' work.
+struct Room {
+  size_t sums = 0, bytes = 0;
+
+  Room(const Kernels& kernels, std::span<const Attention> tiles) {
+    for (const Attention& tile : tiles)
+      sums = std::max(sums, sums_bytes(tile)), bytes = std::max(bytes, kernels.attention_bytes(tile));
+    bytes = round_up(2 * sums + bytes, 2 * kCacheLine);
+  }
+  Partial partial(const Scratch& scratch, int thread, int which) const {
+    return {{}, {}, reinterpret_cast<float*>(scratch.bytes() + thread * bytes + which * sums)};
+  }
+  char* work(const Scratch& scratch, int thread) const { return scratch.bytes() + thread * bytes + 2 * sums; }
+};
 
 // Each thread takes whole tiles.
-void attend_by_tile(Machine& machine, std::span<Attention> tiles, int slots, Scratch& scratch) {
-  const size_t own = kMaxTileRows * round_up(tiles[0].head.size, kGroup),
-               room = own + kMaxTileRows * round_up(slots, kGroup);
-  scratch.reserve(machine.pool.threads() * room * sizeof(float));
+void attend_by_tile(Machine& machine, std::span<const Attention> tiles, Scratch& scratch) {
+  const Kernels& kernels = machine.kernels;
+  const Room room(kernels, tiles);
+  scratch.reserve(machine.pool.threads() * room.bytes);
   machine.pool.each(tiles.size(), [&](int task, int thread) {
-    Attention& tile = tiles[task];
-    float* work = scratch.floats() + thread * room;
-    tile.scores = work + own;
-    machine.kernels.score(tile, 0, tile.slots, work);
-    for (int query = 0; query < tile.count; ++query) machine.kernels.soften(tile, query);
-    machine.kernels.blend(tile, 0, tile.head.size, work);
+    const Attention& tile = tiles[task];
+    Partial one = room.partial(scratch, thread, 0), all = room.partial(scratch, thread, 1);
+    kernels.round_queries(tile, room.work(scratch, thread));
+    for (int page = tile.first_page; page < tile.end_page; ++page) {
+      kernels.attend_page(tile, page, room.work(scratch, thread), one);
+      kernels.merge_page(tile, page, one, all);
+    }
   });
 }
 
-// With few tiles, the threads share each one's pages, then its queries, then its outputs. No sum
-// is cut, so the bits are the same.
-void attend_by_stage(Machine& machine, std::span<Attention> tiles, int slots, Scratch& scratch) {
+// The threads share all tiles' pages. They are merged in the same order, so the bits are the same.
+void attend_by_page(Machine& machine, std::span<const Attention> tiles, Scratch& scratch) {
   const Kernels& kernels = machine.kernels;
-  const int size = tiles[0].head.size, count = tiles.size(), threads = machine.pool.threads();
-  const size_t own = kMaxTileRows * round_up(size, kGroup);
-  size_t used = threads * own;
-  for (const Attention& tile : tiles) used += score_floats(tile);
-  scratch.reserve(used * sizeof(float));
-  for (Attention& tile : tiles) tile.scores = scratch.floats() + (used -= score_floats(tile));
+  const Room room(kernels, tiles);
+  std::vector<int> starts{0};
+  for (const Attention& tile : tiles) starts.push_back(starts.back() + pages_of(tile));
+  const size_t threads = machine.pool.threads(), header = round_up(sizeof(Partial), kCacheLine),
+               each = header + room.sums;
+  scratch.reserve(threads * room.bytes + starts.back() * each);
+  const auto place = [&](int task) { return scratch.bytes() + threads * room.bytes + task * each; };
 
-  const int parts = divide_up(2 * threads, count), share = round_up(divide_up(slots, parts), kGroup);
-  machine.pool.each(count * parts, [&](int task, int thread) {
-    const Attention& tile = tiles[task / parts];
-    const int first = task % parts * share;
-    kernels.score(tile, first, std::min(first + share, tile.slots), scratch.floats() + thread * own);
+  std::vector<int> rounded(threads, -1);  // the tile whose queries a thread has
+  machine.pool.each(starts.back(), [&](int task, int thread) {
+    const int index = std::ranges::upper_bound(starts, task) - starts.begin() - 1;
+    const Attention& tile = tiles[index];
+    if (rounded[thread] != index)
+      kernels.round_queries(tile, room.work(scratch, thread)), rounded[thread] = index;
+    Partial* one = new (place(task)) Partial{{}, {}, reinterpret_cast<float*>(place(task) + header)};
+    kernels.attend_page(tile, tile.first_page + task - starts[index], room.work(scratch, thread), *one);
   });
-  machine.pool.each(count * kMaxTileRows, [&](int task, int) {
-    if (Attention& tile = tiles[task / kMaxTileRows]; task % kMaxTileRows < tile.count)
-      kernels.soften(tile, task % kMaxTileRows);
-  });
-  const int width = round_up(divide_up(size, parts), kernels.panel_width), panels = divide_up(size, width);
-  machine.pool.each(count * panels, [&](int task, int thread) {
-    const int first = task % panels * width;
-    kernels.blend(tiles[task / panels], first, std::min(first + width, size),
-                  scratch.floats() + thread * own);
+  machine.pool.each(tiles.size(), [&](int index, int thread) {
+    const Attention& tile = tiles[index];
+    Partial all = room.partial(scratch, thread, 0);
+    for (int i = 0; i < pages_of(tile); ++i)
+      kernels.merge_page(tile, tile.first_page + i, *reinterpret_cast<Partial*>(place(starts[index] + i)),
+                         all);
   });
 }
 
@@ -64,8 +84,9 @@ void Program::angles(Vector frequencies, float gain, Name out) {
     const float position = rows_[row].position();
     float* table = to->view()[row];
     for (size_t i = 0; i < frequencies.size(); ++i) {
-      const double angle = position * frequencies[i];  // rounded to a float first, as in training
-      table[i] = gain * std::cos(angle), table[frequencies.size() + i] = gain * std::sin(angle);
+      // The angle is rounded to a float first, as in training.
+      const auto [cosine, sine] = numerics::turn(position * frequencies[i]);
+      table[i] = gain * cosine, table[frequencies.size() + i] = gain * sine;
     }
   });
 }
@@ -95,8 +116,8 @@ void Program::remember(int index, Name keys, Name values, int head_size, std::op
   steps_.push_back([=, this] {
     machine_->pool.each(layer.heads, [&](int head, int) {
       for (int i = 0; const Row& row : rows_) {
-        kernels_.remember(row.cache->head(layer, head), row.cache->length() + row.index,
-                          k->view()[i] + head * head_size, v->view()[i] + head * head_size);
+        kernels_.write_slot(row.cache->head(layer, head), row.cache->length() + row.index,
+                            k->view()[i] + head * head_size, v->view()[i] + head * head_size);
         ++i;
       }
     });
@@ -110,25 +131,24 @@ std::vector<Attention> Program::tile_queries(const AttentionLayer& layer, const 
   std::vector<int> starts{0};
   for (int first = 0, end = 0; first < int(rows_.size()); first = end) {
     while (end < int(rows_.size()) && rows_[end].cache == rows_[first].cache) ++end;
-    const long count = long(end - first) * sharing,
-               tiles = divide_up(count, kernels_.formats[int(Format::f16)].tile_rows);
+    const long count = long(end - first) * sharing, tiles = divide_up(count, kMaxQueries);
     for (int tile = 1; tile <= tiles; ++tile) starts.push_back(first * sharing + count * tile / tiles);
   }
   std::vector<Attention> tiles(layer.heads * (starts.size() - 1));
   for (int task = 0; Attention& tile : tiles) {
     const int head = task / (starts.size() - 1), *bounds = &starts[task++ % (starts.size() - 1)];
     const Cache& cache = *rows_[bounds[0] / sharing].cache;
-    const int skipped = cache.pages(layer).first_seen(cache.length());
-    tile.head = cache.head(layer, head), tile.head.pages += skipped;
-    tile.start = skipped * kPageSlots, tile.kept = cache.length() - tile.start;
+    tile.head = cache.head(layer, head), tile.kept = cache.length();
     tile.window = shape_->shelves[layer.shelf].window, tile.scale = scale;
     tile.parents = cache.parents().data(), tile.positions = cache.positions().data();
-    tile.count = bounds[1] - bounds[0];
+    tile.count = bounds[1] - bounds[0], tile.first_page = INT_MAX;
     for (int i = 0; i < tile.count; ++i) {
       const int query = bounds[0] + i, row = query / sharing,
                 column = (head * sharing + query % sharing) * layer.head_size;
       tile.rows[i] = rows_[row].index;
       tile.slots = std::max(tile.slots, tile.kept + tile.rows[i] + 1);
+      tile.first_page = std::min(tile.first_page, cache.pages(layer).first_seen(rows_[row].position()));
+      tile.end_page = std::max(tile.end_page, rows_[row].position() / kPageSlots + 1);
       tile.queries[i] = queries.view()[row] + column;
       tile.outs[i] = out.view()[row] + column;
     }
@@ -144,9 +164,12 @@ void Program::attend(int index, Name queries, float scale, Name out) {
   Buffer* to = &write(out, from->width);
   steps_.push_back([=, this] {
     std::vector<Attention> tiles = tile_queries(layer, *from, scale, *to);
-    const int slots = std::ranges::max_element(tiles, {}, &Attention::slots)->slots;
-    const bool starved = int(tiles.size()) < machine_->pool.threads() && slots > 2 * kPageSlots;
-    (starved ? attend_by_stage : attend_by_tile)(*machine_, tiles, slots, scratch_);
+    // A few long tiles would leave threads idle, unless they divide evenly among them.
+    const int threads = machine_->pool.threads(), count = tiles.size();
+    const bool few = count < 4 * threads && (count % threads || count > layer.heads);
+    const bool long_ones =
+        std::ranges::any_of(tiles, [](const Attention& tile) { return pages_of(tile) > 2; });
+    (few && long_ones ? attend_by_page : attend_by_tile)(*machine_, tiles, scratch_);
   });
 }
 

@@ -1,9 +1,9 @@
 // The operations that read the matrices.
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
 #include "check.h"
+#include "numerics.h"
 #include "program.h"
 #include "top.h"
 
@@ -96,9 +96,10 @@ void Program::experts(Name x, Name scores, int chosen, bool normalize, Vector sc
       int32_t* ids = &choices[row * chosen];
       float* best = &shares[row * chosen];
       find_top(router->view()[row], router->width, chosen, ids, best);
-      const float log_total = normalize ? kernels_.log_total(best, chosen, best[0])
-                                        : kernels_.log_total(router->view()[row], router->width, best[0]);
-      for (int i = 0; i < chosen; ++i) best[i] = std::exp(best[i] - log_total) * scales[ids[i]];
+      const float peak = best[0], total = normalize ? kernels_.total_of_exponentials(best, chosen, peak)
+                                                    : kernels_.total_of_exponentials(router->view()[row],
+                                                                                     router->width, peak);
+      for (int i = 0; i < chosen; ++i) best[i] = numerics::exp(best[i] - peak) / total * scales[ids[i]];
     });
 
     const Routes routes(choices);

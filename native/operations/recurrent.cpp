@@ -1,10 +1,10 @@
 // The operations of a recurrent layer. Each row starts from its parent's state, and every state
 // comes from the same steps in the same order, whether a pass or a keep takes them.
 #include <algorithm>
-#include <cmath>
 #include <numeric>
 
 #include "check.h"
+#include "numerics.h"
 #include "program.h"
 
 namespace forerun {
@@ -119,10 +119,9 @@ void Program::delta_rule(Name queries, Name keys, Name values, Name steps, Name 
           std::inner_product(key, key + key_size, q->view()[row] + head * key_size, 0.f);
     }
     for (int head = 0; head < heads; ++head) {
-      const float step = a->view()[row][head];
-      const float fading = rates[head] * (step > 20 ? step : std::log1p(std::exp(step)));
-      record[layer.decay(head)] = fading > 40 ? 0 : std::exp(-fading);  // subnormals are slow
-      record[layer.strength(head)] = 1 / (1 + std::exp(-b->view()[row][head]));
+      const float fading = rates[head] * numerics::softplus(a->view()[row][head]);
+      record[layer.decay(head)] = fading > 40 ? 0 : numerics::exp(-fading);  // subnormals are slow
+      record[layer.strength(head)] = 1 / (1 + numerics::exp(-b->view()[row][head]));
     }
   });
   steps_.push_back([=, this] {

@@ -24,7 +24,7 @@ def test_a_drafted_reply_equals_the_plain_one_and_agrees_with_transformers(name,
     settings = {"max_tokens": 32, "temperature": 0, "logprobs": True}
     with forerun.load(name, draft=draft, engine="cpu") as model:
         plain, fixed, planned = (model.generate(PROMPT, draft_tokens=n, **settings) for n in (0, 3, None))
-        ids, rounds = model.tokenize(PROMPT), "avx512bf16" in model._parts.run_by
+        ids = model.tokenize(PROMPT)
     assert exact(plain) == exact(fixed) == exact(planned)
     assert fixed.stats.target_passes < 0.7 * plain.stats.target_passes
 
@@ -37,7 +37,5 @@ def test_a_drafted_reply_equals_the_plain_one_and_agrees_with_transformers(name,
     with torch.no_grad():
         logits = reference(torch.tensor([ids + plain.token_ids[:-1]])).logits[0, len(ids) - 1 :]
     expected = logits.log_softmax(-1)[range(len(logits)), plain.token_ids].numpy()
-    assert np.abs([record.logprob for record in plain.logprobs] - expected).mean() < (
-        0.03 if rounds else 0.003
-    )
-    assert rounds or logits.argmax(-1).tolist() == plain.token_ids
+    assert np.abs([record.logprob for record in plain.logprobs] - expected).mean() < 0.003
+    assert logits.argmax(-1).tolist() == plain.token_ids

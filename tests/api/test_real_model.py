@@ -32,7 +32,7 @@ def test_ids_and_logprobs_agree_with_transformers():
             logits = reference(torch.tensor([ids + reply.token_ids[:-1]])).logits[0, len(ids) - 1 :]
         expected = logits.log_softmax(-1)[range(len(logits)), reply.token_ids].numpy()
         gap = np.abs([record.logprob for record in reply.logprobs] - expected).mean()
-        assert gap < (0.03 if "avx512bf16" in model._parts.run_by else 0.003)
+        assert gap < 0.003
 
 
 @pytest.mark.parametrize("temperature", [0, 0.8])

@@ -124,7 +124,7 @@ def test_a_small_limit_changes_no_reply_of_a_real_engine(target, settings, monke
 
 
 def test_a_limit_below_the_context_shortens_it(target):
-    model = forerun.load(target, cache_gb=256 * 512 / 1e9 + 1e-6)
+    model = forerun.load(target, cache_gb=256 * 544 / 1e9 + 1e-6)
     assert model.context_length == model.generate([1]).stats.new_tokens + 1 == 256 - 72
     with pytest.raises(ContextError, match="context of 184"):
         model.generate([1] * 200)

@@ -7,11 +7,12 @@ import torch
 from support import tiny
 from transformers import LlamaConfig, LlamaForCausalLM
 
-from forerun import ForerunError
 from forerun.decoding.engine import Rows, chain_parents
 from forerun.engines.cpu import _native, machine
 from forerun.engines.cpu.engine import CpuEngine
+from forerun.models import graph as op
 from forerun.models.checkpoint import read_checkpoint
+from forerun.models.derived import constant
 from forerun.models.families import read_graph
 
 TOKENS = np.random.default_rng(0).integers(0, 259, 150).tolist()
@@ -42,9 +43,7 @@ def error(folder, bits=None):
     ],
 )
 def test_logits_agree_with_transformers(tmp_path, isa, fields):
-    # The cache's 16 bits cause the first bound, and the bf16 dot product's rounded input the second.
-    bound = 0.015 if isa == "avx512bf16" else 0.001
-    assert error(tiny.save(tmp_path, **{"hidden_size": 78} | fields)) < bound
+    assert error(tiny.save(tmp_path, **{"hidden_size": 78} | fields)) < 0.001
 
 
 def test_a_checkpoint_that_transformers_saved_loads_without_a_warning(tmp_path, recwarn):
@@ -64,7 +63,7 @@ def test_quantized_logits_lose_what_their_bits_explain(tmp_path, isa, bits, low,
     assert low < error(tiny.save(tmp_path, hidden_size=78, intermediate_size=2101), bits) < high
 
 
-def test_every_finite_half_survives_packing(isa):
+def test_every_finite_half_survives_packing_among_those_of_its_size(isa):
     table = np.arange(2**16, dtype=np.uint16).view(np.float16)
     table = table[np.isfinite(table)].reshape(1, -1)
     host = machine.start_machine(1)
@@ -74,7 +73,7 @@ def test_every_finite_half_survives_packing(isa):
     )
     out = np.empty(table.shape, np.float32)
     program.run([(program.open(), [0], [-1], 1)], out)
-    assert out.tobytes() == table.astype(np.float32).tobytes()
+    assert np.array_equal(out, table)
 
 
 def test_top_gives_the_best_logits_and_the_rows_total(target, isa):
@@ -87,17 +86,33 @@ def test_top_gives_the_best_logits_and_the_rows_total(target, isa):
 
 
 @pytest.mark.skipif(len(_native.instruction_sets()) == 1, reason="this CPU has only the portable kernels")
-@pytest.mark.parametrize(("fault", "largest"), [(0.5, 99), (1e-5, 1)], ids=["wrong", "not invariant"])
-def test_kernels_that_fail_their_check_are_refused(monkeypatch, fault, largest):
-    sound = machine._logits
+@pytest.mark.parametrize("forced", [False, True])
+def test_a_set_that_differs_in_one_bit_gives_way_to_the_next(monkeypatch, forced):
+    sound, (best, second, *_) = machine._logits, _native.instruction_sets()
 
     def faulty(engine, rows):
-        return sound(engine, rows) + fault * (
-            engine.machine.instruction_set != "portable" and max(rows) <= largest
-        )
+        found = sound(engine, rows)
+        return bytes([found[0] ^ (engine.machine.instruction_set == best)]) + found[1:]
 
-    monkeypatch.delenv("FORERUN_ISA", raising=False)
+    monkeypatch.setenv("FORERUN_ISA", best * forced)
     monkeypatch.setattr(machine, "_logits", faulty)
     monkeypatch.setattr(machine, "kernels_agree", machine.kernels_agree.__wrapped__)
-    with pytest.raises(ForerunError, match=r"wrong results.*FORERUN_ISA"):
-        machine.start_machine()
+    with pytest.warns(UserWarning, match=f"The {best} kernels compute wrong results"):
+        assert machine.start_machine().instruction_set == second
+
+
+def test_each_set_passes_the_check_at_load(isa):
+    assert machine.kernels_agree(isa)
+
+
+def test_rope_is_the_true_turn_up_to_the_longest_context():
+    frequencies = np.float32([1, 0.37, 1e-3, 16_384.7])
+    graph = op.Graph(
+        [op.Embed(constant(np.ones((1, 1), np.float32)), "x"), op.Angles(frequencies.tolist(), 1, "y")],
+        8,
+        999,
+    )
+    engine = CpuEngine(graph, machine.start_machine(1))
+    [logits] = engine.run([Rows(engine.open(), [0] * 999, chain_parents(999), 999)])
+    angles = (np.arange(999, dtype=np.float32)[:, None] * frequencies).astype(float)
+    assert np.abs(logits.rows - np.hstack([np.cos(angles), np.sin(angles)])).max() < 3.1e-8

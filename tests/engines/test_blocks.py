@@ -52,7 +52,7 @@ def test_a_product_loses_only_the_rounding_of_its_input(dtype, isa):
     assert np.abs(product(x, weight) - expected).max() < 1e-5 * np.abs(expected).max()
 
 
-@pytest.mark.parametrize("byte", [0x00, 0x80, 0xFF])
+@pytest.mark.parametrize("byte", [0x00, 0x7F, 0x80, 0xFF])
 def test_the_largest_levels_overflow_no_short_sum(dtype, isa, byte):
     blocks = awkward(dtype).read().copy()
     blocks[:] = byte
@@ -63,11 +63,22 @@ def test_the_largest_levels_overflow_no_short_sum(dtype, isa, byte):
     assert product(x, weight) == pytest.approx(x.astype(float) @ floats(weight).T, rel=1e-5)
 
 
+def test_an_outlier_costs_the_other_groups_nothing_up_to_eight_times_their_size(dtype, isa):
+    weight, rng = awkward(dtype), np.random.default_rng(4)
+    x = rng.integers(-127, 128, (5, weight.shape[1] // 32, 32)).astype(np.float32)
+    x[..., 0] = 127
+    steps = rng.integers(1, 9, (*x.shape[:2], 1))
+    steps[:, ::8] = 8
+    x = (x * steps).astype(np.float32).reshape(5, -1)
+    expected = x.astype(float) @ floats(weight).T
+    assert np.abs(product(x, weight) - expected).max() < 1e-5 * np.abs(expected).max()
+
+
 def test_a_row_has_the_same_bits_in_a_tile_of_any_size(dtype, isa):
     weight = awkward(dtype)
     x = np.random.default_rng(2).normal(0, 1, (19, weight.shape[1])).astype(np.float32)
     alone = product(x, weight, together=1)
-    for together in (*range(2, 10), 19):
+    for together in (*range(2, 14), 19):
         assert product(x, weight, together=together).tobytes() == alone.tobytes()
 
 

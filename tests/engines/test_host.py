@@ -45,3 +45,30 @@ def test_a_limit_on_a_group_above_ours_counts_less_what_it_has_used(tmp_path):
     files |= {"sys/fs/cgroup/jobs/memory.max": "5000\n", "sys/fs/cgroup/jobs/cpu.max": "100 100\n"}
     tree(tmp_path, files | {"sys/fs/cgroup/jobs/memory.stat": "anon 1200\nfile 900\nanon_thp 1000\n"})
     assert (free_memory(tmp_path), usable_cores(tmp_path)) == (3800, 1)
+
+
+SMT = {f"system/cpu/cpu{cpu}/topology/thread_siblings_list": f"{cpu % 4},{cpu % 4 + 4}\n" for cpu in range(8)}
+HYBRID = {f"system/cpu/cpu{cpu}/topology/thread_siblings_list": f"{cpu & 2}-{cpu | 1}\n" for cpu in range(4)}
+HYBRID["cpu_core/cpus"] = "0-3\n"
+BIG_LITTLE = {
+    f"system/cpu/cpu{cpu}/cpu_capacity": f"{size}\n"
+    for cpu, size in enumerate([400] * 4 + [850] * 3 + [1024])
+}
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="affinity masks are Linux's")
+@pytest.mark.parametrize(
+    ("files", "mask", "cores"),
+    [
+        (SMT, range(8), 4),
+        (SMT, [0, 4, 5], 2),
+        (HYBRID, range(8), 2),
+        (HYBRID, [5, 6, 7], 3),
+        (BIG_LITTLE, range(8), 4),
+        (BIG_LITTLE, range(3), 3),
+    ],
+)
+def test_only_physical_performance_cores_count(tmp_path, monkeypatch, files, mask, cores):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(mask))
+    tree(tmp_path / "sys/devices", files)
+    assert usable_cores(tmp_path) == cores

@@ -9,6 +9,7 @@ from typing import Literal, Self, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun import numerics
 from forerun.api.reply import Piece, Reply, TokenLogprob
 from forerun.api.settings import Options
 from forerun.api.structure import Shape
@@ -122,11 +123,8 @@ class ReplyBuilder:
             name = data.decode(errors="backslashreplace")
             return TokenLogprob(token, name, float(logprobs[token]), top, list(data))
 
-        count = min(self._options.top_logprobs, len(logits))
-        best = np.argpartition(logits, -count)[-count:].tolist() if count else []
-        return entry(
-            token, [entry(each, []) for each in sorted(best, key=lambda each: (-logits[each], each))]
-        )
+        best = numerics.best(logits, min(self._options.top_logprobs, len(logits)))
+        return entry(token, [entry(each, []) for each in best])
 
 
 class Stream:

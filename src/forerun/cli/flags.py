@@ -48,7 +48,7 @@ class TargetFlags:
         str, _model("A Hugging Face name, a folder, a GGUF file or NAME:Q4_K_M.", "--model", "-m")
     ] = DEFAULT_MODEL
     engine: Annotated[str, _model("auto, cpu, cuda (experimental) or transformers.")] = "auto"
-    threads: Annotated[int | None, _model("By default, all usable cores.")] = None
+    threads: Annotated[int | None, _model("By default, one for each physical performance core.")] = None
     context_length: Annotated[int | None, _model("By default, the model's own.")] = None
     revision: Annotated[str | None, _model("A branch, tag or commit.")] = None
     quantize: Annotated[str | None, _model("int8 or int4. This changes the model's replies.")] = None

@@ -12,6 +12,7 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun import numerics
 from forerun.decoding.engine import KEPT, Cache, Logits, Rows
 from forerun.decoding.sampling import Sampler, log_softmax, require_sound
 from forerun.decoding.tree import ROOT, Tree
@@ -132,7 +133,7 @@ class BeamSearch:
             # Enough that `width` of them go on, even if every end token is among them.
             count = min(width + len(self._end_tokens), len(scores))
             kept = row.copy() if self._keep_logits else _NO_LOGITS
-            for token in np.sort(np.argpartition(scores, -count)[-count:]).tolist():
+            for token in sorted(numerics.best(scores, count)):
                 if scores[token] > -np.inf:
                     candidates.append((beam.score + float(scores[token]), beam, token, kept))
         candidates.sort(key=lambda candidate: -candidate[0])
@@ -146,10 +147,13 @@ class BeamSearch:
             steps = (*beam.steps, (kept, node in self._guesses))
             longer = Hypothesis(score, node, (*beam.tokens, token), steps)
             if ends:
-                self._finished.append(replace(longer, score=score / length**self._beams.length_penalty))
+                self._finished.append(replace(longer, score=self._per_length(score, length)))
             else:
                 self._running.append(longer)
         self._finished = sorted(self._finished, key=lambda reply: -reply.score)[:width]
+
+    def _per_length(self, score: float, length: int) -> float:
+        return score / float(numerics.power(length, self._beams.length_penalty))
 
     def _ended(self) -> bool:
         beams = self._beams
@@ -157,7 +161,7 @@ class BeamSearch:
             return not self._running
         hopeful = beams.early_stopping == "never" and beams.length_penalty > 0
         length = self._max_tokens if hopeful else len(self._running[0].tokens)
-        best_to_come: float = self._running[0].score / length**beams.length_penalty
+        best_to_come = self._per_length(self._running[0].score, length)
         return beams.early_stopping is True or best_to_come <= self._finished[-1].score
 
     def _drop_dead_rows(self, cache: Cache) -> None:

@@ -10,10 +10,6 @@ from numpy.typing import NDArray
 KEPT = -1
 """The parent of a row that directly follows a cache's kept tokens."""
 
-
-# Enough rows to hide the reading of the weights behind arithmetic, and few enough that
-# a cancelled request and the replies beside a long prompt wait little.
-PROMPT_ROWS = 72
 SAMPLE_RATE = 16_000
 
 Guesses = Literal["trees", "chains", "none"]
@@ -27,7 +23,8 @@ class Traits:
     bit_exact: bool = True  # no row's logits depend on its company
     shares_passes: bool = True  # several caches cost what their rows would cost in one
     forgets: bool = False  # a cache may not reach back to a prefix, but a fork on the way costs little
-    prompt_rows: int = PROMPT_ROWS
+    prompt_rows: int = 72  # a prefill's chunk, which is also how long a cancelled request may go on
+    prompt_rows_beside_replies: int = 256  # the most of those that running replies wait for
     expert_share: float = 0.0  # of the bytes that one row reads, those in experts that it chose
     expert_chance: float = 1.0  # that a row chooses a given expert
     encoder: Literal["text", "audio"] | None = None

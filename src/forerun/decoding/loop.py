@@ -11,8 +11,6 @@ from forerun.decoding.running import Running
 from forerun.decoding.schedule import Schedule
 from forerun.decoding.tree import ALONE, Crowd
 
-_BESIDE_REPLIES = 256  # the most rows of prompts that running replies wait for
-
 
 @contextmanager
 def _failing(run: Running) -> Iterator[None]:
@@ -97,7 +95,9 @@ class Loop:
         self._schedule.trim()
         shares = {run: 0 for run in started if not run.unread}
         readers = [run for run in self._schedule.running if run.started and run.unread]
-        left = min(self._prompt_rows, _BESIDE_REPLIES) if shares else self._prompt_rows
+        left = min(
+            self._prompt_rows, self._engine.traits.prompt_rows_beside_replies if shares else self._prompt_rows
+        )
         self._shortest_first = len(readers) > 1 and not self._shortest_first
         for run in sorted(readers, key=lengths.__getitem__) if self._shortest_first else readers:
             if left:

@@ -4,10 +4,10 @@ from bisect import bisect
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from forerun.decoding.engine import PROMPT_ROWS, EncoderInput, Traits
+from forerun.decoding.engine import EncoderInput, Traits
 
 PAGE = 128  # caches grow by so many slots
-ROUND = PROMPT_ROWS  # no round runs more guesses
+ROUND = 72  # no round runs more guesses
 
 
 def slots(length: int, source: EncoderInput | None, traits: Traits) -> int:

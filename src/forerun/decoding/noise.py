@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun import numerics
 from forerun.decoding.engine import EncoderInput
 
 # The increment and the two multipliers of the SplitMix64 generator.
@@ -43,7 +44,7 @@ def _bits(key: int, position: int, ids: NDArray[np.integer]) -> NDArray[np.uint6
 
 
 def gumbel(key: int, position: int, ids: NDArray[np.integer]) -> NDArray[np.float64]:
-    return -np.log(-np.log(open_uniforms(_bits(key, position, ids))))
+    return -numerics.log(-numerics.log(open_uniforms(_bits(key, position, ids))))
 
 
 def noisy_argmax(scores: NDArray[np.float64], key: int, position: int) -> int:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun import numerics
 from forerun.decoding.engine import Logits
 from forerun.decoding.sampling import Sampler, require_sound
 from forerun.decoding.tree import ROOT, Tree
@@ -54,7 +55,7 @@ def lenient_greedy(
     """Appendix A.5 at temperature 0: a guess stands if p(x) >= lenience * max p, before the argmax."""
     for node, x in enumerate([*chain.tokens[1:], None]):
         scores = sampler.adjusted(require_sound(logits.row(node)), [*prefix, *chain.paths[node]])
-        if x is None or scores[x] < scores.max() + np.log(lenience):
+        if x is None or scores[x] < scores.max() + numerics.log(lenience):
             yield int(scores.argmax())
             return
         yield x

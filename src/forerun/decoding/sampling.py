@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun import numerics
 from forerun.decoding.constraints import Constraints, Grammar
 from forerun.decoding.engine import EncoderInput
 from forerun.decoding.noise import gumbel, noisy_argmax, request_key
@@ -38,24 +39,24 @@ def require_sound(logits: NDArray[np.float32]) -> NDArray[np.float32]:
 
 def log_softmax(logits: NDArray[np.floating]) -> Floats:
     shifted: Floats = logits.astype(np.float64) - logits.max()
-    shifted -= np.log(np.exp(shifted).sum())
+    shifted -= numerics.log(numerics.total(numerics.exp(shifted)))
     return shifted
 
 
 def _nucleus_edge(scores: Floats, top_p: float) -> float:
     """The lowest of the fewest best scores that hold `top_p` of the mass. The highest must be 0."""
-    total = np.exp(scores).sum()
+    total = numerics.total(numerics.exp(scores))
     # All tokens below this hold less than the mass that is cut, so they need no sorting.
-    ranked = np.sort(scores[scores >= np.log((1 - top_p) / len(scores))])[::-1]
-    return float(ranked[np.searchsorted(np.cumsum(np.exp(ranked[:-1])), top_p * total)])
+    ranked = np.sort(scores[scores >= numerics.log((1 - top_p) / len(scores))])[::-1]
+    return float(ranked[np.searchsorted(np.cumsum(numerics.exp(ranked[:-1])), top_p * total)])
 
 
 def _atypical(scores: Floats, typical_p: float) -> NDArray[np.intp]:
     """All but the tokens that hold `typical_p` of the mass, with surprise nearest to the entropy."""
     ids = np.flatnonzero(scores > -np.inf)
     logprobs = log_softmax(scores[ids])
-    chances = np.exp(logprobs)
-    distances = np.abs(logprobs - (chances * logprobs).sum())
+    chances = numerics.exp(logprobs)
+    distances = np.abs(logprobs - numerics.total(chances * logprobs))
     order = np.argsort(distances, kind="stable")
     last = order[np.searchsorted(np.cumsum(chances[order[:-1]]), typical_p)]
     return np.extract(distances > distances[last], ids)
@@ -72,7 +73,7 @@ def filtered(scores: Floats, settings: Sampling) -> Floats:
     if settings.top_p < 1:
         cut = _nucleus_edge(scores if cut == -np.inf else scores[scores >= cut], settings.top_p)
     if settings.min_p > 0:
-        cut = max(cut, np.log(settings.min_p))
+        cut = max(cut, float(numerics.log(settings.min_p)))
     scores[scores < cut] = -np.inf
     if settings.typical_p < 1:
         scores[_atypical(scores, settings.typical_p)] = -np.inf
@@ -143,7 +144,7 @@ class Sampler:
         scores = self.adjusted(require_sound(logits), history)
         if self.settings.temperature == 0:
             return np.eye(1, len(scores), int(scores.argmax())).ravel()
-        return np.exp(log_softmax(filtered(scores, self.settings)))
+        return numerics.exp(log_softmax(filtered(scores, self.settings)))
 
     def draw(self, weights: Floats) -> int:
         """A token in proportion to `weights`, and never one of weight 0."""
@@ -178,7 +179,8 @@ class Sampler:
             scores += self._bias[ids]
         if settings.repetition_penalty != 1:
             seen = np.bincount(history, minlength=self.vocab_size)[ids] > 0
-            scores[seen] *= settings.repetition_penalty ** -np.sign(scores[seen])
+            penalty = settings.repetition_penalty
+            scores[seen] *= np.where(scores[seen] > 0, 1 / penalty, penalty)
         if settings.presence_penalty or settings.frequency_penalty:
             reply = np.asarray(history[self.prompt_length :], np.intp)
             counts = np.bincount(reply, minlength=self.vocab_size)[ids]

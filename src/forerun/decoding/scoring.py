@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from forerun.decoding.engine import PROMPT_ROWS, Logits
+from forerun.decoding.engine import Logits
+from forerun.decoding.memory import ROUND
 from forerun.decoding.sampling import Sampler, require_sound
 from forerun.decoding.tree import Crowd, Tree
 
@@ -15,7 +16,7 @@ class Script:
     tokens: Sequence[int]
 
     def propose(self, tokens: Sequence[int], depth: int, crowd: Crowd) -> Tree:
-        share = max(1, PROMPT_ROWS // crowd.requests - 1)
+        share = max(1, ROUND // crowd.requests - 1)
         return Tree(tokens[-1], self.tokens[len(tokens) : len(tokens) + min(depth, share)])
 
     def follow(self, prefix: Sequence[int], chain: Tree, logits: Logits, sampler: Sampler) -> Iterator[int]:

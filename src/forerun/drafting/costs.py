@@ -69,6 +69,10 @@ class PassCosts:
         seconds: NDArray[np.float64] = np.exp(self._fit + self._drift)
         return seconds
 
+    def row_seconds(self) -> float:
+        """For each row of a pass that is bound by arithmetic, as a prefill is."""
+        return float(self.seconds()[-1] / _MAX_ROWS)
+
     def _refit(self) -> None:
         seen = np.flatnonzero(self._counts)
         counts = self._counts[seen]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.decoding.engine import PROMPT_ROWS, EncoderInput
+from forerun.decoding.engine import EncoderInput
 from forerun.decoding.tree import ALONE, ROOT, Crowd, Tree
 from forerun.drafting.calibration import Calibration
 from forerun.drafting.candidates import Candidates
@@ -40,7 +40,7 @@ class DraftModel:
         return self.engine.reading or self.reading_by_size(target) or 1e-9
 
     def reading_by_size(self, target: TimedEngine) -> float:
-        reading = target.reading or target.costs.seconds()[PROMPT_ROWS - 1] / PROMPT_ROWS
+        reading = target.reading or target.costs.row_seconds()
         return float(reading * self.engine.pass_bytes / target.pass_bytes)
 
 

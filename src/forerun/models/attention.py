@@ -1,5 +1,6 @@
 """An attention layer, with the options in which families differ."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Self
@@ -72,7 +73,9 @@ class Attention:
             net.add(op.Remember(layer, k, v, size, self.window))
         finish("q", q)
         net.add(
-            op.Attend(layer if self.source is None else self.source, q, self.scale or size**-0.5, attended)
+            op.Attend(
+                layer if self.source is None else self.source, q, self.scale or 1 / math.sqrt(size), attended
+            )
         )
         if self.gated:
             net.add(op.Activate("sigmoid", "output gate", attended, times=attended))

@@ -50,7 +50,9 @@ def filled(size: int, value: float = 1) -> Derived:
 
 def computed(source: Weight, function: Callable[[Array], Array]) -> Derived:
     """Each value anew, in float32."""
-    return Derived(source.shape, 4 * math.prod(source.shape), lambda: function(finite_floats(source)))
+    return Derived(
+        source.shape, 4 * math.prod(source.shape), lambda: function(finite_floats(source)).astype(np.float32)
+    )
 
 
 def part(source: Weight, shape: tuple[int, ...], pick: Callable[[Array], Array]) -> Derived:

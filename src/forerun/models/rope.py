@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from forerun import numerics
 from forerun.errors import ForerunError
 from forerun.models.fields import Fields
 
@@ -45,7 +46,8 @@ def scaled_rope(
         )
     # Proportional rope spreads its frequencies over the whole head, and stills the slow ones.
     size = head_size if kind == "proportional" else turned
-    frequencies = (1 / theta ** (np.arange(0, size, 2, dtype=np.float32) / size)).astype(np.float32)
+    powers = numerics.power(theta, np.arange(0, size, 2, dtype=np.float32) / size)
+    frequencies: Floats = np.float32(1) / powers.astype(np.float32)
     frequencies[turned // 2 :] = 0
     if "frequency_divisors" in fields:  # GGUF's form of Llama 3's rope and of the proportional one
         divisors = np.array(fields.numbers("frequency_divisors", size // 2))
@@ -58,7 +60,7 @@ def scaled_rope(
     elif kind == "yarn":
         unscaled = 1 - _yarn_ramp(fields, size, theta, trained)
         # attn_factor is vLLM's, and some makers cancel the usual gain with it.
-        usual = (1 + 0.1 * math.log(max(factor, 1))) * fields.number("attn_factor", 1)
+        usual = (1 + 0.1 * float(numerics.log(max(factor, 1)))) * fields.number("attn_factor", 1)
         gain = fields.number("attention_factor", usual)
     fields.ignore("mrope_section", "mrope_interleaved")  # text has one position for all three axes
     fields.finish()
@@ -79,7 +81,7 @@ def _ramp(x: Floats, low: float, high: float) -> Floats:
 
 def _yarn_ramp(fields: Fields, size: int, theta: float, trained: int) -> Floats:
     def pair_that_turns(times: float) -> float:
-        return size / 2 * math.log(trained / (times * 2 * math.pi), theta)
+        return size / 2 * float(numerics.log(trained / (times * 2 * math.pi)) / numerics.log(theta))
 
     fields.only("mscale")
     fields.only("mscale_all_dim")

@@ -5,7 +5,7 @@ from support import tiny
 
 from forerun.api.found import Progress
 from forerun.errors import ForerunError
-from forerun.tools.batch.identity import Target, find_target
+from forerun.tools.batch.identity import find_target
 from forerun.tools.batch.nodes import check_nodes, share_out, this_node
 from forerun.tools.batch.worker import load_like
 
@@ -19,22 +19,18 @@ def test_actors_are_as_wide_as_the_smallest_node_unless_told_otherwise():
         share_out(CPUS, 21)
 
 
-def test_a_node_with_other_kernels_or_another_release_is_refused():
+def test_a_node_with_another_release_is_refused():
     own = this_node()
-    old = replace(own, name="old", instruction_sets=["portable"])
-    check_nodes([own, old], Target("", "cpu", "portable"))
-    check_nodes([own, old], Target("", "transformers", None))
-    with pytest.raises(ForerunError, match=r"old cannot run the avx2 kernels.*FORERUN_ISA=portable"):
-        check_nodes([old, own], Target("", "cpu", "avx2"))
-    with pytest.raises(ForerunError, match="has another Forerun"):
-        check_nodes([replace(own, code="other")], Target("", "cpu", "portable"))
+    with pytest.raises(ForerunError, match="node old has another Forerun"):
+        check_nodes([own, replace(own, name="old", code="other")])
 
 
-def test_a_worker_with_another_model_at_the_same_path_is_refused(tmp_path, isa):
+def test_a_worker_with_another_model_at_the_same_path_is_refused(tmp_path, monkeypatch):
     loading = {"model": tiny.save(tmp_path), "engine": "auto", "revision": None}
     loading |= {"trust_remote_code": False, "context_length": None, "quantize": None}
     target = find_target(loading, Progress())
-    assert target.instruction_set == isa
+    monkeypatch.setenv("FORERUN_ISA", "portable")
+    assert load_like(loading | {"draft": "lookup"}, target).run_by.startswith("portable")
     tiny.save(tmp_path, seed=1)
     with pytest.raises(ForerunError, match="has other files"):
         load_like(loading, target)

@@ -212,7 +212,6 @@ def test_somebody_elses_file_is_left_alone(source, tmp_path):
     [
         (replace(JOB, target=Target("xyz", "cpu", "avx2")), "another model"),
         (replace(JOB, target=Target("abc", "transformers", None)), "--engine cpu"),
-        (replace(JOB, target=Target("abc", "cpu", "portable")), "FORERUN_ISA=avx2"),
         (replace(JOB, settings={}), "with --seed 1"),
         (replace(JOB, settings={"seed": 1, "top_p": 0.5}), "without --top-p"),
     ],
@@ -275,7 +274,7 @@ def test_format_1_is_still_resumed(tmp_path):
     (model / "model.safetensors").write_bytes(bytes(range(251)) * 9000)
     settings = {"max_tokens": 3, "temperature": 0.5, "logit_bias": {9: 1.0, 10: -2.0}, "stop": ("x",)}
     identity = identify(
-        Target(digest_model(model), "cpu", "portable"),
+        Target(digest_model(model), "cpu", None),
         {"draft": "lookup", "context_length": 64, "quantize": None},
         Defaults(settings, "Be brief."),
         rejection=True,

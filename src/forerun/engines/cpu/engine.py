@@ -8,12 +8,15 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.decoding.engine import PROMPT_ROWS, Cache, EncoderInput, Logits, Rows, Top, Traits
+from forerun.decoding.engine import Cache, EncoderInput, Logits, Rows, Top, Traits
 from forerun.engines.cpu import _native
 from forerun.engines.cpu.host import free_memory
 from forerun.engines.cpu.lowering import lower, missing_bytes, pass_bytes
 from forerun.errors import EngineError, ForerunError
 from forerun.models.graph import Bits, Graph
+
+# Enough rows to hide the reading of the weights behind arithmetic, and few enough that a reply waits little.
+_SHORT_CHUNK = 72
 
 
 @dataclass(frozen=True)
@@ -33,13 +36,16 @@ class _Logits:
 
 def _traits(graph: Graph) -> Traits:
     if not graph.mixtures:
-        return Traits(forgets=graph.forgets)
+        # Twice the rows unpack each panel half as often. More outgrow the second-level cache.
+        # A cache that forgets can be forked only between chunks, so it keeps the short ones.
+        rows = _SHORT_CHUNK if graph.forgets else 2 * _SHORT_CHUNK
+        return Traits(forgets=graph.forgets, prompt_rows=rows, prompt_rows_beside_replies=_SHORT_CHUNK)
     chosen = sum(weight.nbytes for each in graph.mixtures for weight in each.matrices(each.chosen))
     stored = sum(weight.nbytes for each in graph.mixtures for weight in each.matrices())
     return Traits(
         forgets=graph.forgets,
         # An expert sees only a few of the rows, so it takes more of them to hide its reading.
-        prompt_rows=3 * PROMPT_ROWS,
+        prompt_rows=3 * _SHORT_CHUNK,
         expert_share=chosen / sum(weight.nbytes for weight in graph.matrices),
         expert_chance=chosen / stored,
     )
@@ -75,7 +81,7 @@ class CpuEngine:
     def read_weights(self) -> int:
         """Only load each weight from memory, with no arithmetic. The time of this is the floor.
 
-        It gives their bytes, which are fewer than `pass_bytes` where the kernels fold bf16.
+        It gives their bytes, which are fewer than `pass_bytes` where the kernels pack bf16 in 12 bits.
         """
         return self._program.read_weights()
 

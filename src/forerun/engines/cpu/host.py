@@ -3,8 +3,11 @@
 import os
 import platform
 import re
+import subprocess
 import sys
 from pathlib import Path
+
+_FAST_ENOUGH = 0.6  # of the fastest core's capacity. Efficiency cores have half of it, or less
 
 
 def _text(path: Path) -> str:
@@ -25,9 +28,29 @@ def _groups(root: Path) -> list[Path]:
     return [root / "sys/fs/cgroup" / group for group in (own, *own.parents)]
 
 
+def _listed(path: Path) -> set[int]:
+    """The CPUs of a list such as 0-3,8."""
+    runs = re.findall(r"(\d+)(?:-(\d+))?", _text(path))
+    return {cpu for first, last in runs for cpu in range(int(first), int(last or first) + 1)}
+
+
+def _performance_cores(root: Path) -> int:
+    """Each step waits for its slowest thread, and two threads of one core share its arithmetic."""
+    if sys.platform == "darwin":
+        names = ["hw.perflevel0.physicalcpu", "hw.physicalcpu"]  # older systems have only the second
+        return int(subprocess.check_output(["/usr/sbin/sysctl", "-in", *names]).split()[0])
+    folders = {cpu: root / f"sys/devices/system/cpu/cpu{cpu}" for cpu in os.sched_getaffinity(0)}
+    # Intel lists its performance cores, and Arm gives each core a capacity.
+    cpus = folders.keys() & _listed(root / "sys/devices/cpu_core/cpus") or folders.keys()
+    capacities = {cpu: sum(_numbers(r"\d+", folders[cpu] / "cpu_capacity")) for cpu in cpus}
+    least = max(capacities.values()) * _FAST_ENOUGH
+    fast = [cpu for cpu in cpus if capacities[cpu] >= least]
+    return len({min(_listed(folders[cpu] / "topology/thread_siblings_list"), default=cpu) for cpu in fast})
+
+
 def usable_cores(root: Path = Path("/")) -> int:
-    """Within the affinity mask and the container's quota: a throttled worker stalls every pass."""
-    limits = [len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1]
+    """Physical performance cores, within the affinity mask and the container's quota."""
+    limits = [_performance_cores(root)]
     for group in _groups(root):
         files = group / "cpu.max", group / "cpu/cpu.cfs_quota_us", group / "cpu/cpu.cfs_period_us"
         match _numbers(r"-?\d+", *files):

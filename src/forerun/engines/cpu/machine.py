@@ -1,11 +1,12 @@
 """Choosing the kernels, and checking them on this CPU before a model depends on them."""
 
 import os
+import warnings
 from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
 from forerun.decoding.engine import Rows, chain_parents
 from forerun.engines.cpu import _native
@@ -15,8 +16,6 @@ from forerun.errors import ForerunError
 from forerun.models import graph as op
 from forerun.models.derived import Derived, constant, filled
 
-# Of the largest logit. Rounding the input to bf16 stays far below it, and a wrong lane does not.
-_TOLERANCE = 0.03
 # Each row count up to a full tile is a function of its own. Together these pass the edge of a cache page.
 _TILES = range(1, 17)
 _FLOATS: list[tuple[DTypeLike, op.Bits]] = [
@@ -24,7 +23,7 @@ _FLOATS: list[tuple[DTypeLike, op.Bits]] = [
     *((np.float32, bits) for bits in (8, 5, 4)),
 ]
 # The layouts that rounding does not reach, with the bytes of 256 weights.
-_BLOCKS = {"Q4_K": 144, "Q5_K": 176, "Q6_K": 210, "IQ4_XS": 136}
+_BLOCKS = {"Q4_1": 160, "Q5_1": 192, "Q4_K": 144, "Q5_K": 176, "Q6_K": 210, "IQ4_NL": 144, "IQ4_XS": 136}
 
 
 def start_machine(threads: int | None = None) -> _native.Machine:
@@ -32,10 +31,11 @@ def start_machine(threads: int | None = None) -> _native.Machine:
     name = os.environ.get("FORERUN_ISA") or available[0]
     if name not in available:
         raise ForerunError(f"FORERUN_ISA is {name!r}; on this CPU it can be {', '.join(available)}.")
-    if not kernels_agree(name):
-        raise ForerunError(
-            f"The {name} kernels compute wrong results on this machine; set FORERUN_ISA to "
-            f"another of {', '.join(available)}, and please report it."
+    while not kernels_agree(name):
+        wrong, name = name, available[available.index(name) + 1]
+        warnings.warn(
+            f"The {wrong} kernels compute wrong results here, so {name} is tried next; please report it.",
+            stacklevel=1,
         )
     try:
         return _native.Machine(name, threads or usable_cores())
@@ -45,16 +45,15 @@ def start_machine(threads: int | None = None) -> _native.Machine:
 
 @cache
 def kernels_agree(name: str) -> bool:
-    """In every format: with the portable kernels closely, and alone or in a tile bit for bit."""
+    """Whether they give the portable kernels' bits, in every format and in tiles of every size."""
+    if name == "portable":
+        return True
     chosen, portable = _native.Machine(name, 1), _native.Machine("portable", 1)
-    for graph, bits in [*((_probe(dtype), bits) for dtype, bits in _FLOATS), (_block_probe(), None)]:
-        engine = CpuEngine(graph, chosen, bits)
-        logits, expected = _logits(engine, _TILES), _logits(CpuEngine(graph, portable, bits), _TILES)
-        if not np.abs(logits - expected).max() <= _TOLERANCE * np.abs(expected).max():
-            return False
-        if not np.array_equal(logits, _logits(engine, [1] * sum(_TILES))):
-            return False
-    return True
+    return all(
+        _logits(CpuEngine(graph, chosen, bits), _TILES)
+        == _logits(CpuEngine(graph, portable, bits), [sum(_TILES)])
+        for graph, bits in [*((_probe(dtype), bits) for dtype, bits in _FLOATS), (_block_probe(), None)]
+    )
 
 
 def _probe(dtype: DTypeLike) -> op.Graph:
@@ -99,7 +98,7 @@ def _block_probe() -> op.Graph:
     return op.Graph(operations, vocab, context_length=vocab)
 
 
-def _logits(engine: CpuEngine, chunks: Sequence[int]) -> NDArray[np.float32]:
+def _logits(engine: CpuEngine, chunks: Sequence[int]) -> bytes:
     """Of the sequence 0, 1, 2 and so on, run in chunks of these sizes."""
     sequence = engine.open()
     found = []
@@ -108,4 +107,4 @@ def _logits(engine: CpuEngine, chunks: Sequence[int]) -> NDArray[np.float32]:
         [logits] = engine.run([Rows(sequence, tokens, chain_parents(rows), rows)])
         sequence.keep(range(rows))
         found += [logits.row(i) for i in range(rows)]
-    return np.stack(found)
+    return np.stack(found).tobytes()

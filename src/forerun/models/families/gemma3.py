@@ -1,5 +1,6 @@
 """Gemma 3. Each half of a layer has a norm after it too, and most layers see only a window."""
 
+import math
 from dataclasses import replace
 
 from forerun.models import graph as op
@@ -15,7 +16,7 @@ def gemma3(config: Fields, tensors: Tensors) -> op.Graph:
     config.only("use_bidirectional_attention", False)
     net, attention, inner, cap = read_parts(config, tensors)
     net = replace(net, gain_offset=1)
-    attention = replace(attention, scale=config.number("query_pre_attn_scalar", 256) ** -0.5)
+    attention = replace(attention, scale=1 / math.sqrt(config.number("query_pre_attn_scalar", 256)))
     ropes = config.group("rope_parameters")
     full, shape = ropes.group(FULL), (attention.size, net.context_length)
     theta = full.number("rope_theta", config.number("rope_theta", 1e6))
@@ -26,7 +27,7 @@ def gemma3(config: Fields, tensors: Tensors) -> op.Graph:
     period, window = config.size("sliding_window_pattern", 6), config.optional_size("sliding_window")
 
     net.embed()
-    net.add(op.Scale("stream", net.width**0.5))
+    net.add(op.Scale("stream", math.sqrt(net.width)))
     for layer, each in enumerate(
         with_windows(config, net, attention, window, lambda i: (i + 1) % period > 0)
     ):

@@ -1,5 +1,6 @@
 """Gemma 4. To Gemma 3 it adds shared keys and values, an input for each layer, and experts."""
 
+import math
 from dataclasses import replace
 
 from forerun.errors import ForerunError
@@ -34,7 +35,7 @@ def gemma4(config: Fields, tensors: Tensors) -> op.Graph:
     config.ignore("vocab_size_per_layer_input", "num_experts", "top_k_experts", "moe_intermediate_size")
 
     net.embed()
-    net.add(op.Scale("stream", net.width**0.5))
+    net.add(op.Scale("stream", math.sqrt(net.width)))
     if extra:
         _layer_inputs(net, extra)
     for layer, each in enumerate(_layers(config, net, attention)):
@@ -100,23 +101,25 @@ def _layer_inputs(net: Net, size: int) -> None:
     width = net.layers * size
     net.add(
         op.Linear("stream", [net.projection("model.per_layer_model_projection", width, net.width, "mixed")]),
-        op.Scale("mixed", net.width**-0.5),
+        op.Scale("mixed", 1 / math.sqrt(net.width)),
     )
     net.norm("model.per_layer_projection_norm", "mixed", "mixed", size)
     net.add(
         op.Embed(
             net.tensors.take("model.embed_tokens_per_layer.weight", net.vocab_size, width), "layer inputs"
         ),
-        op.Scale("layer inputs", size**0.5),
+        op.Scale("layer inputs", math.sqrt(size)),
         op.Add("mixed", "layer inputs"),
-        op.Scale("layer inputs", 2**-0.5),
+        op.Scale("layer inputs", 1 / math.sqrt(2)),
     )
 
 
 def _experts(net: Net, at: str, mixture: Mixture) -> None:
     """Beside the dense MLP, whose output lies in the branch."""
     net.norm(f"{at}.post_feedforward_layernorm_1", "branch", "branch")
-    gain = computed(net.tensors.take(f"{at}.router.scale", net.width), lambda gain: gain * net.width**-0.5)
+    gain = computed(
+        net.tensors.take(f"{at}.router.scale", net.width), lambda gain: gain / math.sqrt(net.width)
+    )
     net.add(
         op.Norm("stream", gain, net.epsilon, "normed"),
         op.Linear("normed", [net.projection(f"{at}.router.proj", mixture.count, net.width, "scores")]),

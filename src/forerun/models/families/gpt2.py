@@ -1,5 +1,7 @@
 """GPT-2: learnt positions, layer norms with biases, and matrices that are stored inputs first."""
 
+import math
+
 from forerun.errors import ForerunError
 from forerun.models import graph as op
 from forerun.models.derived import part, rows
@@ -32,7 +34,7 @@ def gpt2(config: Fields, tensors: Tensors) -> op.Graph:
     size, rest = divmod(width, config.size("n_head"))
     if rest:
         raise ForerunError(f"In {config.source}, n_head must divide n_embd.")
-    scale = size**-0.5 if config.flag("scale_attn_weights") else 1
+    scale = 1 / math.sqrt(size) if config.flag("scale_attn_weights") else 1
     by_depth = config.flag("scale_attn_by_inverse_layer_idx")
     root = "" if "wte.weight" in tensors else "transformer."
 

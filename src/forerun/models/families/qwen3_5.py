@@ -1,10 +1,12 @@
 """Qwen3.5, dense or with experts. Most of its layers have a gated delta rule in place of attention."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
+from forerun import numerics
 from forerun.errors import ForerunError
 from forerun.models import graph as op
 from forerun.models.attention import FULL, MAX_HEAD_SIZE, Attention
@@ -102,11 +104,11 @@ class _GatedDelta:
         for name, span in parts.items():
             net.add(op.Convolve(name, rows(taps, *span)), op.Activate(net.function, name, name))
         # Keys get a length of one, and queries that over the root of their size.
-        for name, gain in (("keys", self.key_size**-0.5), ("queries", 1 / self.key_size)):
+        for name, gain in (("keys", 1 / math.sqrt(self.key_size)), ("queries", 1 / self.key_size)):
             net.add(op.Norm(name, filled(self.key_size, gain), _L2_EPSILON / self.key_size, name))
         # Converted, the rates are negated and no logarithms, and the heads are tiled.
         converted = net.tensors.converted
-        rates = computed(take(f"{at}.A_log", self.heads), np.negative if converted else np.exp)
+        rates = computed(take(f"{at}.A_log", self.heads), np.negative if converted else numerics.exp)
         net.add(
             op.DeltaRule(
                 "queries",

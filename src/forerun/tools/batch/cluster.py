@@ -43,9 +43,7 @@ def answer_on_cluster(job: RayJob, say: Callable[[str], None]) -> Generator[Answ
         cpus = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]}
         threads, places = share_out(cpus, loading["threads"])
         probe = ray.remote(num_cpus=0)(this_node)
-        check_nodes(
-            ray.get([probe.options(label_selector={_NODE: node}).remote() for node in places]), target
-        )
+        check_nodes(ray.get([probe.options(label_selector={_NODE: node}).remote() for node in places]))
         actors = min(sum(places.values()), len(chunks))
         say(f"Ray runs {actors} of the model, each with --threads {threads}.")
 

@@ -39,7 +39,7 @@ _WEIGHTS = replace(transformers_files(with_code=False), small=(CONFIG_FILE,))
 class Target:
     model: str  # a digest of its files, so that a folder may move
     engine: str
-    instruction_set: str | None  # or the GPU's name
+    instruction_set: str | None  # the GPU's name. An older job may name a CPU's set, which decides nothing
 
 
 @dataclass(frozen=True)
@@ -55,10 +55,8 @@ class Identity:
             return "by another model; give the same --model"
         if ours.engine != theirs.engine:
             return f"on the {theirs.engine} engine; pass --engine {theirs.engine}"
-        if ours.instruction_set != theirs.instruction_set:
-            if ours.engine == "cuda":
-                return f"on the {theirs.instruction_set}; use a card of that kind"
-            return f"with the {theirs.instruction_set} kernels; set FORERUN_ISA={theirs.instruction_set}"
+        if ours.engine == "cuda" and ours.instruction_set != theirs.instruction_set:
+            return f"on the {theirs.instruction_set}; use a card of that kind"
         for now, then in ((self.settings, stored.settings), (self.drafting, stored.drafting)):
             if now is None or then is None:
                 continue
@@ -91,14 +89,14 @@ def find_target(loading: Mapping[str, Any], progress: Progress) -> Target:
     """Checks the model's files, and fetches those that are missing, but loads nothing."""
     name, revision = loading["model"], loading["revision"]
     finder = Finder.open(replace(load_options(loading), threads=1), progress)
-    machine, native = finder.machine, finder.find_target().graph is not None
+    native = finder.find_target().graph is not None
     if names_gguf(name):
         model = digest_gguf(locate_gguf(name, revision=revision))
     else:
         model = digest_model(locate(name, revision=revision, files=_WEIGHTS))
     if native and finder.gpu is not None:
         return Target(model, "cuda", finder.gpu.device.name)
-    return Target(model, "cpu", machine.instruction_set) if native else Target(model, "transformers", None)
+    return Target(model, "cpu" if native else "transformers", None)
 
 
 def digest_model(folder: Path) -> str:

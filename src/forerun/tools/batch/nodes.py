@@ -5,9 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from forerun.engines.cpu import _native
 from forerun.errors import ForerunError
-from forerun.tools.batch.identity import Target
 from forerun.tools.batch.lines import digest
 
 
@@ -15,12 +13,11 @@ from forerun.tools.batch.lines import digest
 class Node:
     name: str
     code: str  # a digest, since two checkouts may share a version
-    instruction_sets: list[str]  # the best first
 
 
 def this_node() -> Node:
     code = b"".join(file.read_bytes() for file in sorted(Path(__file__).parents[2].rglob("*.py")))
-    return Node(socket.gethostname(), digest(code), _native.instruction_sets())
+    return Node(socket.gethostname(), digest(code))
 
 
 def share_out(cpus: Mapping[str, int], threads: int | None) -> tuple[int, dict[str, int]]:
@@ -35,15 +32,9 @@ def share_out(cpus: Mapping[str, int], threads: int | None) -> tuple[int, dict[s
     return threads, places
 
 
-def check_nodes(nodes: Sequence[Node], target: Target) -> None:
-    """Before any line is answered, since the output cannot be resumed with other kernels."""
+def check_nodes(nodes: Sequence[Node]) -> None:
+    """Before any line is answered. Their CPUs may differ, since every instruction set gives the same bits."""
     own = this_node()
-    common = [name for name in own.instruction_sets if all(name in each.instruction_sets for each in nodes)]
     for node in nodes:
         if node.code != own.code:
             raise ForerunError(f"The Ray node {node.name} has another Forerun; install this one there.")
-        if target.instruction_set not in (None, *node.instruction_sets):
-            raise ForerunError(
-                f"The Ray node {node.name} cannot run the {target.instruction_set} kernels; "
-                f"set FORERUN_ISA={common[0]}, the best that all nodes have."
-            )

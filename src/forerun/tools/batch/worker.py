@@ -1,6 +1,5 @@
 """What runs on a cluster's nodes. Chunks travel pickled, since Arrow has no type for a user's JSON."""
 
-import os
 import pickle
 import socket
 from collections.abc import Mapping
@@ -54,8 +53,6 @@ class Worker:
 
 
 def load_like(loading: Mapping[str, Any], target: Target) -> Parts:
-    if target.instruction_set is not None:
-        os.environ["FORERUN_ISA"] = target.instruction_set
     if find_target(loading, Progress()) != target:
         raise ForerunError(
             f"{loading['model']} has other files than where the command runs; copy them, or give --revision."

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import partial
 
 from forerun.api.parts import Parts
-from forerun.decoding.engine import PROMPT_ROWS, Cache, Engine, Rows, chain_parents
+from forerun.decoding.engine import Cache, Engine, Rows, chain_parents
 from forerun.engines.cpu.engine import CpuEngine
 
 _ROWS = (1, 2, 4, 8, 12, 16)
@@ -39,7 +39,7 @@ def _run(engine: Engine, cache: Cache, rows: int, *, keep: bool) -> None:
 def _read(engine: Engine, length: int) -> Cache:
     cache = engine.open()
     while cache.length < length:
-        _run(engine, cache, min(PROMPT_ROWS, length - cache.length), keep=True)
+        _run(engine, cache, min(engine.traits.prompt_rows, length - cache.length), keep=True)
     return cache
 
 
