@@ -14,7 +14,7 @@ from pathlib import Path
 from forerun.models.hub import locate
 
 # This source package carries a fixed commit of llama.cpp.
-PACKAGE, VERSION = "llama_cpp_python", "0.3.36"
+PACKAGE, VERSION = "llama_cpp_python", "0.3.38"
 _SWITCHED_OFF = ("BUILD_TESTS", "BUILD_EXAMPLES", "BUILD_APP", "USE_PREBUILT_UI", "OPENSSL")
 # With `-lm none`, which reads the weights instead of mapping them, this puts them in huge pages as ours are.
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
