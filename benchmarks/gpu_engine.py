@@ -16,18 +16,18 @@ import torch
 import triton
 from gpu_sizes import SIZES, Size
 
-from forerun.decoding.engine import Cache, Engine, Rows, chain_parents
+from forerun.decoding.engine import Engine, KVCache, Rows, chain_parents
 from forerun.decoding.loop import Loop
 from forerun.decoding.prefix import PrefixCache
 from forerun.decoding.request import Request, Stats
-from forerun.decoding.runner import Runner
 from forerun.decoding.sampling import Sampler, Sampling
-from forerun.decoding.tree import Tree
+from forerun.decoding.tree import DraftTree
 from forerun.drafting.chain import Chain
 from forerun.drafting.small_model import SmallModel
 from forerun.drafting.source import Odds
 from forerun.engines.cuda.device import Device, open_device
 from forerun.engines.cuda.loading import start_engine
+from forerun.frontend.runner import Runner
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.derived import Derived, filled
 from forerun.models.families import expected_tensors, read_graph
@@ -71,14 +71,14 @@ def bandwidth(device: Device, size: int, repeats: int) -> float:
     return 2 * size * copies / seconds(copy, repeats)
 
 
-def read(engine: Engine, length: int) -> Cache:
+def read(engine: Engine, length: int) -> KVCache:
     cache = engine.open()
     engine.run([Rows(cache, [i % engine.vocab_size for i in range(length)], chain_parents(length), 0)])
     cache.keep(range(length))
     return cache
 
 
-def tree_pass(engine: Engine, cache: Cache, rows: int) -> None:
+def tree_pass(engine: Engine, cache: KVCache, rows: int) -> None:
     """Over a tree in which each node has two children."""
     engine.run([Rows(cache, range(rows), [(row - 1) // 2 for row in range(rows)], rows)])
     cache.keep([])
@@ -91,7 +91,7 @@ class Scripted(SmallModel):
         super().__init__(PrefixCache(drafter), sampler)
         self.truth, self.size, self.rng = truth, sampler.vocab_size, np.random.default_rng(0)
 
-    def begin(self, tokens: Sequence[int], tree: Tree) -> None:
+    def begin(self, tokens: Sequence[int], tree: DraftTree) -> None:
         super().begin(tokens, tree)
         self.future, self.tree = self.truth[len(tokens) :], tree
 

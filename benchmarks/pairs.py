@@ -42,16 +42,17 @@ PAIRS = {
 
 
 def race(pair: Pair, cases: list[Case], arguments: argparse.Namespace) -> None:
-    parts = ModelFlags(pair.target, engine="transformers", draft=pair.draft).load()
+    frontend = ModelFlags(pair.target, engine="transformers", draft=pair.draft).load()
     settings = {"max_tokens": arguments.max_tokens, "temperature": 0.0, "num_beams": pair.num_beams}
 
     def suits(case: Case) -> bool:
         try:
-            check_cases(parts, settings, [case])
+            check_cases(frontend, settings, [case])
         except ForerunError:
             return False
         fits = (
-            parts.prepare(case.prompt, settings | {"audio": case.audio})[0].max_tokens == arguments.max_tokens
+            frontend.prepare(case.prompt, settings | {"audio": case.audio})[0].max_tokens
+            == arguments.max_tokens
         )
         return fits and case.task in (pair.tasks or [case.task])
 
@@ -59,7 +60,7 @@ def race(pair: Pair, cases: list[Case], arguments: argparse.Namespace) -> None:
     if not cases:
         print(f"{pair.target}: no prompt suits it")
         return
-    columns = own_columns(parts, settings, cases)
+    columns = own_columns(frontend, settings, cases)
     columns |= transformers_peer.columns(pair.target, pair.draft, arguments.max_tokens, pair.num_beams)
     for column in columns.values():
         column(cases[-1])
@@ -67,7 +68,7 @@ def race(pair: Pair, cases: list[Case], arguments: argparse.Namespace) -> None:
         advance = add_bar("Timing", arguments.repeats * len(cases) * len(columns))
         timings = interleave(columns, cases, arguments.repeats, advance)
 
-    print(f"\n{parts.summary} of {cpu_name()}; {len(cases)} prompts, {pair.num_beams} beams")
+    print(f"\n{frontend.summary} of {cpu_name()}; {len(cases)} prompts, {pair.num_beams} beams")
     baseline = timings[transformers_peer.PLAIN]
     for name in (SPECULATIVE, PLAIN, ASSISTED, transformers_peer.PLAIN):
         if name in timings:

@@ -49,11 +49,11 @@ def main() -> None:
     print("| --- " * 9 + "|")
     for task, cases in tasks.items():
         for temperature in (0, 1) if cases else ():
-            [parts] = TargetFlags(TARGET).load_each([DRAFTER])
+            [frontend] = TargetFlags(TARGET).load_each([DRAFTER])
             settings = {"max_tokens": 128, "temperature": temperature, "seed": 1}
             with terminal.bars() as add_bar:
                 advance = add_bar(task, steps(1, len(cases[: arguments.limit])))
-                [row] = analyze({DRAFTER: parts}, settings, cases[: arguments.limit], advance).drafters
+                [row] = analyze({DRAFTER: frontend}, settings, cases[: arguments.limit], advance).drafters
             gamma = row.machine.gamma
             gains = row.formula.curve[gamma], row.machine.speedup, row.measured, row.planned
             cells = task, temperature, f"{row.alpha:.2f}", f"{row.c:.2f}", gamma, *(f"{x:.2f}" for x in gains)

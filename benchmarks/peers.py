@@ -110,12 +110,12 @@ def main() -> None:
             peers |= transformers_peer.columns(DEFAULT_MODEL, SMALL, SETTINGS["max_tokens"])
             for column in (transformers_peer.PLAIN, transformers_peer.ASSISTED):
                 peers[column](Case(0, "", "Say hello."))
-        parts = ModelFlags(model).load()
-        columns = own_columns(parts, SETTINGS, cases) | peers
+        frontend = ModelFlags(model).load()
+        columns = own_columns(frontend, SETTINGS, cases) | peers
         advance = stack.enter_context(terminal.bars())("Timing", len(cases) * len(columns))
         timings = interleave(columns, cases, 1, advance)
 
-    summary, setup = summarize(cases, timings), f"{parts.summary} of {cpu_name()}"
+    summary, setup = summarize(cases, timings), f"{frontend.summary} of {cpu_name()}"
     print(setup)
     print_table({"in total": summary.total})
     changed = {

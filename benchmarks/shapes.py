@@ -78,8 +78,8 @@ def save(folder: Path, config: dict) -> int:
 def measure(folder: str, size: int) -> str:
     """In a process of its own, whose peak memory is then that of loading and of reading a prompt."""
     started = time.perf_counter()
-    parts = ModelFlags(folder, draft="lookup").load()
-    loading, engine, rng = time.perf_counter() - started, parts.engine, np.random.default_rng(0)
+    frontend = ModelFlags(folder, draft="lookup").load()
+    loading, engine, rng = time.perf_counter() - started, frontend.engine, np.random.default_rng(0)
     cache = engine.open()
 
     def run(rows: int, wanted: int) -> None:
@@ -100,7 +100,8 @@ def measure(folder: str, size: int) -> str:
     more = [f"{rows} rows {median(each / passes[0]):.2f}" for rows, each in zip(ROWS, passes, strict=True)]
     return (
         f"{size / 1e9:.2f} GB, loaded in {loading:.0f} s with a peak of {peak / size:.3f} times that; "
-        f"{parts.run_by}\n  floor {1000 * floor:.0f} ms at {engine.read_weights() / floor / 1e9:.1f} GB/s, "
+        f"{frontend.run_by}\n"
+        f"  floor {1000 * floor:.0f} ms at {engine.read_weights() / floor / 1e9:.1f} GB/s, "
         f"a plain pass {median(passes[0] / floors):.2f} times that; over one row, {', '.join(more[1:])}; "
         f"prompts at {CONTEXT / reading:.1f} tokens/s"
     )

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import transformers
 
-from forerun.api.audio import read_audio
 from forerun.decoding.engine import SAMPLE_RATE
 from forerun.engines.transformers.loading import read_model
+from forerun.frontend.audio import read_audio
 from forerun.models.checkpoint import read_config
 from forerun.models.hub import locate, transformers_files
 from forerun.tools.bench.prompts import Case

@@ -129,7 +129,7 @@ def outputs(path, folder):
 
 
 def server(model):
-    site = create_app(model._parts, {}, Access(None, (), 8))
+    site = create_app(model._frontend, {}, Access(None, (), 8))
     streamed = {"stream": True, "stream_options": {"include_usage": True, "include_drafts": True}}
     routes = [f"{verb.upper()} {path}" for path, verbs in site.openapi()["paths"].items() for verb in verbs]
     found = {"routes": sorted(routes)}

@@ -11,7 +11,7 @@ import forerun
 from forerun.decoding import rules
 from forerun.decoding.prefix import PrefixCache
 from forerun.decoding.sampling import Sampler, Sampling
-from forerun.decoding.tree import Tree
+from forerun.decoding.tree import DraftTree
 from forerun.drafting.chain import SampledChain
 from forerun.drafting.small_model import SmallModel
 
@@ -26,7 +26,7 @@ def test_no_token_comes_out_above_p_over_l(lenience):
         logits = TableLogits([np.log(P).astype(np.float32)] * 2)
     counts = np.zeros(len(P))
     for _ in range(DRAWS):
-        chain = Tree(0, [sampler.draw(Q)])
+        chain = DraftTree(0, [sampler.draw(Q)])
         chain.drawn_from[1] = Q
         counts[next(rules.rejection([0], chain, logits, sampler, lenience))] += 1
 

@@ -4,7 +4,7 @@ from support.table import RandomTrees, TableModel, decode, finish, request
 from forerun.decoding.loop import Loop
 from forerun.decoding.prefix import Prefix
 from forerun.decoding.schedule import MAX_RUNNING
-from forerun.decoding.tree import Tree
+from forerun.decoding.tree import DraftTree
 
 MODEL = TableModel(12)
 PROMPT = [3, 1, 4, 1, 5]
@@ -24,7 +24,7 @@ class Scripted:
 
     def propose(self, tokens, depth, crowd):
         future = self.truth[len(tokens) :][: min(depth, self.length)]
-        return Tree(
+        return DraftTree(
             tokens[-1], [token if i < self.right else (token + 1) % 12 for i, token in enumerate(future)]
         )
 

@@ -10,7 +10,7 @@ from support.table import TableLogits, TableModel, decode
 from forerun.decoding import rules
 from forerun.decoding.prefix import PrefixCache
 from forerun.decoding.sampling import Sampler, Sampling
-from forerun.decoding.tree import Tree
+from forerun.decoding.tree import DraftTree
 from forerun.drafting.chain import Chain, SampledChain
 from forerun.drafting.lookup import Lookup
 from forerun.drafting.small_model import SmallModel
@@ -95,7 +95,7 @@ def test_an_extreme_uniform_never_lets_out_a_token_of_probability_zero(uniform):
     sampler = Sampler(Sampling(temperature=1, top_k=2), 0, [0], 4)
     sampler.rng = SimpleNamespace(random=lambda: uniform)
     logits = TableLogits([np.float32([-1, 2, 1, -1])] * 2)
-    tokens = list(rules.rejection([0], Tree(0, [0]), logits, sampler))
+    tokens = list(rules.rejection([0], DraftTree(0, [0]), logits, sampler))
     assert tokens == [2 if uniform else 1]
 
 

@@ -116,7 +116,7 @@ def test_a_small_limit_changes_no_reply_of_a_real_engine(target, settings, monke
     )
     free = forerun.load(target, draft="quantized").generate_many(prompts, **settings)
     tight = forerun.load(target, draft="quantized", cache_gb=1024 * 1024 / 1e9 + 1e-6)
-    schedule, paused = tight._parts.runner.loop._schedule, []
+    schedule, paused = tight._frontend.runner.loop._schedule, []
     overflow = schedule.overflow
     monkeypatch.setattr(schedule, "overflow", lambda: paused.append(overflow()) or paused[-1])
     assert [*map(tiny.exact, tight.generate_many(prompts, **settings))] == [*map(tiny.exact, free)]

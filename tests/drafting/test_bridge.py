@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import forerun
 from forerun.drafting.bridge import NO_TOKEN, ThroughText
-from forerun.text.tokenizer import FileTokenizer
+from forerun.text.tokenizer.tokenizer import FileTokenizer
 
 TEXT = "the cat sat on the mat, and the café's cats sat on that hat 😀"
 SETTINGS = {"max_tokens": 60, "seed": 1, "logprobs": True}
@@ -38,7 +38,7 @@ def test_the_same_size_but_other_tokens_is_noticed_and_bridged(tmp_path, target,
 
     tiny.save_tokenizer(tiny.save(tmp_path, edit=reversed_tables), reverse=True)
     model = forerun.load(target, draft=tmp_path)
-    assert "through text" in model._parts.summary
+    assert "through text" in model._frontend.summary
     # Lone bytes above 127 are no text, and these two spell nothing.
     settings = SETTINGS | {"temperature": temperature, "logit_bias": dict.fromkeys(range(256, 259), -100)}
     plain, reply = (model.generate(TEXT, draft_tokens=n, **settings) for n in (0, 4))
@@ -79,7 +79,7 @@ def test_no_pair_of_tokenizers_changes_a_token(tmp_path, finer, drafter, rule):
 
 def test_a_bridged_q_is_a_distribution_over_the_targets_tokens(tmp_path):
     big, small = (with_merges(tmp_path / str(size), size, f"<{size}>") for size in (262, 285))
-    parts = forerun.load(big, draft=small)._parts
+    parts = forerun.load(big, draft=small)._frontend
     request, _ = parts.prepare(TEXT, {"temperature": 1, "rule": "rejection"})
     chain = request.drafter.propose([*request.prompt, 70], 3)
     for node, q in chain.drawn_from.items():

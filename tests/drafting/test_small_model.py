@@ -4,7 +4,7 @@ from support.table import TableModel
 
 from forerun.decoding.prefix import PrefixCache
 from forerun.decoding.sampling import Sampler, Sampling
-from forerun.decoding.tree import Tree
+from forerun.decoding.tree import DraftTree
 from forerun.drafting.small_model import SmallModel
 
 
@@ -25,7 +25,7 @@ def test_its_cache_stays_in_step_through_trees_idle_rounds_and_abridging(context
     tokens = rng.integers(0, 3, prompt_length).tolist()
     model, checked = SmallModel(PrefixCache(engine), Sampler(Sampling(), 0, tokens, 3)), 0
     for _ in range(80):
-        tree, level = Tree(tokens[-1]), [0]
+        tree, level = DraftTree(tokens[-1]), [0]
         model.begin(tokens, tree)
         if rationed:
             model.ration(rng.choice([0, 0, 0, 2000]))

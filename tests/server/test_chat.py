@@ -11,8 +11,8 @@ from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from support import scripted, tiny
 from support.server import serving
 
-from forerun.api.reply import Piece
-from forerun.protocol.routes import prepare_call
+from forerun.frontend.reply import Piece
+from forerun.protocols.routes import prepare_call
 
 HELLO = [{"role": "user", "content": "Hello, café 😀"}]
 SAMPLED = {"temperature": 0.9, "seed": 5, "max_tokens": 40}
@@ -216,7 +216,7 @@ def test_a_prompt_past_the_context_has_openais_code(server):
 
 def test_choices_open_in_order_whichever_speaks_first(server, library):
     fields = {"model": "m", "messages": [{"role": "user", "content": "z"}], "n": 40, "max_tokens": 2}
-    call = prepare_call(library._parts, "/v1/chat/completions", fields, {})
+    call = prepare_call(library._frontend, "/v1/chat/completions", fields, {})
     indices = [chunk["choices"][0]["index"] for chunk in call.chunks(2, Piece("a", [1], False))]
     assert indices == [0, 1, 2, 2]
     with server.client.chat.completions.stream(**fields) as stream:

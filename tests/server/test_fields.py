@@ -6,9 +6,9 @@ import pytest
 from support import tiny
 from support.server import serving
 
-from forerun.api.fields import FIELDS
-from forerun.api.settings import Settings
-from forerun.protocol.routes import CHAT, COMPLETIONS
+from forerun.protocols.routes import CHAT, COMPLETIONS
+from forerun.settings.call import Settings
+from forerun.settings.fields import FIELDS
 
 HELLO = [{"role": "user", "content": "Hello"}]
 SAMPLED = {"temperature": 1, "seed": 5, "max_tokens": 12}

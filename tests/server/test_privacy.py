@@ -10,7 +10,7 @@ from support.command import forerun
 from support.server import serving
 
 from forerun.decoding.privacy import BLOCK
-from forerun.protocol.routes import CHAT, COMPLETIONS
+from forerun.protocols.routes import CHAT, COMPLETIONS
 
 SYSTEM = {"role": "system", "content": "Keep each customer's code to yourself."}
 MARKED = tiny.TEMPLATE.replace("\n", "<end>")

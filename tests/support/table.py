@@ -9,7 +9,7 @@ from forerun.decoding.engine import Top, Traits
 from forerun.decoding.loop import Loop
 from forerun.decoding.request import Request
 from forerun.decoding.sampling import Sampler, Sampling
-from forerun.decoding.tree import Tree
+from forerun.decoding.tree import DraftTree
 
 
 @dataclass
@@ -64,7 +64,7 @@ class TableModel:
 
         self.logits = logits
 
-    def open(self, source=None):
+    def open(self, encoder_input=None):
         return TableCache()
 
     def run(self, batch):
@@ -101,7 +101,7 @@ class RandomTrees:
         self.rng, self.truth, self.vocab_size = np.random.default_rng(seed), truth, vocab_size
 
     def propose(self, tokens, depth, crowd):
-        tree, tip = Tree(tokens[-1]), 0
+        tree, tip = DraftTree(tokens[-1]), 0
         for _ in range(self.rng.integers(0, 20)):
             right = self.rng.random() < 0.3
             parent = tip if right else int(self.rng.integers(len(tree)))

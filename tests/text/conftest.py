@@ -9,8 +9,8 @@ import pytest
 from huggingface_hub import snapshot_download
 from tokenizers import AddedToken, Tokenizer
 
-from forerun.text.gguf_tokenizer import gguf_tokenizer
-from forerun.text.tokenizer import FileTokenizer
+from forerun.text.tokenizer.gguf import gguf_tokenizer
+from forerun.text.tokenizer.tokenizer import FileTokenizer
 
 SPECIAL = ["<unk>", "<s>", "</s>"]
 TEMPLATE = "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}{{ eos_token }}{% endfor %}>"

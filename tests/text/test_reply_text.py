@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from forerun.protocol.logprobs import Logprobs, Offsets
+from forerun.protocols.logprobs import Logprobs, Offsets
 from forerun.text.reply_text import ReplyText
-from forerun.text.tokenizer import FileTokenizer
+from forerun.text.tokenizer.tokenizer import FileTokenizer
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=200)
 LETTERS = "abc \né語😀"

@@ -4,7 +4,7 @@ import pytest
 
 from forerun.errors import ForerunError
 from forerun.text.template import ChatTemplate
-from forerun.text.tokenizer import FileTokenizer
+from forerun.text.tokenizer.tokenizer import FileTokenizer
 
 MESSAGES = [
     {"role": "user", "content": "é <b>", "name": None},

@@ -47,8 +47,8 @@ def analyze(
             advance = add_bar("Measuring", analysis.steps(len(drafters), len(cases)))
             found = analysis.analyze(drafters, settings, cases, advance)
     finally:
-        for parts in drafters.values():
-            parts.runner.close()
+        for frontend in drafters.values():
+            frontend.runner.close()
 
     first = drafters[names[0]]
     setup = f"{first.name}; {first.run_by} of {cpu_name()}"

@@ -113,10 +113,10 @@ def batch(
 def _answer_here(
     source: Path, spans: Iterable[Span], defaults: Defaults, loading: ModelFlags, context: int | None
 ) -> Generator[Answered]:
-    parts = loading.load()
-    with closing(parts.runner):
-        require_context(parts, context)
-        yield from answer(parts, read_spans(source, spans), defaults)
+    frontend = loading.load()
+    with closing(frontend.runner):
+        require_context(frontend, context)
+        yield from answer(frontend, read_spans(source, spans), defaults)
 
 
 def _write(answers: Iterable[Answered], output: Output, total: int) -> None:

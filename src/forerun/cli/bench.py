@@ -49,15 +49,15 @@ def bench(
     )
     for peer in peers.values():
         peer.warm_up()
-    parts = loading.load()
-    columns: dict[str, Column] = {**own_columns(parts, settings, cases), **peers}
+    frontend = loading.load()
+    columns: dict[str, Column] = {**own_columns(frontend, settings, cases), **peers}
     with terminal.bars() as add_bar:
         advance = add_bar("Timing", 1 + repeats * len(cases) * len(columns))
-        passes = measure_passes(parts)
+        passes = measure_passes(frontend)
         advance(1)
         summary = summarize(cases, interleave(columns, cases, repeats, advance))
 
-    setup = f"{parts.summary} of {cpu_name()}"
+    setup = f"{frontend.summary} of {cpu_name()}"
     groups = {**summary.tasks, "in total": summary.total} if len(summary.tasks) > 1 else summary.tasks
     equal = summary.total[SPECULATIVE].equal_replies == summary.total[PLAIN].equal_replies == len(cases)
     if as_json:
@@ -70,7 +70,7 @@ def bench(
             print(line)
     if plot_path is not None:
         plot(groups, setup.replace("; ", "\n"), plot_path)
-    if not equal and parts.engine.traits.bit_exact and settings.get("rule") != "rejection":
+    if not equal and frontend.engine.traits.bit_exact and settings.get("rule") != "rejection":
         terminal.fail("Speculation changed a reply. That is a fault in Forerun; please report it.")
         raise typer.Exit(1)
 

@@ -4,12 +4,12 @@ import sys
 from dataclasses import replace
 from typing import Any
 
-from forerun.api.model import Model
 from forerun.cli import terminal
 from forerun.cli.flags import ModelFlags, ModelName, ReplyFlags, SettingFlags
 from forerun.cli.keyboard import CLEAR, read_turns
 from forerun.cli.replies import print_reply
 from forerun.errors import ForerunError
+from forerun.model import Model
 
 
 def chat(
@@ -20,11 +20,11 @@ def chat(
 ) -> None:
     """Talk with a model. Ctrl-C stops a reply, /clear starts over, and Ctrl-D or /exit leaves."""
     settings = sampling.settings(**output.settings())
-    parts = replace(loading, model=name or loading.model).load(speculate=output.speculate)
-    if parts.tokenizer.chat_template is None:
+    frontend = replace(loading, model=name or loading.model).load(speculate=output.speculate)
+    if frontend.tokenizer.chat_template is None:
         raise ForerunError("The model has no chat template; use `forerun generate`, or a chat model.")
     messages: list[dict[str, Any]] = output.opening()
-    with Model(parts) as model:
+    with Model(frontend) as model:
         for line in read_turns():
             if line == CLEAR:
                 messages = output.opening()

@@ -7,13 +7,13 @@ from typing import Annotated, Any, cast
 
 from typer import Argument, Context, Option
 
-from forerun.api.load_options import LoadOptions
-from forerun.api.loading import load_parts
-from forerun.api.parts import Parts
-from forerun.api.settings import Settings, checked
 from forerun.cli import terminal
 from forerun.cli.values import biases, json_or_file, text_or_file
 from forerun.errors import ForerunError
+from forerun.frontend.frontend import Frontend
+from forerun.loading.load import load_pairs
+from forerun.settings.call import Settings, checked
+from forerun.settings.load import LoadOptions
 from forerun.tools.bench.prompts import BUILT_IN, Case, read_cases
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -57,10 +57,10 @@ class TargetFlags:
     ] = False
     cache_gb: Annotated[float | None, _model("The most memory for all requests' caches.")] = None
 
-    def load_each(self, drafts: Sequence[str]) -> list[Parts]:
+    def load_each(self, drafts: Sequence[str]) -> list[Frontend]:
         own = {field.name: getattr(self, field.name) for field in fields(TargetFlags)}
         with terminal.loading() as progress:
-            return load_parts(LoadOptions(**own), drafts, progress)
+            return [Frontend(pair) for pair in load_pairs(LoadOptions(**own), drafts, progress)]
 
 
 @dataclass(frozen=True)
@@ -69,7 +69,7 @@ class ModelFlags(TargetFlags):
         str, _speculation("auto, lookup, quantized, bigram:FILE, unigram:FILE, or a small model.")
     ] = "auto"
 
-    def load(self, *, speculate: bool | None = None) -> Parts:
+    def load(self, *, speculate: bool | None = None) -> Frontend:
         return self.load_each(["lookup" if speculate is False else self.draft])[0]
 
 

@@ -5,12 +5,12 @@ from typing import Annotated
 
 import typer
 
-from forerun.api.audio import read_audio
-from forerun.api.model import Model
 from forerun.cli.flags import ModelFlags, Raw, ReplyFlags, SettingFlags
 from forerun.cli.piped import Piped, read_stdin
 from forerun.cli.replies import print_reply
 from forerun.errors import ForerunError
+from forerun.frontend.audio import read_audio
+from forerun.model import Model
 
 
 def generate(

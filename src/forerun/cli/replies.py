@@ -5,11 +5,11 @@ import sys
 from dataclasses import asdict
 from typing import Any
 
-from forerun.api.reply import Piece
-from forerun.api.stream import Stream
 from forerun.cli import terminal
 from forerun.cli.flags import ReplyFlags
 from forerun.decoding.request import Stats
+from forerun.frontend.reply import Piece
+from forerun.frontend.stream import Stream
 
 _GREEN, _YELLOW = "32", "33"
 

@@ -11,6 +11,7 @@ import typer
 from forerun.cli import terminal
 from forerun.cli.flags import AskedToSpeculate, ModelFlags, ModelName, SamplingFlags
 from forerun.errors import ForerunError, needs_extra, one_line
+from forerun.frontend.frontend import Frontend
 
 _DRAIN_SECONDS = 600
 
@@ -50,19 +51,19 @@ def serve(
                 f"Other machines could use a server on {host!r}; set --api-key or FORERUN_API_KEY, "
                 "or pass --no-api-key to let anyone in."
             )
-        parts = replace(loading, model=name).load(speculate=speculate)
-        if parts.engine.traits.encoder == "audio":
+        frontend = replace(loading, model=name).load(speculate=speculate)
+        if frontend.engine.traits.encoder == "audio":
             raise ForerunError("The server takes only text; use `forerun generate --audio` for Whisper.")
-        parts.settle(defaults)
+        frontend.settle(defaults)
         access = Access(key, cors_origin or (), max_queue, host if local else None)
-        app = create_app(replace(parts, name=name), defaults, access)
+        app = create_app(Frontend(frontend.pair, name), defaults, access)
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         # uvicorn drains, and then raises the signal again.
         server = uvicorn.Server(
             uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS, ws="none")
         )
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
-        terminal.note(parts.summary)
+        terminal.note(frontend.summary)
         terminal.note(f"Base URL {url}/v1, playground {url}/", "bold")
         server.run([listener])
 

@@ -13,9 +13,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import numerics
-from forerun.decoding.engine import KEPT, Cache, Logits, Rows
+from forerun.decoding.engine import KEPT, KVCache, Logits, Rows
 from forerun.decoding.sampling import Sampler, log_softmax, require_sound
-from forerun.decoding.tree import ROOT, Tree
+from forerun.decoding.tree import ROOT, DraftTree
 
 # Dropping dead rows means running the live ones again, so it waits until few of many rows are live.
 _MANY_ROWS, _LIVE_SHARE = 256, 1 / 8
@@ -31,7 +31,7 @@ class Beams:
 
 
 class BeamDrafter(Protocol):
-    def begin(self, tokens: Sequence[int], tree: Tree) -> None:
+    def begin(self, tokens: Sequence[int], tree: DraftTree) -> None:
         """`tree` will hold all beams from now on. `tokens` extends those of the previous call."""
 
     def propose(self, beams: Mapping[int, float], depth: int) -> list[int]:
@@ -72,7 +72,7 @@ class BeamSearch:
         self._running = [Hypothesis()]
         self._finished: list[Hypothesis] = []
         self._prompt: Sequence[int] = ()
-        self._tree = Tree(0)
+        self._tree = DraftTree(0)
         self._rows: dict[int, int] = {}  # of each node that has run
         self._logits: dict[int, tuple[Logits, int]] = {}  # of those that a later step may read
         self._wanted: list[int] = []
@@ -85,7 +85,7 @@ class BeamSearch:
         live = len(self._running[0].tokens) * len(self._running) if self._running and not self._rows else 0
         return len(self._rows) + live + max(self._beams.width, self._widest)
 
-    def plan(self, cache: Cache, prompt: Sequence[int]) -> Rows:
+    def plan(self, cache: KVCache, prompt: Sequence[int]) -> Rows:
         self._prompt = prompt
         if not self._rows:
             self._replant(0)
@@ -164,7 +164,7 @@ class BeamSearch:
         best_to_come = self._per_length(self._running[0].score, length)
         return beams.early_stopping is True or best_to_come <= self._finished[-1].score
 
-    def _drop_dead_rows(self, cache: Cache) -> None:
+    def _drop_dead_rows(self, cache: KVCache) -> None:
         paths = [self._tree.paths[beam.node] for beam in self._running]
         shared = next((i for i, tokens in enumerate(zip(*paths, strict=True)) if len(set(tokens)) > 1), 0)
         if shared and (len(paths[0]) - shared) * len(paths) <= _LIVE_SHARE * len(self._rows):
@@ -174,7 +174,7 @@ class BeamSearch:
     def _replant(self, shared: int) -> None:
         """Start a tree whose root is the last of the prompt and of so many tokens that all beams share."""
         tokens = [*self._prompt, *self._running[0].tokens[:shared]]
-        self._tree, self._rows, self._logits, self._guesses = Tree(tokens[-1]), {}, {}, set()
+        self._tree, self._rows, self._logits, self._guesses = DraftTree(tokens[-1]), {}, {}, set()
         self._running = [replace(beam, node=self._tree.grow(beam.tokens[shared:])) for beam in self._running]
         if self._drafter is not None:
             self._drafter.begin(tokens, self._tree)

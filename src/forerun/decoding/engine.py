@@ -12,19 +12,19 @@ KEPT = -1
 
 SAMPLE_RATE = 16_000
 
-Guesses = Literal["trees", "chains", "none"]
+DraftShapes = Literal["trees", "chains", "none"]
 
 
 @dataclass(frozen=True)
 class Traits:
     """What an engine can do. The defaults are the native engine's."""
 
-    guesses: Guesses = "trees"  # the shapes that it can run and roll back
+    draft_shapes: DraftShapes = "trees"  # the shapes that it can run and roll back
     bit_exact: bool = True  # no row's logits depend on its company
     shares_passes: bool = True  # several caches cost what their rows would cost in one
     forgets: bool = False  # a cache may not reach back to a prefix, but a fork on the way costs little
-    prompt_rows: int = 72  # a prefill's chunk, which is also how long a cancelled request may go on
-    prompt_rows_beside_replies: int = 256  # the most of those that running replies wait for
+    prefill_chunk: int = 72  # a prefill's chunk, which is also how long a cancelled request may go on
+    prefill_chunk_beside_decoding: int = 256  # the most of those that running replies wait for
     expert_share: float = 0.0  # of the bytes that one row reads, those in experts that it chose
     expert_chance: float = 1.0  # that a row chooses a given expert
     encoder: Literal["text", "audio"] | None = None
@@ -43,7 +43,7 @@ class EncoderInput:
         return len(self.samples) / np.float32().nbytes / SAMPLE_RATE
 
 
-class Cache(Protocol):
+class KVCache(Protocol):
     """The keys and values of one sequence: kept tokens, then the rows run since the last `keep`."""
 
     @property
@@ -73,7 +73,7 @@ class Rows:
     Only the last `wanted` rows get logits.
     """
 
-    cache: Cache
+    cache: KVCache
     tokens: Sequence[int]
     parents: Sequence[int]
     wanted: int
@@ -121,8 +121,8 @@ class Engine(Protocol):
     def cache_bytes(self, slots: int, rows: int) -> int:
         """The most that a cache of so many slots takes, of which `rows` are not yet kept."""
 
-    def open(self, source: EncoderInput | None = None) -> Cache:
-        """`source` is given exactly if the engine has an encoder."""
+    def open(self, encoder_input: EncoderInput | None = None) -> KVCache:
+        """`encoder_input` is given exactly if the engine has an encoder."""
 
     def run(self, batch: Sequence[Rows]) -> Sequence[Logits]:
         """One pass over the rows of several caches. If it shares passes, one that fails changes no cache."""

@@ -27,14 +27,14 @@ class Loop:
     def __init__(
         self,
         engine: Engine,
-        prompt_rows: int | None = None,
+        prefill_chunk: int | None = None,
         memory: Memory | None = None,
         drafters: Sequence[PrefixCache] = (),
     ) -> None:
         """The `drafters`' caches come under the limit too."""
         self.prefixes = PrefixCache(engine)
         self._engine = engine
-        self._prompt_rows = prompt_rows or engine.traits.prompt_rows
+        self._prefill_chunk = prefill_chunk or engine.traits.prefill_chunk
         self._schedule = Schedule(memory or Memory(), [self.prefixes, *drafters])
         self._shortest_first = False
 
@@ -96,7 +96,8 @@ class Loop:
         shares = {run: 0 for run in started if not run.unread}
         readers = [run for run in self._schedule.running if run.started and run.unread]
         left = min(
-            self._prompt_rows, self._engine.traits.prompt_rows_beside_replies if shares else self._prompt_rows
+            self._prefill_chunk,
+            self._engine.traits.prefill_chunk_beside_decoding if shares else self._prefill_chunk,
         )
         self._shortest_first = len(readers) > 1 and not self._shortest_first
         for run in sorted(readers, key=lengths.__getitem__) if self._shortest_first else readers:

@@ -10,9 +10,9 @@ PAGE = 128  # caches grow by so many slots
 ROUND = 72  # no round runs more guesses
 
 
-def slots(length: int, source: EncoderInput | None, traits: Traits) -> int:
+def slots(length: int, encoder_input: EncoderInput | None, traits: Traits) -> int:
     """Of one cache. Forks share their pages, so a sum of these is an upper bound."""
-    encoded = 0 if source is None else len(source.tokens) or traits.encoder_length
+    encoded = 0 if encoder_input is None else len(encoder_input.tokens) or traits.encoder_length
     return -(-(length + encoded) // PAGE) * PAGE
 
 
@@ -26,5 +26,7 @@ class Memory:
         """The most tokens of a request that fits alone. It may be negative."""
         beside = ROUND + (traits.encoder_length if traits.encoder else 0)
         sizes = range(PAGE, context_length + beside + PAGE, PAGE)
-        pages = bisect(sizes, self.limit, key=lambda slots: self.cost(slots, max(ROUND, traits.prompt_rows)))
+        pages = bisect(
+            sizes, self.limit, key=lambda slots: self.cost(slots, max(ROUND, traits.prefill_chunk))
+        )
         return min(context_length, PAGE * pages - beside)

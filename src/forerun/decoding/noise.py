@@ -21,11 +21,13 @@ def _digest(data: bytes) -> int:
     return int.from_bytes(hashlib.blake2b(data, digest_size=8).digest(), "little")
 
 
-def request_key(seed: int, prompt: Sequence[int], choice: int = 0, source: EncoderInput | None = None) -> int:
+def request_key(
+    seed: int, prompt: Sequence[int], choice: int = 0, encoder_input: EncoderInput | None = None
+) -> int:
     """The prompt is part of the key, so that one seed does not tie many prompts together."""
-    source = source or EncoderInput()
-    tokens = np.asarray([*source.tokens, *prompt], "<u4")
-    return _digest(f"{seed} {choice} ".encode() + tokens.tobytes() + source.samples)
+    encoder_input = encoder_input or EncoderInput()
+    tokens = np.asarray([*encoder_input.tokens, *prompt], "<u4")
+    return _digest(f"{seed} {choice} ".encode() + tokens.tobytes() + encoder_input.samples)
 
 
 def open_uniforms(bits: NDArray[np.uint64]) -> NDArray[np.float64]:

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.decoding.engine import Cache, EncoderInput, Engine
+from forerun.decoding.engine import EncoderInput, Engine, KVCache
 from forerun.decoding.memory import Memory, slots
 from forerun.decoding.privacy import Privacy
 
@@ -19,7 +19,7 @@ class Prefix:
     """A sequence's tokens so far, with all else that decides whose caches serve it."""
 
     tokens: NDArray[np.int64]
-    source: EncoderInput | None
+    encoder_input: EncoderInput | None
     privacy: Privacy | None  # without it, as within one user's process, reuse may end at any token
     growing: bool
 
@@ -27,12 +27,12 @@ class Prefix:
     def of(
         cls,
         tokens: Sequence[int],
-        source: EncoderInput | None = None,
+        encoder_input: EncoderInput | None = None,
         privacy: Privacy | None = None,
         *,
         growing: bool = False,
     ) -> Self:
-        return cls(np.array(tokens, np.int64), source, privacy, growing)
+        return cls(np.array(tokens, np.int64), encoder_input, privacy, growing)
 
     @property
     def last_edge(self) -> int:
@@ -40,7 +40,7 @@ class Prefix:
 
     def is_beside(self, other: Self) -> bool:
         salts = [each.privacy and each.privacy.salt for each in (self, other)]
-        return self.source == other.source and salts[0] == salts[1]
+        return self.encoder_input == other.encoder_input and salts[0] == salts[1]
 
     def lends(self, wanted: Self) -> int:
         """How many of its first tokens `wanted` may reuse."""
@@ -55,7 +55,7 @@ class Prefix:
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    cache: Cache  # it has kept a start of the prefix
+    cache: KVCache  # it has kept a start of the prefix
     prefix: Prefix
 
 
@@ -71,27 +71,27 @@ class PrefixCache:
 
     def held(self, memory: Memory) -> int:
         traits = self.engine.traits
-        lengths = (slots(entry.cache.length, entry.prefix.source, traits) for entry in self._entries)
+        lengths = (slots(entry.cache.length, entry.prefix.encoder_input, traits) for entry in self._entries)
         return sum(memory.cost(length, 0) for length in lengths)
 
     def shared(self, wanted: Prefix) -> int:
         """The most tokens that `take` could find, if every cache reached back to them."""
         return max(self._matches(wanted, len(wanted.tokens) - 1).values(), default=0)
 
-    def take(self, wanted: Prefix, live: Iterable[Entry] = ()) -> Cache:
+    def take(self, wanted: Prefix, live: Iterable[Entry] = ()) -> KVCache:
         """A cache of a start of `wanted`. It lacks at least the last token, whose logits are needed.
 
         `live` are the caches of running requests, which serve as well.
         """
         if not (matches := self._matches(wanted, len(wanted.tokens) - 1, live)):
-            return self.engine.open(wanted.source)
+            return self.engine.open(wanted.encoder_input)
         best = max(matches, key=lambda entry: entry.cache.reach(matches[entry]))
         cache = best.cache.fork(matches[best])
         if cache.length:
             self._entries.sort(key=lambda entry: entry is best)
         return cache
 
-    def give(self, cache: Cache, prefix: Prefix) -> None:
+    def give(self, cache: KVCache, prefix: Prefix) -> None:
         """Take over a cache that has kept a start of `prefix`, in place of those that it can stand for."""
         for entry, length in self._matches(prefix, cache.length).items():
             if cache.reach(length) >= min(entry.cache.length, entry.prefix.last_edge or entry.cache.length):

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.decoding.beam import BeamSearch
-from forerun.decoding.engine import Cache, EncoderInput
+from forerun.decoding.engine import EncoderInput, KVCache
 from forerun.decoding.privacy import Privacy
 from forerun.decoding.rules import Rule, coupled
 from forerun.decoding.sampling import Sampler
@@ -49,7 +49,7 @@ class Blank:
 
 @dataclass(eq=False)
 class Request:
-    """Plain decoding is a request without a drafter. Any thread may set `cancelled`."""
+    """Plain decoding is a request without a drafter. Any thread may set `paused` and `cancelled`."""
 
     prompt: Sequence[int]
     max_tokens: int
@@ -57,11 +57,13 @@ class Request:
     listener: Listener
     drafter: Drafter | None = None
     rule: Rule = coupled
-    source: EncoderInput | None = None
+    encoder_input: EncoderInput | None = None
     blank: Blank | None = None
     privacy: Privacy | None = None  # where other clients share the prefix cache
     search: BeamSearch | None = None  # takes the place of the drafter and the rule
     after: "Request | None" = None  # it waits until that one has ended
-    cache: Cache | None = None  # the target's, while it runs; its drafter may fork it
+    cache: KVCache | None = None  # the target's, while it runs; its drafter may fork it
+    group: object = None  # the requests of one call, which take turns with other groups as one
+    paused: bool = False  # its reader is behind, so it gets no more tokens for now
     cancelled: bool = False
     ended: bool = False

@@ -12,12 +12,12 @@ from numpy.typing import NDArray
 from forerun import numerics
 from forerun.decoding.engine import Logits
 from forerun.decoding.sampling import Sampler, require_sound
-from forerun.decoding.tree import ROOT, Tree
+from forerun.decoding.tree import ROOT, DraftTree
 
-Rule = Callable[[Sequence[int], Tree, Logits, Sampler], Iterator[int]]
+Rule = Callable[[Sequence[int], DraftTree, Logits, Sampler], Iterator[int]]
 
 
-def coupled(prefix: Sequence[int], tree: Tree, logits: Logits, sampler: Sampler) -> Iterator[int]:
+def coupled(prefix: Sequence[int], tree: DraftTree, logits: Logits, sampler: Sampler) -> Iterator[int]:
     """Choose as plain decoding would, and go on for as long as a guess held that choice."""
     node: int | None = ROOT
     while node is not None:
@@ -27,7 +27,7 @@ def coupled(prefix: Sequence[int], tree: Tree, logits: Logits, sampler: Sampler)
 
 
 def rejection(
-    prefix: Sequence[int], chain: Tree, logits: Logits, sampler: Sampler, lenience: float = 1.0
+    prefix: Sequence[int], chain: DraftTree, logits: Logits, sampler: Sampler, lenience: float = 1.0
 ) -> Iterator[int]:
     """Algorithm 1 of Leviathan, Kalman and Matias (2023). `p` is the target, `q` the drafter.
 
@@ -50,7 +50,7 @@ def rejection(
 
 
 def lenient_greedy(
-    prefix: Sequence[int], chain: Tree, logits: Logits, sampler: Sampler, lenience: float
+    prefix: Sequence[int], chain: DraftTree, logits: Logits, sampler: Sampler, lenience: float
 ) -> Iterator[int]:
     """Appendix A.5 at temperature 0: a guess stands if p(x) >= lenience * max p, before the argmax."""
     for node, x in enumerate([*chain.tokens[1:], None]):

@@ -6,11 +6,11 @@ from dataclasses import replace
 from typing import Self
 
 from forerun.decoding.beam import BeamSearch
-from forerun.decoding.engine import Cache, Logits, Rows, chain_parents
+from forerun.decoding.engine import KVCache, Logits, Rows, chain_parents
 from forerun.decoding.memory import ROUND, Memory, slots
 from forerun.decoding.prefix import Entry, Prefix, PrefixCache
 from forerun.decoding.request import Request, Stats
-from forerun.decoding.tree import ROOT, Crowd, Tree
+from forerun.decoding.tree import ROOT, Crowd, DraftTree
 
 _WORTH_WAITING = 16  # shared tokens, for which a request waits a pass rather than reading them too
 _TURN_OPENING = 16  # a prompt's last tokens, which a chat's next turn may spell otherwise
@@ -22,7 +22,7 @@ class Running:
     def __init__(self, request: Request, prefixes: PrefixCache) -> None:
         self.request = request
         self.tokens = list(request.prompt)
-        prompt = request.source and request.source.tokens
+        prompt = request.encoder_input and request.encoder_input.tokens
         self.stats = Stats(prompt_tokens=len(prompt or self.tokens))
         self.done = False
         self.error: BaseException | None = None
@@ -30,7 +30,7 @@ class Running:
         self._prefixes = prefixes
         self._began: float | None = None
         self._blank = request.blank
-        self._tree: Tree | None = None
+        self._tree: DraftTree | None = None
         self._search: BeamSearch | None = None
         self._lead = 0
         self._passes = 0
@@ -59,11 +59,11 @@ class Running:
         traits, beams = self._prefixes.engine.traits, self.request.search
         rows = max(ROUND, 0 if beams is None else beams.most_rows)
         length = max(len(self.tokens), self._kept) + rows + spare
-        reading = traits.prompt_rows if self.unread else 0
-        return memory.cost(slots(length, self.request.source, traits), max(rows, reading))
+        reading = traits.prefill_chunk if self.unread else 0
+        return memory.cost(slots(length, self.request.encoder_input, traits), max(rows, reading))
 
     @property
-    def _cache(self) -> Cache | None:
+    def _cache(self) -> KVCache | None:
         return self.request.cache
 
     @property
@@ -90,7 +90,7 @@ class Running:
 
     def start(self, others: Sequence[Self]) -> None:
         """Take the best cache at hand."""
-        wanted = Prefix.of(self.tokens[: self._root + 1], self.request.source, self.request.privacy)
+        wanted = Prefix.of(self.tokens[: self._root + 1], self.request.encoder_input, self.request.privacy)
         began = time.perf_counter()
         live = [Entry(run._cache, run._prefix()) for run in others if run._cache is not None]
         cache = self.request.cache = self._prefixes.take(wanted, live)
@@ -151,22 +151,22 @@ class Running:
         self._cache.keep([*range(self._lead), *(self._lead + node for node in path)])
 
     def _prefix(self) -> Prefix:
-        return Prefix.of(self.tokens, self.request.source, self.request.privacy, growing=not self.done)
+        return Prefix.of(self.tokens, self.request.encoder_input, self.request.privacy, growing=not self.done)
 
-    def _leave_fork(self, cache: Cache, end: int) -> None:
+    def _leave_fork(self, cache: KVCache, end: int) -> None:
         """If the next pass, which runs up to `end`, goes past a branch."""
         passed = any(cache.length <= branch < end for branch in (*self._branches, self._turn))
         if passed and cache.length > self._inherited:
             self._prefixes.give(cache.fork(cache.length), self._prefix())
 
-    def _guess(self, crowd: Crowd) -> Tree:
+    def _guess(self, crowd: Crowd) -> DraftTree:
         depth = self.request.max_tokens - self.stats.new_tokens - 1
         # The first token never waits for a drafter to read the prompt.
         if self.request.drafter is None or self.stats.new_tokens == 0 or depth == 0:
-            return Tree(self.tokens[self._root])
+            return DraftTree(self.tokens[self._root])
         return self.request.drafter.propose(self.tokens, depth, crowd)
 
-    def _verify(self, tree: Tree, logits: Logits) -> list[int]:
+    def _verify(self, tree: DraftTree, logits: Logits) -> list[int]:
         request = self.request
         path: list[int] = []
         node: int | None = ROOT

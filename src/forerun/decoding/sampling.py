@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import numerics
-from forerun.decoding.constraints import Constraints, Grammar
 from forerun.decoding.engine import EncoderInput
 from forerun.decoding.noise import gumbel, noisy_argmax, request_key
+from forerun.decoding.processors import Grammar, LogitsProcessors
 from forerun.errors import EngineError, ForerunError
 
 Floats = NDArray[np.float64]
@@ -89,16 +89,16 @@ class Sampler:
         seed: int,
         prompt: Sequence[int],
         vocab_size: int,
-        source: EncoderInput | None = None,
-        constraints: Constraints | None = None,
+        encoder_input: EncoderInput | None = None,
+        processors: LogitsProcessors | None = None,
         choice: int = 0,
         grammar: Grammar | None = None,
     ) -> None:
         self.settings = settings
         self.vocab_size = vocab_size
-        self._key = request_key(seed, prompt, choice, source)
+        self._key = request_key(seed, prompt, choice, encoder_input)
         self.prompt_length = len(prompt)
-        self._constraints = constraints
+        self._processors = processors
         self._grammar = grammar
         # Guesses get their own copy, so that none can use up a limit of the one that decides.
         self._scout = grammar and grammar.copy()
@@ -122,14 +122,14 @@ class Sampler:
             with suppress(ForerunError):
                 return self._scout.forced(history[self.prompt_length :])
             return None
-        tokens = () if self._constraints is None else self._constraints.forced(history)
+        tokens = () if self._processors is None else self._processors.forced(history)
         return tokens[0] if len(tokens) == 1 else None
 
     def imitate(self, ids: NDArray[np.int32], logits: NDArray[np.float32], history: Sequence[int]) -> Floats:
         """A drafter's few best logits, moved as `choose` will move the target's. In units of logits."""
         scores = self._penalized(logits, history, ids)
-        if self._constraints is not None:
-            banned = set(self._constraints.banned(history))
+        if self._processors is not None:
+            banned = set(self._processors.banned(history))
             scores[[token in banned for token in ids.tolist()]] = -np.inf
         with suppress(ForerunError):
             if self._scout and (allowed := self._scout.allowed(history[self.prompt_length :])) is not None:
@@ -157,13 +157,13 @@ class Sampler:
         scores = self._penalized(logits, history, slice(None))
         if self._grammar and (allowed := self._grammar.allowed(history[self.prompt_length :])) is not None:
             scores = np.where(allowed, scores, -np.inf)
-        if self._constraints is not None:
-            if not self._grammar and (forced := list(self._constraints.forced(history))):
+        if self._processors is not None:
+            if not self._grammar and (forced := list(self._processors.forced(history))):
                 scores.fill(-np.inf)
                 scores[forced] = 0
                 return scores
-            scores[self._constraints.banned(history)] = -np.inf
-        if (self._constraints or self._bias is not None) and scores.max() == -np.inf:
+            scores[self._processors.banned(history)] = -np.inf
+        if (self._processors or self._bias is not None) and scores.max() == -np.inf:
             raise ForerunError(
                 "logit_bias, min_tokens or the checkpoint's generation rules ban every token that may come "
                 "next; ban fewer, or ask for a shorter reply."

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from forerun.decoding.engine import Logits
 from forerun.decoding.memory import ROUND
 from forerun.decoding.sampling import Sampler, require_sound
-from forerun.decoding.tree import Crowd, Tree
+from forerun.decoding.tree import Crowd, DraftTree
 
 
 @dataclass(frozen=True)
@@ -15,11 +15,13 @@ class Script:
 
     tokens: Sequence[int]
 
-    def propose(self, tokens: Sequence[int], depth: int, crowd: Crowd) -> Tree:
+    def propose(self, tokens: Sequence[int], depth: int, crowd: Crowd) -> DraftTree:
         share = max(1, ROUND // crowd.requests - 1)
-        return Tree(tokens[-1], self.tokens[len(tokens) : len(tokens) + min(depth, share)])
+        return DraftTree(tokens[-1], self.tokens[len(tokens) : len(tokens) + min(depth, share)])
 
-    def follow(self, prefix: Sequence[int], chain: Tree, logits: Logits, sampler: Sampler) -> Iterator[int]:
+    def follow(
+        self, prefix: Sequence[int], chain: DraftTree, logits: Logits, sampler: Sampler
+    ) -> Iterator[int]:
         for node, token in enumerate(self.tokens[len(prefix) : len(prefix) + len(chain)]):
             require_sound(logits.row(node))
             yield token

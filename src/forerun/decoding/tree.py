@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 ROOT = 0
 
 
-class Tree:
+class DraftTree:
     """The root holds the sequence's last token, and every other node a guess. Parents come first."""
 
     def __init__(self, root: int, chain: Iterable[int] = ()) -> None:
@@ -56,9 +56,9 @@ class Tree:
             nodes.append(self.children[nodes[-1]][token])
         return nodes
 
-    def pruned(self, nodes: Iterable[int]) -> "Tree":
+    def pruned(self, nodes: Iterable[int]) -> "DraftTree":
         """A tree of just these nodes, which must include their own ancestors."""
-        tree = Tree(self.tokens[ROOT])
+        tree = DraftTree(self.tokens[ROOT])
         moved = {ROOT: ROOT}
         for node in sorted(set(nodes) - {ROOT}):
             moved[node] = tree.add(moved[self.parents[node]], self.tokens[node])
@@ -79,7 +79,7 @@ ALONE = Crowd()
 class Drafter(Protocol):
     """Guesses for one request. Under the coupled rule it can change only the speed."""
 
-    def propose(self, tokens: Sequence[int], depth: int, crowd: Crowd) -> Tree:
+    def propose(self, tokens: Sequence[int], depth: int, crowd: Crowd) -> DraftTree:
         """A tree at most `depth` guesses deep. `tokens` extends those of the previous call."""
 
     def close(self) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 import numpy as np
 
-from forerun.decoding.tree import Tree
+from forerun.decoding.tree import DraftTree
 from forerun.drafting.costs import RETRY_SHARE, TimedEngine
 from forerun.drafting.planner import DraftModel
 from forerun.drafting.source import Odds, Source
@@ -24,13 +24,13 @@ class GuessedBeams:
         self._model = model
         self._width = width + (width + 1) // 2
         self._steps = steps
-        self._tree = Tree(0)
+        self._tree = DraftTree(0)
         self._odds: dict[int, Odds] = {}
         self._last: tuple[int, int] | None = None  # the depth of the last round's beams, and its steps
         self._stood, self._tried = 0.5, 1.0
         self._idle = 0.0
 
-    def begin(self, tokens: Sequence[int], tree: Tree) -> None:
+    def begin(self, tokens: Sequence[int], tree: DraftTree) -> None:
         self._source.begin(tokens, tree)
         self._tree, self._odds, self._last = tree, {}, None
 

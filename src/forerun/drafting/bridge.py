@@ -8,8 +8,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.decoding.engine import EncoderInput
-from forerun.text.detokenizer import token_bytes
-from forerun.text.tokenizer import Tokenizer
+from forerun.text.tokenizer.detokenizer import token_bytes
+from forerun.text.tokenizer.tokenizer import Tokenizer
 
 NO_TOKEN = -1
 
@@ -20,7 +20,7 @@ class Bridge(Protocol):
         """For each of the drafter's ids, the target's token that it suggests, or `NO_TOKEN`."""
 
     def opening(
-        self, source: EncoderInput | None, prompt: Sequence[int]
+        self, encoder_input: EncoderInput | None, prompt: Sequence[int]
     ) -> tuple[EncoderInput | None, list[int]]:
         """The drafter's inputs, for the target's."""
 
@@ -36,11 +36,13 @@ class SameTokens:
         self.back = np.where(ids < target_size, ids, np.int32(NO_TOKEN))
 
     def opening(
-        self, source: EncoderInput | None, prompt: Sequence[int]
+        self, encoder_input: EncoderInput | None, prompt: Sequence[int]
     ) -> tuple[EncoderInput | None, list[int]]:
-        if source is not None:
-            source = EncoderInput(tuple(self.token(token)[0] for token in source.tokens), source.samples)
-        return source, [self.token(token)[0] for token in prompt]
+        if encoder_input is not None:
+            encoder_input = EncoderInput(
+                tuple(self.token(token)[0] for token in encoder_input.tokens), encoder_input.samples
+            )
+        return encoder_input, [self.token(token)[0] for token in prompt]
 
     def token(self, token: int) -> Sequence[int]:
         return (token if token < len(self.back) else 0,)
@@ -95,9 +97,9 @@ class ThroughText:
             self.back[token] = self._theirs.counterpart(self._ours, token)
 
     def opening(
-        self, source: EncoderInput | None, prompt: Sequence[int]
+        self, encoder_input: EncoderInput | None, prompt: Sequence[int]
     ) -> tuple[EncoderInput | None, list[int]]:
-        given = [*(() if source is None else source.tokens), *prompt]
+        given = [*(() if encoder_input is None else encoder_input.tokens), *prompt]
         if self._start:
             text = self._target.decode(given, skip_special_tokens=True)
             tokens = self._encode(text, add_special_tokens=True) or [self._break]
@@ -108,7 +110,9 @@ class ThroughText:
                 tokens += [self.token(token)[0] for token in run]
             else:
                 tokens += self._encode(self._target.decode(run, skip_special_tokens=True))
-        return source and (EncoderInput(samples=source.samples) if source.samples else None), tokens
+        return encoder_input and (
+            EncoderInput(samples=encoder_input.samples) if encoder_input.samples else None
+        ), tokens
 
     def token(self, token: int) -> Sequence[int]:
         text, tokens = self._theirs.bytes.get(token, b""), []

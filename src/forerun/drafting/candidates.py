@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from forerun.decoding.tree import ROOT, Tree
+from forerun.decoding.tree import ROOT, DraftTree
 from forerun.drafting.calibration import Calibration, Tally
 from forerun.drafting.source import Odds, Source
 
@@ -22,7 +22,7 @@ class Candidates:
     def __init__(
         self, tokens: Sequence[int], depth: int, free: Sequence[Source], calibration: Calibration
     ) -> None:
-        self.tree = Tree(tokens[-1])
+        self.tree = DraftTree(tokens[-1])
         self.depth = depth
         self.worths = [1.0]
         self.model_odds: dict[int, Odds] = {}

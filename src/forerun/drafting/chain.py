@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from forerun.decoding.sampling import Sampler
-from forerun.decoding.tree import ALONE, Crowd, Tree
+from forerun.decoding.tree import ALONE, Crowd, DraftTree
 from forerun.drafting.small_model import SmallModel
 from forerun.drafting.source import Source
 
@@ -15,8 +15,8 @@ class Chain:
         self._source = source
         self._length = length
 
-    def propose(self, tokens: Sequence[int], depth: int, crowd: Crowd = ALONE) -> Tree:
-        chain = Tree(tokens[-1])
+    def propose(self, tokens: Sequence[int], depth: int, crowd: Crowd = ALONE) -> DraftTree:
+        chain = DraftTree(tokens[-1])
         self._source.begin(tokens, chain)
         for node in range(min(self._length, depth)):
             [odds] = self._source.guess([node])
@@ -37,8 +37,8 @@ class SampledChain:
         self._length = length
         self._sampler = sampler
 
-    def propose(self, tokens: Sequence[int], depth: int, crowd: Crowd = ALONE) -> Tree:
-        chain = Tree(tokens[-1])
+    def propose(self, tokens: Sequence[int], depth: int, crowd: Crowd = ALONE) -> DraftTree:
+        chain = DraftTree(tokens[-1])
         self._model.begin(tokens, chain)
         for node in range(min(self._length, depth)):
             q = self._model.distribution(node)

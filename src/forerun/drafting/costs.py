@@ -8,10 +8,10 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.decoding.engine import Cache, EncoderInput, Engine, Logits, Rows, Traits
+from forerun.decoding.engine import EncoderInput, Engine, KVCache, Logits, Rows, Traits
 
 RETRY_SHARE = 0.01
-"""Of the time that a losing source stands idle, the share that may go into trying it again."""
+"""Of the time that a losing draft source stands idle, the share that may go into trying it again."""
 
 _MAX_ROWS = 256
 _READING_ROWS = 48  # from here on, a row costs its arithmetic
@@ -97,15 +97,15 @@ class TimedEngine:
         self.busy_seconds = 0.0
         self.reading: float | None = None  # seconds for a row of a prompt, or of an encoder's input
         self._engine = engine
-        self._unencoded: WeakKeyDictionary[Cache, int] = WeakKeyDictionary()
+        self._unencoded: WeakKeyDictionary[KVCache, int] = WeakKeyDictionary()
 
     def cache_bytes(self, slots: int, rows: int) -> int:
         return self._engine.cache_bytes(slots, rows)
 
-    def open(self, source: EncoderInput | None = None) -> Cache:
-        cache = self._engine.open(source)
-        if source is not None:
-            self._unencoded[cache] = len(source.tokens) or self.traits.encoder_length
+    def open(self, encoder_input: EncoderInput | None = None) -> KVCache:
+        cache = self._engine.open(encoder_input)
+        if encoder_input is not None:
+            self._unencoded[cache] = len(encoder_input.tokens) or self.traits.encoder_length
         return cache
 
     def run(self, batch: Sequence[Rows]) -> Sequence[Logits]:

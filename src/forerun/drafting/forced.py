@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from forerun.decoding.sampling import Sampler
-from forerun.decoding.tree import Tree
+from forerun.decoding.tree import DraftTree
 from forerun.drafting.source import Odds
 
 # A grammar forces text, which the target may still split into other tokens.
@@ -14,9 +14,9 @@ class Forced:
     def __init__(self, sampler: Sampler) -> None:
         self._sampler = sampler
         self._tokens: Sequence[int] = ()
-        self._tree = Tree(0)
+        self._tree = DraftTree(0)
 
-    def begin(self, tokens: Sequence[int], tree: Tree) -> None:
+    def begin(self, tokens: Sequence[int], tree: DraftTree) -> None:
         self._tokens, self._tree = tokens, tree
 
     def guess(self, nodes: Sequence[int]) -> list[Odds]:

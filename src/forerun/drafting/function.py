@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
-from forerun.decoding.tree import Tree
+from forerun.decoding.tree import DraftTree
 from forerun.drafting.costs import RETRY_SHARE, PassCosts
 from forerun.drafting.source import Odds
 from forerun.errors import ForerunError
@@ -22,10 +22,10 @@ class Function:
     def __init__(self, function: DraftFunction, vocab_size: int) -> None:
         self._function = function
         self._vocab_size = vocab_size
-        self._tree = Tree(0)
+        self._tree = DraftTree(0)
         self._chain: tuple[int, ...] = ()
 
-    def begin(self, tokens: Sequence[int], tree: Tree) -> None:
+    def begin(self, tokens: Sequence[int], tree: DraftTree) -> None:
         self._tree = tree
         try:
             guesses = self._function(list(tokens))
@@ -65,10 +65,10 @@ class Rationed(Function):
         self._length = 0
         self._credit = _FIRST_CREDIT
 
-    def begin(self, tokens: Sequence[int], tree: Tree) -> None:
+    def begin(self, tokens: Sequence[int], tree: DraftTree) -> None:
         if self._length:
             new = tokens[self._length :]
-            right = len(Tree(0, self._chain).walk(new)) - 1
+            right = len(DraftTree(0, self._chain).walk(new)) - 1
             self._credit = min(_MOST_CREDIT, self._credit + _SAVED * right + RETRY_SHARE * len(new))
         self._tree, self._length, self._chain = tree, len(tokens), ()
         if self._credit > 0:

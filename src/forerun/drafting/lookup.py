@@ -4,7 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from forerun.decoding.tree import ROOT, Tree
+from forerun.decoding.tree import ROOT, DraftTree
 from forerun.drafting.source import Odds
 
 # For each place in the text, how many tokens before it equal the sequence's last ones.
@@ -25,14 +25,14 @@ class Lookup:
         self._text: list[int] = []
         self._places: defaultdict[int, list[int]] = defaultdict(list)
         self._seen = 0
-        self._tree = Tree(_GAP)
+        self._tree = DraftTree(_GAP)
         self._matches: dict[int, _Matches] = {ROOT: {}}
         # Where a copy last stood, and when. After an edit it most likely goes on just past there.
         self._anchor, self._anchored_at = 0, -math.inf
         for token in [*source, _GAP] if source else ():
             self._append(token)
 
-    def begin(self, tokens: Sequence[int], tree: Tree) -> None:
+    def begin(self, tokens: Sequence[int], tree: DraftTree) -> None:
         if self._prediction and not self._seen:
             # Led by the prompt's end, the prediction matches from the reply's first token.
             for token in [*tokens[-9:-1], *self._prediction, _GAP]:

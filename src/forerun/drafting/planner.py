@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.decoding.engine import EncoderInput
-from forerun.decoding.tree import ALONE, ROOT, Crowd, Tree
+from forerun.decoding.tree import ALONE, ROOT, Crowd, DraftTree
 from forerun.drafting.calibration import Calibration
 from forerun.drafting.candidates import Candidates
 from forerun.drafting.costs import RETRY_SHARE, TimedEngine
@@ -69,7 +69,7 @@ class Planner:
         self._tokens, self._passes = 2.0, 1.0
         self._idle_seconds = 0.0
 
-    def propose(self, tokens: Sequence[int], depth: int, crowd: Crowd = ALONE) -> Tree:
+    def propose(self, tokens: Sequence[int], depth: int, crowd: Crowd = ALONE) -> DraftTree:
         if self._last is not None:
             length, last = self._last
             last.learn(tokens[length:])
@@ -147,7 +147,7 @@ class Planner:
 
     def _ranked(self, candidates: Candidates) -> list[int]:
         """The nodes that the target can run together, best first. No node is worth more than its parent."""
-        if self._target.traits.guesses == "chains":
+        if self._target.traits.draft_shapes == "chains":
             return candidates.best_chain()
         return sorted(range(len(candidates.tree)), key=lambda node: -candidates.worths[node])
 
@@ -156,7 +156,7 @@ class Planner:
     ) -> tuple[list[int], float]:
         """The nodes that the small model should see next, and the tokens that this should gain."""
         ranked, worths = self._ranked(candidates), candidates.worths
-        hit_rates = self._hit_rates[: 1 if self._target.traits.guesses == "chains" else None]
+        hit_rates = self._hit_rates[: 1 if self._target.traits.draft_shapes == "chains" else None]
         unseen = [node for node in ranked if node not in candidates.model_odds and candidates.can_grow(node)]
         nodes = model.source.runnable(unseen)[:_MAX_LEVEL]
         known = [worths[node] for node in ranked]

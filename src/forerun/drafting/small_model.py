@@ -7,11 +7,11 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.decoding.engine import Cache, EncoderInput, Logits, Rows, chain_parents
+from forerun.decoding.engine import EncoderInput, KVCache, Logits, Rows, chain_parents
 from forerun.decoding.prefix import Prefix, PrefixCache
 from forerun.decoding.privacy import Privacy
 from forerun.decoding.sampling import Sampler
-from forerun.decoding.tree import ROOT, Tree
+from forerun.decoding.tree import ROOT, DraftTree
 from forerun.drafting.bridge import NO_TOKEN, Bridge, SameTokens
 from forerun.drafting.source import Odds
 
@@ -43,12 +43,12 @@ class SmallModel:
         self._bridge = bridge or SameTokens(sampler.vocab_size, self._engine.vocab_size)
         self._given = source
         self._source: EncoderInput | None = None
-        self._cache: Cache | None = None
+        self._cache: KVCache | None = None
         self._tokens: Sequence[int] = ()
         self._text: list[int] = []  # the tokens as this model spells them
         self._view: list[int] = []  # those of them that it reads
         self._glancing = False
-        self._tree = Tree(0)
+        self._tree = DraftTree(0)
         # This round's rows for each node that has run. The root's are all that was unread.
         self._rows: dict[int, range] = {}
         self._lengths: dict[int, int] = {}  # of the view, down to each node that has been asked about
@@ -58,7 +58,7 @@ class SmallModel:
         """The rows that its next pass has to run first, its encoder's too."""
         return self._lacking(self._view) if self._cache is None else len(self._view) - self._cache.length
 
-    def begin(self, tokens: Sequence[int], tree: Tree) -> None:
+    def begin(self, tokens: Sequence[int], tree: DraftTree) -> None:
         new = tokens[len(self._tokens) :]
         self._keep(new[:-1])
         more = self._read(new) if self._text else self._opening(tokens)
@@ -78,7 +78,7 @@ class SmallModel:
 
     def runnable(self, nodes: Sequence[int]) -> list[int]:
         """Those of `nodes`, parents first, that one pass can take. Some engines only extend one chain."""
-        if self._engine.traits.guesses == "trees":
+        if self._engine.traits.draft_shapes == "trees":
             return list(nodes)
         chain = [next(reversed(self._rows), self._tree.parents[ROOT])]
         for node in nodes:
@@ -154,14 +154,14 @@ class SmallModel:
             self._lengths[node] = self._lengths[self._tree.parents[node]] + len(own)
         return self._lengths[node] <= self._engine.context_length
 
-    def _open(self) -> Cache:
+    def _open(self) -> KVCache:
         return self._prefixes.take(self._prefix(self._view))
 
     def _run(self, nodes: Sequence[int]) -> tuple[Logits, list[int]]:
         """Also gives each node's row among the logits."""
         if self._cache is None:
             self._cache = self._open()
-        cache, tree, most = self._cache, self._tree, self._engine.traits.prompt_rows
+        cache, tree, most = self._cache, self._tree, self._engine.traits.prefill_chunk
         while not self._rows and self.unread > most:
             self._engine.run([Rows(cache, self._view[cache.length :][:most], chain_parents(most), 0)])
             cache.keep(range(most))

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.decoding.engine import Cache
+from forerun.decoding.engine import KVCache
 from forerun.decoding.prefix import PrefixCache
 from forerun.decoding.request import Request
-from forerun.decoding.tree import ROOT, Tree
+from forerun.decoding.tree import ROOT, DraftTree
 from forerun.drafting.small_model import SmallModel
 
 
@@ -25,7 +25,7 @@ class Twin(SmallModel):
     def unread(self) -> int:
         return 1
 
-    def begin(self, tokens: Sequence[int], tree: Tree) -> None:
+    def begin(self, tokens: Sequence[int], tree: DraftTree) -> None:
         self.close()
         self._tokens = self._view = list(tokens)
         self._tree, self._lengths = tree, {ROOT: len(tokens)}
@@ -35,7 +35,7 @@ class Twin(SmallModel):
             self._cache.close()
         self._cache, self._rows = None, {}
 
-    def _open(self) -> Cache:
+    def _open(self) -> KVCache:
         assert self._request.cache is not None
         return self._request.cache.fork(len(self._view) - 1)
 

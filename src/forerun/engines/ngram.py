@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.decoding.engine import Cache, EncoderInput, Logits, Rows, Top, Traits
+from forerun.decoding.engine import EncoderInput, KVCache, Logits, Rows, Top, Traits
 
 _ANY_LENGTH = 2**30
 
@@ -34,7 +34,7 @@ class _Cache:
 class NgramEngine:
     """Bigram counts lean on the unigram's by as many as the kinds of token seen to follow (Witten-Bell)."""
 
-    traits = Traits(prompt_rows=_ANY_LENGTH)
+    traits = Traits(prefill_chunk=_ANY_LENGTH)
     context_length = _ANY_LENGTH
     pass_bytes = pass_weights = 0
 
@@ -50,7 +50,7 @@ class NgramEngine:
     def cache_bytes(self, slots: int, rows: int) -> int:
         return 0
 
-    def open(self, source: EncoderInput | None = None) -> Cache:
+    def open(self, encoder_input: EncoderInput | None = None) -> KVCache:
         return _Cache()
 
     def run(self, batch: Sequence[Rows]) -> Sequence[Logits]:

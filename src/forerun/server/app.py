@@ -16,10 +16,10 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
 
-from forerun.api.parts import Parts
-from forerun.protocol.bodies import Json
-from forerun.protocol.errors import HttpError, error_response
-from forerun.protocol.routes import CHAT, COMPLETIONS
+from forerun.frontend.frontend import Frontend
+from forerun.protocols.bodies import Json
+from forerun.protocols.errors import HttpError, error_response
+from forerun.protocols.routes import CHAT, COMPLETIONS
 from forerun.server.exchange import Exchanges, json_response
 from forerun.server.hosts import LocalOnly
 from forerun.server.metrics import Metrics
@@ -48,16 +48,18 @@ class _Answer(Response):
         await self.exchanges.answer(self.route, scope, receive, send)
 
 
-def create_app(parts: Parts, defaults: Mapping[str, object], access: Access) -> FastAPI:
-    metrics = Metrics(parts.runner.loop)
+def create_app(frontend: Frontend, defaults: Mapping[str, object], access: Access) -> FastAPI:
+    metrics = Metrics(frontend.runner.loop)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         yield
-        await asyncio.to_thread(parts.runner.close)
+        await asyncio.to_thread(frontend.runner.close)
 
     app = FastAPI(openapi_url=None, lifespan=lifespan)
-    app.include_router(_openai(parts, Exchanges(parts, defaults, access.max_queue, metrics), access.api_key))
+    app.include_router(
+        _openai(frontend, Exchanges(frontend, defaults, access.max_queue, metrics), access.api_key)
+    )
     if access.cors_origins:
         app.add_middleware(
             CORSMiddleware, allow_origins=access.cors_origins, allow_methods=["*"], allow_headers=["*"]
@@ -91,7 +93,7 @@ def create_app(parts: Parts, defaults: Mapping[str, object], access: Access) -> 
     return app
 
 
-def _openai(parts: Parts, exchanges: Exchanges, api_key: str | None) -> APIRouter:
+def _openai(frontend: Frontend, exchanges: Exchanges, api_key: str | None) -> APIRouter:
     async def authorize(request: Request) -> None:
         scheme, _, key = request.headers.get("authorization", "").partition(" ")
         given = key.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
@@ -101,8 +103,8 @@ def _openai(parts: Parts, exchanges: Exchanges, api_key: str | None) -> APIRoute
             )
 
     router = APIRouter(dependencies=[Depends(authorize)])
-    card = {"id": parts.name, "object": "model", "created": int(time.time()), "owned_by": "forerun"}
-    model = card | {"max_model_len": parts.context_length}
+    card = {"id": frontend.name, "object": "model", "created": int(time.time()), "owned_by": "forerun"}
+    model = card | {"max_model_len": frontend.context_length}
 
     @router.post(CHAT)
     async def chat() -> Response:

@@ -10,11 +10,11 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
-from forerun.api.parts import Parts
-from forerun.protocol.bodies import MAX_BODY_BYTES, Json, parse_json
-from forerun.protocol.call import Call
-from forerun.protocol.errors import HttpError, error_response
-from forerun.protocol.routes import count_choices, prepare_call
+from forerun.frontend.frontend import Frontend
+from forerun.protocols.bodies import MAX_BODY_BYTES, Json, parse_json
+from forerun.protocols.call import Call
+from forerun.protocols.errors import HttpError, error_response
+from forerun.protocols.routes import count_choices, prepare_call
 from forerun.server.flight import CLIENT_LEFT, Flight
 from forerun.server.metrics import Metrics
 
@@ -32,8 +32,10 @@ def json_response(status: int, content: Json) -> Response:
 class Exchanges:
     """Answers both routes. `capacity` counts the choices that run or wait."""
 
-    def __init__(self, parts: Parts, defaults: Mapping[str, object], capacity: int, metrics: Metrics) -> None:
-        self._parts, self._defaults, self._metrics = parts, defaults, metrics
+    def __init__(
+        self, frontend: Frontend, defaults: Mapping[str, object], capacity: int, metrics: Metrics
+    ) -> None:
+        self._frontend, self._defaults, self._metrics = frontend, defaults, metrics
         self._capacity, self._held = capacity, 0
 
     async def answer(self, route: str, scope: Scope, receive: Receive, send: Send) -> None:
@@ -46,13 +48,13 @@ class Exchanges:
                     raise HttpError(400, f"The server holds {self._capacity} sequences; ask for fewer.")
                 stack.enter_context(self._holding(count - 1))
                 call = await asyncio.to_thread(
-                    prepare_call, self._parts, route, body, self._defaults, shared=True
+                    prepare_call, self._frontend, route, body, self._defaults, shared=True
                 )
                 del body  # up to 16 MiB, which would wait in the queue
                 flight = Flight(call, self._metrics, arrived)
                 stack.callback(flight.cancel)
                 stack.callback(asyncio.create_task(_watch(receive, flight)).cancel)
-                self._parts.runner.submit(request for request, _ in call.jobs)
+                self._frontend.runner.submit(request for request, _ in call.jobs)
                 if call.stream is not None:
                     events = self._events(call, flight, arrived)
                     response = StreamingResponse(events, 200, _STREAM_HEADERS, "text/event-stream")

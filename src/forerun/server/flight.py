@@ -5,10 +5,10 @@ import time
 from collections.abc import Sequence
 from functools import partial
 
-from forerun.api.reply import Piece, Reply
-from forerun.api.stream import Event
-from forerun.protocol.call import Call
-from forerun.protocol.errors import HttpError
+from forerun.frontend.reply import Piece, Reply
+from forerun.frontend.stream import Event
+from forerun.protocols.call import Call
+from forerun.protocols.errors import HttpError
 from forerun.server.metrics import Metrics
 
 CLIENT_LEFT = 499

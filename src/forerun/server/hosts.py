@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from forerun.protocol.errors import HttpError, error_response
+from forerun.protocols.errors import HttpError, error_response
 from forerun.server.exchange import json_response
 
 

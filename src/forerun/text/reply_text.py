@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence, Set
 
-from forerun.text.detokenizer import Detokenizer
-from forerun.text.stop_strings import StopStrings
-from forerun.text.tokenizer import Tokenizer
+from forerun.text.parsing.stop_strings import StopStrings
+from forerun.text.tokenizer.detokenizer import Detokenizer
+from forerun.text.tokenizer.tokenizer import Tokenizer
 
 
 class ReplyText:

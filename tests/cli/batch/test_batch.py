@@ -12,7 +12,7 @@ from support.batch import generated, read, seeded, under_way, write
 from support.command import COMMAND
 
 import forerun as library
-from forerun.api.parts import Parts
+from forerun.frontend.frontend import Frontend
 
 HELLO = [{"role": "user", "content": "héllo"}]
 CUT = "replies were cut off by max_tokens or the context, or ended inside a tool call."
@@ -42,8 +42,8 @@ def test_a_line_without_a_seed_tells_the_one_that_it_got(batch, target, tmp_path
     ("flags", "asked"), [([], None), (["--speculate"], True), (["--no-speculate"], False)]
 )
 def test_only_the_flag_asks_for_guesses(batch, tmp_path, monkeypatch, flags, asked):
-    seen, prepare = [], Parts.prepare
-    monkeypatch.setattr(Parts, "prepare", lambda *given: seen.append(given[2]) or prepare(*given))
+    seen, prepare = [], Frontend.prepare
+    monkeypatch.setattr(Frontend, "prepare", lambda *given: seen.append(given[2]) or prepare(*given))
     write(tmp_path / "in", seeded(1, 1))
     batch(*flags)
     assert [settings.get("speculate") for settings in seen] == [asked]
@@ -164,7 +164,7 @@ def test_a_finished_job_is_left_as_it_is_and_another_is_refused(batch, target, t
     flags = ["--stop=zz", "--logit-bias=10=1", "--logit-bias=9=1"]
     batch(*flags)
     whole = (tmp_path / "out").read_bytes()
-    monkeypatch.setattr("forerun.cli.flags.load_parts", None)
+    monkeypatch.setattr("forerun.cli.flags.load_pairs", None)
     moved = shutil.copytree(target, tmp_path / "moved")
     assert batch(*flags[::-1], "-m", moved, "--no-speculate") == (0, THREE_DONE)
     others = {

@@ -115,7 +115,7 @@ def test_a_line_that_lacked_an_extra_is_answered_on_resume(batch, target, tmp_pa
     rows[1]["schema"] = {"type": "boolean"}
     write(tmp_path / "in", rows)
     with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "forerun.text.grammar", None)
+        patch.setitem(sys.modules, "forerun.text.grammar.matcher", None)
         assert (batch()[0], failed(tmp_path)) == (1, [False, True, False])
     first, error, last = (tmp_path / "out").read_text().splitlines()
     assert "forerun[server]" in error
@@ -148,7 +148,7 @@ def test_a_plainly_bad_line_loads_no_model_until_it_is_mended(batch, target, tmp
     write(tmp_path / "in", [rows[0], {"text": "a"}, rows[2]])
     assert batch()[0] == 1
     with monkeypatch.context() as patch:
-        patch.setattr("forerun.cli.flags.load_parts", None)
+        patch.setattr("forerun.cli.flags.load_pairs", None)
         status, err = batch()
         assert (status, "already has all 3 lines, 1 of them" in err) == (1, True)
     write(tmp_path / "in", rows)

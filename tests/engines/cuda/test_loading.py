@@ -11,12 +11,12 @@ from support import command, families, gpu, tiny
 
 import forerun
 from forerun import ForerunError
-from forerun.api import drafters
-from forerun.api.found import Progress
 from forerun.engines.cuda import engine, loading
 from forerun.engines.cuda.coverage import require_covered
 from forerun.engines.cuda.device import Device
 from forerun.engines.cuda.logits import DeviceLogits
+from forerun.loading import drafters
+from forerun.loading.found import Progress
 from forerun.models import graph as op
 from forerun.models.derived import filled
 from forerun.tools.batch.identity import Identity, find_target
@@ -40,7 +40,7 @@ def test_a_drafter_on_the_gpu_changes_nothing_but_the_passes(folder, unchecked):
     guessed = model.generate([1, 2, 3], draft_tokens=2, **settings)
     assert tiny.exact(guessed) == tiny.exact(plain)
     assert (guessed.stats.accepted, guessed.stats.target_passes, guessed.stats.cached_tokens) == (2, 1, 2)
-    assert isinstance(model._parts.speculation.small._engine, engine.CudaEngine)
+    assert isinstance(model._frontend.speculation.small._engine, engine.CudaEngine)
 
 
 @pytest.mark.large
@@ -76,16 +76,16 @@ def test_a_drafter_with_a_nan_and_a_file_with_a_hole_are_damaged(folder, uncheck
 
 
 def test_auto_never_picks_it(folder):
-    assert not isinstance(forerun.load(folder)._parts.engine, engine.CudaEngine)
+    assert not isinstance(forerun.load(folder)._frontend.engine, engine.CudaEngine)
 
 
 def test_a_sibling_without_room_leaves_only_lookup(folder, unchecked, monkeypatch):
     monkeypatch.setattr(drafters, "sibling", lambda config: str(folder))
     monkeypatch.setattr(drafters, "_WORTH_A_COPY", 0)
-    assert forerun.load(folder, engine="cuda")._parts.speculation.name == f"{folder.name} and lookup"
+    assert forerun.load(folder, engine="cuda")._frontend.speculation.name == f"{folder.name} and lookup"
     monkeypatch.setattr(Device, "free_memory", lambda device: 200_000)
     with pytest.warns(UserWarning, match="too little memory"):
-        assert forerun.load(folder, engine="cuda")._parts.speculation.name == "lookup"
+        assert forerun.load(folder, engine="cuda")._frontend.speculation.name == "lookup"
 
 
 def test_a_card_on_which_many_rows_differ_from_one_is_refused(folder, monkeypatch):

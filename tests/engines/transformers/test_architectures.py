@@ -32,7 +32,7 @@ def lead(model):
 def test_a_drafter_of_the_same_kind_changes_no_token_and_saves_passes(kind):
     target, truth = target_and_truth(kind)
     model = forerun.load(target, draft=build(kind, blur=0.03))
-    assert model._parts.engine.traits.guesses == ARCHITECTURES[kind][1]
+    assert model._frontend.engine.traits.draft_shapes == ARCHITECTURES[kind][1]
     plain, planned, fixed = (
         model.generate(PROMPT, max_tokens=LENGTH, **settings)
         for settings in ({"speculate": False}, {}, {"draft_tokens": 4})
@@ -59,7 +59,7 @@ def test_a_rollback_is_the_same_as_never_having_guessed(kind, right, length):
 @pytest.mark.parametrize("kind", TREES)
 def test_random_trees_chunks_and_company_change_no_token(kind):
     target, truth = target_and_truth(kind)
-    parts = forerun.load(target)._parts
+    parts = forerun.load(target)._frontend
     prepared = [parts.prepare(PROMPT, {"max_tokens": LENGTH}) for _ in range(2)]
     for seed, (request, _) in enumerate(prepared):
         request.drafter = RandomTrees(seed, [0] * lead(target) + truth, VOCAB)
@@ -117,7 +117,7 @@ def test_a_model_that_cannot_roll_back_is_decoded_plainly_and_says_so(caplog):
 
 
 def test_a_fork_holds_only_the_memory_of_what_it_shares():
-    cache = forerun.load(build("gpt2"))._parts.engine.open()
+    cache = forerun.load(build("gpt2"))._frontend.engine.open()
     cache.run(list(range(100)), chain_parents(100), 1)
     cache.keep(range(100))
     fork = cache.fork(5)

@@ -61,7 +61,7 @@ def test_target_and_drafter_may_use_different_engines(tmp_path, native):
     model = (
         forerun.load(tmp_path, draft=theirs) if native == "target" else forerun.load(theirs, draft=tmp_path)
     )
-    exact = [part.traits.bit_exact for part in (model._parts.engine, model._parts.speculation.small)]
+    exact = [part.traits.bit_exact for part in (model._frontend.engine, model._frontend.speculation.small)]
     assert exact == [native == "target", native == "drafter"]
     plain, reply = (model.generate(PROMPT, max_tokens=40, draft_tokens=n) for n in (0, 4))
     assert reply.token_ids == plain.token_ids
@@ -98,7 +98,7 @@ def test_our_products_give_the_models_own_logits(tmp_path, monkeypatch, kind, dt
         logits = theirs.float()(prompt if inputs else torch.tensor([PROMPT + reply]), **inputs).logits
     expected = logits[0, -13:-1].log_softmax(-1)[range(12), reply]
     for model in (forerun.load(tmp_path, engine="transformers"), forerun.load(theirs.to(dtype))):
-        assert model._parts.engine.traits.guesses == "trees"
+        assert model._frontend.engine.traits.draft_shapes == "trees"
         found = torch.tensor([record.logprob for record in model.score(PROMPT, reply)])
         assert (found - expected).abs().mean() < 40 * torch.finfo(dtype).eps
 

@@ -49,7 +49,7 @@ def test_an_unknown_tag_or_none_lists_those_on_offer(hub):
 def test_a_tagged_model_loads_as_target_and_drafter(hub, target, tmp_path):
     hub.commits[MAIN] = {"tiny-F16.gguf": gguf_files.save(tmp_path / "file", target, "F16").read_bytes()}
     model = forerun.load(f"{NAME}:F16", draft=f"{NAME}:f16", threads=1)
-    assert model._parts.summary.startswith("tiny:F16, drafted by tiny:f16")
+    assert model._frontend.summary.startswith("tiny:F16, drafted by tiny:f16")
 
 
 def test_an_unknown_architecture_is_refused_before_the_download(hub, target, tmp_path):

@@ -1,5 +1,5 @@
 import json
-from dataclasses import replace
+from copy import copy
 from types import SimpleNamespace
 
 import pytest
@@ -11,9 +11,9 @@ from forerun.tools.batch.lines import Line, Place
 
 
 @pytest.fixture
-def parts(target):
+def frontend(target):
     with forerun.load(target, threads=1) as model:
-        yield model._parts
+        yield model._frontend
 
 
 def lines(count, taken=None):
@@ -23,31 +23,37 @@ def lines(count, taken=None):
         yield Line(Place(0, index + 1), "", json.dumps({"id": index, "prompt": "a"}).encode())
 
 
-def answer(parts, given, tokens=1):
-    return answering.answer(parts, given, Defaults({"max_tokens": tokens}))
+def submitting(frontend, submit):
+    other = copy(frontend)
+    other.runner = SimpleNamespace(submit=submit)
+    return other
+
+
+def answer(frontend, given, tokens=1):
+    return answering.answer(frontend, given, Defaults({"max_tokens": tokens}))
 
 
 def rows(groups):
     return [json.loads(record.data) for group in groups for record in group.records]
 
 
-def test_a_slow_line_holds_up_the_output_but_not_the_loop(parts):
+def test_a_slow_line_holds_up_the_output_but_not_the_loop(frontend):
     waiting = []
 
     def submit(requests):
         """The first line runs only after the last has been submitted."""
         waiting.extend(requests)
         if len(waiting) > 1:
-            parts.runner.submit(requests)
+            frontend.runner.submit(requests)
         if len(waiting) == 200:
-            parts.runner.submit(waiting[:1])
+            frontend.runner.submit(waiting[:1])
 
-    groups = list(answer(replace(parts, runner=SimpleNamespace(submit=submit)), lines(200)))
+    groups = list(answer(submitting(frontend, submit), lines(200)))
     assert [row["id"] for row in rows(groups)] == list(range(200))
     assert len(groups[0].records) > 150
 
 
-def test_records_behind_a_slow_line_take_bounded_memory(parts, monkeypatch):
+def test_records_behind_a_slow_line_take_bounded_memory(frontend, monkeypatch):
     monkeypatch.setattr(answering, "_HELD_BYTES", 1000)
     taken = []
 
@@ -57,26 +63,26 @@ def test_records_behind_a_slow_line_take_bounded_memory(parts, monkeypatch):
             taken.append(index)
             yield Line(Place(0, index + 2), "", b"bad")
 
-    first = next(answer(parts, given())).records
+    first = next(answer(frontend, given())).records
     assert 2 < len(first) == 1 + len(taken) < 20
 
 
-def test_the_input_is_read_as_needed_and_closing_cancels(parts):
+def test_the_input_is_read_as_needed_and_closing_cancels(frontend):
     taken, submitted = [], []
 
     def submit(requests):
         submitted.extend(requests)
         if len(submitted) == 1:
-            parts.runner.submit(requests)
+            frontend.runner.submit(requests)
 
-    groups = answer(replace(parts, runner=SimpleNamespace(submit=submit)), lines(10_000, taken))
+    groups = answer(submitting(frontend, submit), lines(10_000, taken))
     next(groups)
     groups.close()
     assert len(taken) <= 40
     assert [request.cancelled for request in submitted] == [False] + [True] * (len(taken) - 1)
 
 
-def test_a_fault_in_the_loop_fails_only_its_own_line(parts):
+def test_a_fault_in_the_loop_fails_only_its_own_line(frontend):
     submitted = []
 
     def broken(*_):
@@ -86,8 +92,8 @@ def test_a_fault_in_the_loop_fails_only_its_own_line(parts):
         submitted.extend(requests)
         if len(submitted) == 2:
             requests[0].listener.token = broken
-        parts.runner.submit(requests)
+        frontend.runner.submit(requests)
 
-    found = rows(answer(replace(parts, runner=SimpleNamespace(submit=submit)), lines(3), tokens=4))
+    found = rows(answer(submitting(frontend, submit), lines(3), tokens=4))
     assert [len(row.get("token_ids", ())) for row in found] == [4, 0, 4]
     assert (found[1]["line"], found[1]["error"]["code"]) == (2, "server_error")

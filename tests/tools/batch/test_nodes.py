@@ -3,8 +3,8 @@ from dataclasses import replace
 import pytest
 from support import tiny
 
-from forerun.api.found import Progress
 from forerun.errors import ForerunError
+from forerun.loading.found import Progress
 from forerun.tools.batch.identity import find_target
 from forerun.tools.batch.nodes import check_nodes, share_out, this_node
 from forerun.tools.batch.worker import load_like

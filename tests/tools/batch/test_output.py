@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 from support import tiny
 
-from forerun.api.reply import Reply
 from forerun.decoding.request import Stats
 from forerun.errors import ForerunError
+from forerun.frontend.reply import Reply
 from forerun.tools.batch.asking import Defaults
 from forerun.tools.batch.identity import Identity, Target, digest_model, identify
 from forerun.tools.batch.lines import read_lines, read_spans

@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.decoding.engine import Cache, EncoderInput, Logits, Rows, Top, Traits
+from forerun.decoding.engine import EncoderInput, KVCache, Logits, Rows, Top, Traits
 from forerun.engines.cpu import _native
 from forerun.engines.cpu.host import free_memory
 from forerun.engines.cpu.lowering import lower, missing_bytes, pass_bytes
@@ -39,13 +39,13 @@ def _traits(graph: Graph) -> Traits:
         # Twice the rows unpack each panel half as often. More outgrow the second-level cache.
         # A cache that forgets can be forked only between chunks, so it keeps the short ones.
         rows = _SHORT_CHUNK if graph.forgets else 2 * _SHORT_CHUNK
-        return Traits(forgets=graph.forgets, prompt_rows=rows, prompt_rows_beside_replies=_SHORT_CHUNK)
+        return Traits(forgets=graph.forgets, prefill_chunk=rows, prefill_chunk_beside_decoding=_SHORT_CHUNK)
     chosen = sum(weight.nbytes for each in graph.mixtures for weight in each.matrices(each.chosen))
     stored = sum(weight.nbytes for each in graph.mixtures for weight in each.matrices())
     return Traits(
         forgets=graph.forgets,
         # An expert sees only a few of the rows, so it takes more of them to hide its reading.
-        prompt_rows=3 * _SHORT_CHUNK,
+        prefill_chunk=3 * _SHORT_CHUNK,
         expert_share=chosen / sum(weight.nbytes for weight in graph.matrices),
         expert_chance=chosen / stored,
     )
@@ -88,7 +88,7 @@ class CpuEngine:
     def cache_bytes(self, slots: int, rows: int) -> int:
         return self._program.cache_bytes(slots, rows)
 
-    def open(self, source: EncoderInput | None = None) -> Cache:
+    def open(self, encoder_input: EncoderInput | None = None) -> KVCache:
         return self._program.open()
 
     def run(self, batch: Sequence[Rows]) -> Sequence[Logits]:

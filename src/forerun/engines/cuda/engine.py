@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 import torch
 
-from forerun.decoding.engine import Cache, EncoderInput, Logits, Rows, Traits
+from forerun.decoding.engine import EncoderInput, KVCache, Logits, Rows, Traits
 from forerun.engines.cuda.cache import PagedCache
 from forerun.engines.cuda.device import EXCLUSIVE, Device, room_for_caches
 from forerun.engines.cuda.launch import MAX_ROWS, PADDED_ROWS
@@ -31,7 +31,7 @@ class CudaEngine:
         self.context_length = graph.context_length
         self.pass_bytes = device_bytes(graph.matrices)
         self.pass_weights = sum(math.prod(weight.shape) for weight in graph.matrices)
-        self.traits = Traits(forgets=graph.forgets, prompt_rows=MAX_ROWS)
+        self.traits = Traits(forgets=graph.forgets, prefill_chunk=MAX_ROWS)
         self.device = device
         # Tensors made in a caller's inference mode could not be written in the loop's thread.
         with EXCLUSIVE, torch.inference_mode(False):
@@ -43,7 +43,7 @@ class CudaEngine:
     def cache_bytes(self, slots: int, rows: int) -> int:
         return self._program.layout.bytes(slots, rows)
 
-    def open(self, source: EncoderInput | None = None) -> Cache:
+    def open(self, encoder_input: EncoderInput | None = None) -> KVCache:
         return PagedCache(self._program.layout)
 
     def run(self, batch: Sequence[Rows]) -> Sequence[Logits]:

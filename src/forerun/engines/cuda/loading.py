@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import torch
 
-from forerun.decoding.engine import Cache, Engine, Rows, chain_parents
+from forerun.decoding.engine import Engine, KVCache, Rows, chain_parents
 from forerun.engines.cuda.device import Device
 from forerun.engines.cuda.engine import CudaEngine
 from forerun.engines.cuda.lowering import device_bytes
@@ -61,7 +61,7 @@ def _is_invariant(engine: Engine) -> bool:
     return all(_advance(engine, cache, [tokens[lead + i]]) == together.row(i).tobytes() for i in path)
 
 
-def _advance(engine: Engine, cache: Cache, tokens: list[int]) -> bytes:
+def _advance(engine: Engine, cache: KVCache, tokens: list[int]) -> bytes:
     [logits] = engine.run([Rows(cache, tokens, chain_parents(len(tokens)), 1)])
     cache.keep(range(len(tokens)))
     return logits.row(0).tobytes()

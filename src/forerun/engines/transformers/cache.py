@@ -22,10 +22,10 @@ class TorchCache:
     Without `rolls_back`, every row must be kept, and rows after the first pass run one at a time.
     """
 
-    def __init__(self, network: Network, source: EncoderInput | None, *, rolls_back: bool) -> None:
+    def __init__(self, network: Network, encoder_input: EncoderInput | None, *, rolls_back: bool) -> None:
         self.length = 0
         self._network = network
-        self._source = source
+        self._source = encoder_input
         self._rolls_back = rolls_back
         self._encoded: Any = None
         self._state = network.new_state()

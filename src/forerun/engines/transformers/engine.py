@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from forerun.decoding.engine import Cache, EncoderInput, Logits, Rows, Top, Traits, chain_parents
+from forerun.decoding.engine import EncoderInput, KVCache, Logits, Rows, Top, Traits, chain_parents
 from forerun.engines.transformers.cache import TorchCache
 from forerun.engines.transformers.network import Network
 from forerun.engines.transformers.probe import probe
@@ -42,7 +42,7 @@ class TransformersEngine:
             probe(network),
             bit_exact=False,
             shares_passes=False,
-            prompt_rows=_PROMPT_ROWS,
+            prefill_chunk=_PROMPT_ROWS,
             encoder=network.encoder,
             encoder_length=network.encoder_length or context_length,
         )
@@ -53,8 +53,8 @@ class TransformersEngine:
     def cache_bytes(self, slots: int, rows: int) -> int:
         return slots * self._token_bytes
 
-    def open(self, source: EncoderInput | None = None) -> Cache:
-        cache = TorchCache(self._network, source, rolls_back=self.traits.guesses != "none")
+    def open(self, encoder_input: EncoderInput | None = None) -> KVCache:
+        cache = TorchCache(self._network, encoder_input, rolls_back=self.traits.draft_shapes != "none")
         return WholePassCache(cache) if self._whole_passes else cache
 
     def run(self, batch: Sequence[Rows]) -> Sequence[Logits]:

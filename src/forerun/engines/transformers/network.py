@@ -100,13 +100,13 @@ class Network:
             return bool(layer.cumulative_length < layer.sliding_window)
         return type(layer) in (cache_utils.DynamicLayer, cache_utils.DummyLayer)
 
-    def encode(self, source: EncoderInput) -> Any:
+    def encode(self, encoder_input: EncoderInput) -> Any:
         if self._features is None:
-            return self._model.get_encoder()(input_ids=self._ids(source.tokens))
-        if not source.samples:
+            return self._model.get_encoder()(input_ids=self._ids(encoder_input.tokens))
+        if not encoder_input.samples:
             # The probe tries only the decoder, so a few rows of its own table can stand for a sound.
-            return BaseModelOutput(self._model.get_input_embeddings()(self._ids(source.tokens)))
-        samples = np.frombuffer(source.samples, np.float32)
+            return BaseModelOutput(self._model.get_input_embeddings()(self._ids(encoder_input.tokens)))
+        samples = np.frombuffer(encoder_input.samples, np.float32)
         features = self._features(samples, sampling_rate=SAMPLE_RATE, return_tensors="pt").input_features
         return self._model.get_encoder()(features.to(self.device, self.dtype))
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from forerun.decoding.engine import KEPT, EncoderInput, Guesses, chain_parents
+from forerun.decoding.engine import KEPT, DraftShapes, EncoderInput, chain_parents
 from forerun.engines.transformers.cache import TorchCache
 from forerun.engines.transformers.network import Network
 from forerun.errors import ForerunError, one_line
@@ -57,8 +57,8 @@ class _Trials:
         return torch.cat([logits, _extend(cache, self._text[-2:])])
 
     def _open(self, rolls_back: bool) -> TorchCache:
-        source = self._network.encoder and EncoderInput(tuple(self._decoys[:3]))
-        return TorchCache(self._network, source, rolls_back=rolls_back)
+        encoder_input = self._network.encoder and EncoderInput(tuple(self._decoys[:3]))
+        return TorchCache(self._network, encoder_input, rolls_back=rolls_back)
 
     def _led(self, rolls_back: bool) -> TorchCache:
         cache = self._open(rolls_back)
@@ -73,7 +73,7 @@ def _extend(cache: TorchCache, tokens: Sequence[int], wrong: Sequence[int] = ())
     return logits[: len(tokens)]
 
 
-def probe(network: Network) -> Guesses:
+def probe(network: Network) -> DraftShapes:
     trials = _Trials(network)
     try:
         expected, singly = trials.whole().float(), trials.singly()

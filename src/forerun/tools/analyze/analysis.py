@@ -5,9 +5,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from forerun import theory
-from forerun.api.parts import Parts
-from forerun.api.settings import Settings
 from forerun.errors import ForerunError
+from forerun.frontend.frontend import Frontend
+from forerun.settings.call import Settings
 from forerun.tools.analyze.measures import Record, observe, row_costs
 from forerun.tools.bench.prompts import Case
 from forerun.tools.bench.runs import PLAIN, SPECULATIVE, check_cases, interleave, own_columns
@@ -59,11 +59,14 @@ def steps(drafters: int, cases: int) -> int:
 
 
 def analyze(
-    drafters: Mapping[str, Parts], settings: Settings, cases: Sequence[Case], advance: Callable[[int], None]
+    drafters: Mapping[str, Frontend],
+    settings: Settings,
+    cases: Sequence[Case],
+    advance: Callable[[int], None],
 ) -> Analysis:
     """`drafters` share one target."""
     everyone = list(drafters.values())
-    if everyone[0].engine.traits.guesses == "none":
+    if everyone[0].engine.traits.draft_shapes == "none":
         raise ForerunError("This model cannot take a wrong guess back, so no drafter can gain; use another.")
     check_cases(everyone[0], settings, cases)
     records, target_seconds = [Record() for _ in drafters], []
@@ -77,17 +80,17 @@ def analyze(
 
     verdicts = []
     columns = {PLAIN: own_columns(everyone[0], settings, ())[PLAIN]}
-    for (name, parts), record in zip(drafters.items(), records, strict=True):
-        small = parts.speculation.small
+    for (name, frontend), record in zip(drafters.items(), records, strict=True):
+        small = frontend.speculation.small
         alpha = statistics.fmean(record.overlaps)
         c = statistics.median(record.seconds) / statistics.median(target_seconds)
-        c_operations = 0.0 if small is None else small.pass_weights / parts.engine.pass_weights
+        c_operations = 0.0 if small is None else small.pass_weights / frontend.engine.pass_weights
         formula = predict(alpha, c, c_operations, [1.0] * len(costs))
         machine = predict(alpha, c, c_operations, costs)
         verdicts.append(Verdict(name, alpha, c, c_operations, formula, machine))
         chain: Settings = {"rule": "rejection", "draft_tokens": machine.gamma}
-        columns[f"chain {name}"] = own_columns(parts, settings | chain, ())[SPECULATIVE]
-        columns[f"planned {name}"] = own_columns(parts, settings, ())[SPECULATIVE]
+        columns[f"chain {name}"] = own_columns(frontend, settings | chain, ())[SPECULATIVE]
+        columns[f"planned {name}"] = own_columns(frontend, settings, ())[SPECULATIVE]
 
     timings = interleave(columns, cases, 1, advance)
     figures = {name: pool(column, timings[PLAIN]) for name, column in timings.items()}

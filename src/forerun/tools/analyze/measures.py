@@ -8,16 +8,16 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.api.parts import Parts
-from forerun.api.settings import Settings
-from forerun.api.stream import Stream
 from forerun.decoding import rules
 from forerun.decoding.engine import Logits, Rows, chain_parents
 from forerun.decoding.request import Request
 from forerun.decoding.sampling import Sampler
-from forerun.decoding.tree import ALONE, ROOT, Crowd, Tree
+from forerun.decoding.tree import ALONE, ROOT, Crowd, DraftTree
 from forerun.drafting.small_model import SmallModel
 from forerun.drafting.source import Source
+from forerun.frontend.frontend import Frontend
+from forerun.frontend.stream import Stream
+from forerun.settings.call import Settings
 from forerun.tools.bench.prompts import Case
 
 _REPEATS = 5
@@ -34,8 +34,8 @@ class Record:
 class _Observer:
     """The drafter and the rule of a plain request. At each position it sets every q beside p."""
 
-    def __init__(self, drafters: Sequence[Parts], request: Request, records: Sequence[Record]) -> None:
-        pairs = [parts.speculation.sources(request, []) for parts in drafters]
+    def __init__(self, drafters: Sequence[Frontend], request: Request, records: Sequence[Record]) -> None:
+        pairs = [frontend.speculation.sources(request, []) for frontend in drafters]
         self._sources: list[Source] = [lookup if model is None else model.source for lookup, model in pairs]
         self._records = records
         self._vocab_size = request.sampler.vocab_size
@@ -43,16 +43,16 @@ class _Observer:
         self._proposed = 0.0
         self.target_seconds: list[float] = []
 
-    def propose(self, tokens: Sequence[int], depth: int, crowd: Crowd = ALONE) -> Tree:
+    def propose(self, tokens: Sequence[int], depth: int, crowd: Crowd = ALONE) -> DraftTree:
         for source, record in zip(self._sources, self._records, strict=True):
             started = time.perf_counter()
-            source.begin(tokens, Tree(tokens[-1]))
+            source.begin(tokens, DraftTree(tokens[-1]))
             self._guesses.append(self._q(source))
             record.seconds.append(time.perf_counter() - started)
         self._proposed = time.perf_counter()
-        return Tree(tokens[-1])
+        return DraftTree(tokens[-1])
 
-    def rule(self, prefix: Sequence[int], tree: Tree, logits: Logits, sampler: Sampler) -> Iterator[int]:
+    def rule(self, prefix: Sequence[int], tree: DraftTree, logits: Logits, sampler: Sampler) -> Iterator[int]:
         if self._guesses:
             p = sampler.distribution(logits.row(ROOT), prefix)
             self.target_seconds.append(time.perf_counter() - self._proposed)
@@ -73,15 +73,15 @@ class _Observer:
 
 
 def observe(
-    drafters: Sequence[Parts], settings: Settings, case: Case, records: Sequence[Record]
+    drafters: Sequence[Frontend], settings: Settings, case: Case, records: Sequence[Record]
 ) -> list[float]:
     """Decode one prompt plainly, and add to each drafter's record. Gives the times of the target's passes."""
-    parts = drafters[0]
-    request, builder = parts.prepare(case.prompt, settings | {"audio": case.audio, "speculate": False})
+    frontend = drafters[0]
+    request, builder = frontend.prepare(case.prompt, settings | {"audio": case.audio, "speculate": False})
     observer = _Observer(drafters, request, records)
     request.drafter, request.rule = observer, observer.rule
-    with Stream(request, builder, parts) as stream:
-        parts.runner.submit([request])
+    with Stream(request, builder, frontend) as stream:
+        frontend.runner.submit([request])
         for _ in stream:
             pass
     for each in drafters:
@@ -89,11 +89,11 @@ def observe(
     return observer.target_seconds
 
 
-def row_costs(parts: Parts, case: Case, most: int) -> list[float]:
+def row_costs(frontend: Frontend, case: Case, most: int) -> list[float]:
     """The target's pass over 1 to `most` rows after this prompt, or as many as fit, in passes of one row."""
-    engine, (request, _) = parts.engine, parts.prepare(case.prompt, {"audio": case.audio})
-    cache, prompt = engine.open(request.source), request.prompt
-    while unread := prompt[cache.length :][: engine.traits.prompt_rows]:
+    engine, (request, _) = frontend.engine, frontend.prepare(case.prompt, {"audio": case.audio})
+    cache, prompt = engine.open(request.encoder_input), request.prompt
+    while unread := prompt[cache.length :][: engine.traits.prefill_chunk]:
         engine.run([Rows(cache, unread, chain_parents(len(unread)), 0)])
         cache.keep(range(len(unread)))
 

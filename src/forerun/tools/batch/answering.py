@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, TypeAlias
 
-from forerun.api.parts import Parts
-from forerun.api.reply import Piece, Reply
-from forerun.api.stream import Event
 from forerun.decoding.request import Request
 from forerun.decoding.schedule import MAX_RUNNING
 from forerun.errors import ContextError, ForerunError
-from forerun.protocol.call import Call, Job
-from forerun.protocol.routes import prepare_call
+from forerun.frontend.frontend import Frontend
+from forerun.frontend.reply import Piece, Reply
+from forerun.frontend.stream import Event
+from forerun.protocols.call import Call, Job
+from forerun.protocols.routes import prepare_call
 from forerun.tools.batch.asking import Defaults, Posted, Prompted, read_request
 from forerun.tools.batch.lines import Line, read_object
 from forerun.tools.batch.records import Record, error_record, reply_record, response_record
@@ -58,15 +58,15 @@ class Answered:
     context: int  # of the model that made them
 
 
-def require_context(parts: Parts, least: int | None) -> None:
-    if least is not None and parts.context_length < min(least, parts.engine.context_length):
+def require_context(frontend: Frontend, least: int | None) -> None:
+    if least is not None and frontend.context_length < min(least, frontend.engine.context_length):
         raise ForerunError(
-            f"--cache-gb lowers the context to {parts.context_length} tokens, and this job was begun with "
+            f"--cache-gb lowers the context to {frontend.context_length} tokens, and this job was begun with "
             f"{least}; raise it, or leave it out."
         )
 
 
-def answer(parts: Parts, lines: Iterable[Line], defaults: Defaults) -> Generator[Answered]:
+def answer(frontend: Frontend, lines: Iterable[Line], defaults: Defaults) -> Generator[Answered]:
     """Yields whatever is next in order, as soon as it is ready. Closing it cancels the rest."""
     ended: queue.SimpleQueue[tuple[int, int, _Outcome]] = queue.SimpleQueue()
     unread = enumerate(lines)
@@ -83,13 +83,13 @@ def answer(parts: Parts, lines: Iterable[Line], defaults: Defaults) -> Generator
             record: Record | None = None
             if submitted < _SUBMITTED and held_bytes < _HELD_BYTES and (found := next(unread, None)):
                 index, line = found
-                started = _start(parts, line, defaults, partial(hear, index))
+                started = _start(frontend, line, defaults, partial(hear, index))
                 if isinstance(started, Record):
                     record = started
                 else:
                     running[index] = started
                     submitted += len(started.requests)
-                    parts.runner.submit(started.requests)
+                    frontend.runner.submit(started.requests)
             elif submitted:
                 index, job, outcome = ended.get()
                 submitted -= 1
@@ -106,29 +106,31 @@ def answer(parts: Parts, lines: Iterable[Line], defaults: Defaults) -> Generator
                 held_bytes -= len(ready[-1].data)
                 given += 1
             if ready:
-                yield Answered(ready, parts.context_length)
+                yield Answered(ready, frontend.context_length)
     finally:
         for each in running.values():
             each.cancel()
 
 
 def _start(
-    parts: Parts, line: Line, defaults: Defaults, hear: Callable[[int, Event], None]
+    frontend: Frontend, line: Line, defaults: Defaults, hear: Callable[[int, Event], None]
 ) -> _Open | Record:
     row: dict[str, Any] = {}
-    lowered = parts.context_length < parts.engine.context_length
+    lowered = frontend.context_length < frontend.engine.context_length
 
     def with_whole_context() -> Sequence[Job]:
-        return _prepare(replace(parts, context_length=parts.engine.context_length), asked, defaults)[1]
+        return _prepare(
+            Frontend(replace(frontend.pair, context_length=frontend.engine.context_length)), asked, defaults
+        )[1]
 
     try:
         row = read_object(line)
         asked = read_request(row, defaults)
         try:
-            call, jobs = _prepare(parts, asked, defaults)
+            call, jobs = _prepare(frontend, asked, defaults)
         except ContextError as error:
             if lowered and with_whole_context():
-                raise _short_of_memory(parts, "this prompt") from error
+                raise _short_of_memory(frontend, "this prompt") from error
             raise
     except Exception as error:  # Whatever one line sets off must not end a night's work.
         return error_record(line, row, error)
@@ -139,13 +141,13 @@ def _start(
             job
             for job, (request, reply) in enumerate(zip(requests, replies, strict=True))
             if reply.finish_reason == "length"
-            and len(request.prompt) + request.max_tokens >= parts.context_length
+            and len(request.prompt) + request.max_tokens >= frontend.context_length
         ]
         if lowered and full:
             # The line's own limit may end just where the context does.
             whole = with_whole_context()
             if any(whole[job][0].max_tokens > requests[job].max_tokens for job in full):
-                raise _short_of_memory(parts, "the reply")
+                raise _short_of_memory(frontend, "the reply")
         if call is None:
             return reply_record(line, row, replies[0])
         return response_record(line, row, 200, call.response(replies))
@@ -157,18 +159,21 @@ def _start(
     return _Open(requests, succeed, partial(error_record, line, row))
 
 
-def _prepare(parts: Parts, asked: Prompted | Posted, defaults: Defaults) -> tuple[Call | None, Sequence[Job]]:
+def _prepare(
+    frontend: Frontend, asked: Prompted | Posted, defaults: Defaults
+) -> tuple[Call | None, Sequence[Job]]:
     if isinstance(asked, Prompted):
-        if asked.has_system and parts.tokenizer.chat_template is None:
+        if asked.has_system and frontend.tokenizer.chat_template is None:
             raise ForerunError('The model has no chat template for "system"; put that text in the prompt.')
-        return None, [parts.prepare(asked.prompt, asked.settings)]
-    call = prepare_call(parts, asked.url, asked.body, defaults.settings)
+        return None, [frontend.prepare(asked.prompt, asked.settings)]
+    call = prepare_call(frontend, asked.url, asked.body, defaults.settings)
     return call, call.jobs
 
 
-def _short_of_memory(parts: Parts, subject: str) -> ContextError:
+def _short_of_memory(frontend: Frontend, subject: str) -> ContextError:
+    held, whole = frontend.context_length, frontend.engine.context_length
     return ContextError(
-        f"The caches' memory holds {parts.context_length} of the context's {parts.engine.context_length} "
+        f"The caches' memory holds {held} of the context's {whole} "
         f"tokens, too few for {subject}; raise --cache-gb, free some memory or ask for fewer tokens, "
         "and run the command again."
     )

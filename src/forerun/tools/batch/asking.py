@@ -6,18 +6,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from forerun.api.settings import checked, whole_number
 from forerun.errors import ForerunError, must_be
-from forerun.protocol.bodies import optional, plain_number, required
-from forerun.protocol.routes import CHAT, COMPLETIONS, count_choices
-from forerun.protocol.settings import (
+from forerun.protocols.bodies import optional, plain_number, required
+from forerun.protocols.routes import CHAT, COMPLETIONS, count_choices
+from forerun.protocols.settings import (
     ANY_VOCABULARY,
     choice_count,
     line_settings,
     over_defaults,
     request_settings,
 )
-from forerun.text.messages import read_messages
+from forerun.settings.call import checked, whole_number
+from forerun.text.chat.messages import read_messages
 from forerun.tools.batch.columns import require_no_misplaced_setting, require_no_setting_beside
 
 # Azure leaves out the version, and some tools write the whole address.

@@ -5,10 +5,10 @@ from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
 
-from forerun.api.fields import FIELDS
-from forerun.api.settings import Settings
 from forerun.errors import ForerunError
-from forerun.protocol.settings import is_field
+from forerun.protocols.settings import is_field
+from forerun.settings.call import Settings
+from forerun.settings.fields import FIELDS
 
 _OURS = ("prompt", "messages", *Settings.__annotations__)
 # A single word of another server's, such as user or documents, is too like a column.

@@ -7,13 +7,13 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from forerun.api.finding import Finder
-from forerun.api.found import Progress
-from forerun.api.load_options import LoadOptions
+from forerun.loading.finding import Finder
+from forerun.loading.found import Progress
 from forerun.models.checkpoint import CONFIG_FILE
 from forerun.models.gguf.locating import locate_gguf, names_gguf
 from forerun.models.hub import locate, transformers_files
 from forerun.models.hub.files import weight_files
+from forerun.settings.load import LoadOptions
 from forerun.tools.batch.asking import Defaults
 
 _SPECULATION = ("speculate", "draft_tokens", "prediction")

@@ -8,7 +8,7 @@ from itertools import groupby, islice
 from pathlib import Path
 
 from forerun.errors import ForerunError
-from forerun.protocol.bodies import MAX_BODY_BYTES, Json, parse_json
+from forerun.protocols.bodies import MAX_BODY_BYTES, Json, parse_json
 
 DIGEST_BYTES = 8
 

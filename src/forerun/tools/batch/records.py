@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from forerun.api.reply import Reply
-from forerun.protocol.errors import error_response
+from forerun.frontend.reply import Reply
+from forerun.protocols.errors import error_response
 from forerun.tools.batch.asking import is_posted
 from forerun.tools.batch.lines import Line, digest
 

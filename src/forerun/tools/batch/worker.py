@@ -6,10 +6,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from forerun.api.found import Progress
-from forerun.api.loading import load_parts
-from forerun.api.parts import Parts
 from forerun.errors import ForerunError
+from forerun.frontend.frontend import Frontend
+from forerun.loading.found import Progress
+from forerun.loading.load import load_pairs
 from forerun.tools.batch.answering import Answered, answer, require_context
 from forerun.tools.batch.asking import Defaults
 from forerun.tools.batch.identity import Target, find_target, load_options
@@ -33,7 +33,7 @@ class Worker:
         self, loading: Mapping[str, Any], target: Target, defaults: Defaults, context: int | None
     ) -> None:
         self._defaults = defaults
-        self._loaded: Parts | ForerunError
+        self._loaded: Frontend | ForerunError
         try:
             self._loaded = load_like(loading, target)
             require_context(self._loaded, context)
@@ -52,9 +52,9 @@ class Worker:
         return Answered(records, self._loaded.context_length)
 
 
-def load_like(loading: Mapping[str, Any], target: Target) -> Parts:
+def load_like(loading: Mapping[str, Any], target: Target) -> Frontend:
     if find_target(loading, Progress()) != target:
         raise ForerunError(
             f"{loading['model']} has other files than where the command runs; copy them, or give --revision."
         )
-    return load_parts(load_options(loading), [loading["draft"]], Progress())[0]
+    return Frontend(load_pairs(load_options(loading), [loading["draft"]], Progress())[0])

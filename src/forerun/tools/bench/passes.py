@@ -6,9 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
-from forerun.api.parts import Parts
-from forerun.decoding.engine import Cache, Engine, Rows, chain_parents
+from forerun.decoding.engine import Engine, KVCache, Rows, chain_parents
 from forerun.engines.cpu.engine import CpuEngine
+from forerun.frontend.frontend import Frontend
 
 _ROWS = (1, 2, 4, 8, 12, 16)
 _PROMPT_TOKENS = 512
@@ -30,16 +30,16 @@ class Passes:
     prompt_gigaflops: float
 
 
-def _run(engine: Engine, cache: Cache, rows: int, *, keep: bool) -> None:
+def _run(engine: Engine, cache: KVCache, rows: int, *, keep: bool) -> None:
     tokens = [token % engine.vocab_size for token in range(cache.length, cache.length + rows)]
     engine.run([Rows(cache, tokens, chain_parents(rows), 0 if keep else rows)])
     cache.keep(range(rows if keep else 0))
 
 
-def _read(engine: Engine, length: int) -> Cache:
+def _read(engine: Engine, length: int) -> KVCache:
     cache = engine.open()
     while cache.length < length:
-        _run(engine, cache, min(engine.traits.prompt_rows, length - cache.length), keep=True)
+        _run(engine, cache, min(engine.traits.prefill_chunk, length - cache.length), keep=True)
     return cache
 
 
@@ -49,9 +49,9 @@ def _seconds(work: Callable[[], object]) -> float:
     return time.perf_counter() - started
 
 
-def measure_passes(parts: Parts) -> Passes | None:
+def measure_passes(frontend: Frontend) -> Passes | None:
     """Only the native engine has a floor to be held to."""
-    target, small = parts.engine, parts.speculation.small
+    target, small = frontend.engine, frontend.speculation.small
     if not isinstance(target, CpuEngine):
         return None
     if small is not None and not (small.traits.bit_exact and small.pass_bytes):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.errors import ForerunError
-from forerun.protocol.bodies import Json, optional
+from forerun.protocols.bodies import Json, optional
 from forerun.tools.batch.lines import read_lines, read_object
 
 BUILT_IN = Path(__file__).with_name("prompts.jsonl")

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
-from forerun.api.model import Model
-from forerun.api.parts import Parts
-from forerun.api.settings import Settings
 from forerun.errors import ForerunError
+from forerun.frontend.frontend import Frontend
+from forerun.model import Model
+from forerun.settings.call import Settings
 from forerun.tools.bench.prompts import Case
 
 PLAIN, SPECULATIVE = "plain", "speculative"
@@ -32,26 +32,26 @@ Timings = dict[str, list[list[Timing]]]
 """[column][case][repeat]"""
 
 
-def check_cases(parts: Parts, settings: Settings, cases: Sequence[Case]) -> None:
+def check_cases(frontend: Frontend, settings: Settings, cases: Sequence[Case]) -> None:
     """So that no run is lost to a bad line after it."""
     for case in cases:
         try:
-            parts.prepare(case.prompt, settings | {"audio": case.audio})
+            frontend.prepare(case.prompt, settings | {"audio": case.audio})
         except ForerunError as error:
             raise ForerunError(f"Line {case.line} of the prompts: {error}") from error
 
 
-def own_columns(parts: Parts, settings: Settings, cases: Sequence[Case]) -> dict[str, Column]:
+def own_columns(frontend: Frontend, settings: Settings, cases: Sequence[Case]) -> dict[str, Column]:
     """Every reply starts from empty caches. Only the measured costs of passes carry over."""
-    model = Model(parts)
-    check_cases(parts, settings, cases)
+    model = Model(frontend)
+    check_cases(frontend, settings, cases)
 
     def busy() -> tuple[float, float]:
-        target, small = parts.speculation.target, parts.speculation.small
+        target, small = frontend.speculation.target, frontend.speculation.small
         return target.busy_seconds, 0.0 if small is None else small.busy_seconds
 
     def time(case: Case, speculate: bool) -> Timing:
-        parts.forget()
+        frontend.forget()
         before = busy()
         own: Settings = {"speculate": speculate, "prediction": case.prediction or settings.get("prediction")}
         own["audio"] = case.audio

@@ -1,1 +1,0 @@
-"""`load`, `Model` and `Reply`: picks the parts and wires them."""

@@ -1,0 +1,82 @@
+"""A checkpoint's generation rules and a call's grammar: the tokens that must come next, or must not.
+
+Each is a pure function of the history, so it holds at a guessed position as at any other.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Grammar(Protocol):
+    """`reply` is any tokens after the prompt, guessed ones too."""
+
+    def allowed(self, reply: Sequence[int]) -> NDArray[np.bool_] | None:
+        """A mask over the vocabulary, or None if `reply` is forbidden or over."""
+
+    def forced(self, reply: Sequence[int]) -> int | None: ...
+
+    def copy(self) -> Self: ...
+
+
+@dataclass(frozen=True)
+class ProcessorConfig:
+    """The fields of transformers' generation config, with its meanings."""
+
+    forced_bos_token_id: Sequence[int] = ()
+    forced_eos_token_id: Sequence[int] = ()
+    suppress_tokens: Sequence[int] = ()
+    begin_suppress_tokens: Sequence[int] = ()
+    bad_words_ids: Sequence[Sequence[int]] = ()
+    min_length: int = 0
+    min_new_tokens: int = 0
+    no_repeat_ngram_size: int = 0
+    encoder_no_repeat_ngram_size: int = 0
+
+
+@dataclass(frozen=True)
+class LogitsProcessors:
+    """The rules for one request. `history` is the decoder's prompt and all tokens since."""
+
+    rules: ProcessorConfig
+    prompt_length: int
+    max_tokens: int
+    end_tokens: Sequence[int] = ()
+    encoder_tokens: Sequence[int] = ()
+
+    def forced(self, history: Sequence[int]) -> Sequence[int]:
+        """If any, one of these comes next, whatever the model says."""
+        if self.rules.forced_eos_token_id and len(history) == self.prompt_length + self.max_tokens - 1:
+            return self.rules.forced_eos_token_id
+        return self.rules.forced_bos_token_id if len(history) == 1 else ()
+
+    def banned(self, history: Sequence[int]) -> list[int]:
+        rules, new = self.rules, len(history) - self.prompt_length
+        banned = list(rules.suppress_tokens)
+        if new == (len(history) - new == 1 and bool(rules.forced_bos_token_id)):
+            banned += rules.begin_suppress_tokens
+        if new < (rules.min_new_tokens or rules.min_length - self.prompt_length):
+            banned += self.end_tokens
+        banned += _completions(history, history, rules.no_repeat_ngram_size)
+        banned += _completions(history, self.encoder_tokens, rules.encoder_no_repeat_ngram_size)
+        for word in rules.bad_words_ids:
+            if len(word) > 1 or word[0] not in self.end_tokens:
+                banned += _completions(history, word, len(word))
+        return banned
+
+
+def _completions(history: Sequence[int], text: Sequence[int], size: int) -> list[int]:
+    """The tokens that would make `history` end with `size` tokens that stand together in `text`."""
+    if not 0 < size <= len(history) + 1:
+        return []
+    if size == 1:
+        return list(text)
+    tail = list(history[1 - size :])
+    return [
+        text[end]
+        for end in range(size - 1, len(text))
+        if text[end - 1] == tail[-1] and list(text[end + 1 - size : end]) == tail
+    ]

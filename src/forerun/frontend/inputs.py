@@ -1,0 +1,105 @@
+"""What each kind of model reads for a prompt: a decoder alone, an encoder of text, or Whisper."""
+
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeAlias
+
+from forerun.decoding.engine import EncoderInput
+from forerun.decoding.request import Blank
+from forerun.errors import ContextError, ForerunError
+from forerun.files import MAX_CHARACTERS
+from forerun.frontend.audio import read_audio
+from forerun.loaded import Started
+from forerun.settings.call import Options, whole_number
+from forerun.text.chat.prompt import Prompt, encode_prompt, read_prompt
+from forerun.text.chat.transcript import transcript_opening
+
+_CHARACTERS_PER_TOKEN = 32  # real text has about four
+_MEDIA = ("image_url", "input_audio", "file")
+
+
+@dataclass(frozen=True)
+class Input:
+    prompt: list[int]  # the decoder's
+    encoder_input: EncoderInput | None = None
+    blank: Blank | None = None
+    is_chat: bool = False  # the prompt ends where the chat template lets the assistant speak
+    begun: str = ""  # of a continued message, the prompt's text after the assistant's header
+
+
+Inputs: TypeAlias = Callable[[Prompt | None, Options], Input]
+
+
+def inputs_for(model: Started) -> Inputs:
+    match model.engine.traits.encoder:
+        case "audio":
+            return partial(_speech, model, model.decoder_start)
+        case "text":
+            return partial(_encoded, model, model.decoder_start)
+    return partial(_text, model)
+
+
+def in_range(ids: Iterable[object], vocab_size: int) -> list[int]:
+    return [whole_number("A token id", token, 0, vocab_size - 1) for token in ids]
+
+
+def require_room(name: str, value: object, context_length: int) -> None:
+    if _is_longer(value, most := _CHARACTERS_PER_TOKEN * context_length):
+        raise ContextError(
+            f"{name} is far too long for a context of {context_length} tokens "
+            f"(over {most:,} characters); shorten it."
+        )
+
+
+def _is_longer(value: object, most: int) -> bool:
+    """Counts a text's characters, or those in any nest of lists and mappings, and stops at the limit."""
+    unread = [value]
+    while unread:
+        item = unread.pop()
+        if isinstance(item, Mapping):
+            # A part that is not text has an error of its own.
+            item = [each for key, each in item.items() if key not in _MEDIA or item.get("type") != key]
+        if isinstance(item, Collection) and getattr(item, "shape", None) != ():
+            if (most := most - len(item)) < 0:
+                return True
+            unread += item if isinstance(item, list | tuple) else ()
+    return False
+
+
+def _text(model: Started, prompt: Prompt | None, options: Options) -> Input:
+    if options.audio is not None:
+        raise ForerunError(f"{model.name} reads text, not sound; drop audio, or use a Whisper model.")
+    if _is_longer(prompt, MAX_CHARACTERS):
+        raise ContextError(f"The prompt has over {MAX_CHARACTERS:,} characters; shorten it.")
+    start = model.generation_config.get("bos_token_id")
+    read = read_prompt(
+        model.tokenizer,
+        prompt,
+        raw=options.raw,
+        template_variables=options.template_variables,
+        separators=([start] if isinstance(start, int) else []) + sorted(model.end_tokens),
+    )
+    return Input(in_range(read.ids, model.engine.vocab_size), is_chat=read.is_chat, begun=read.begun)
+
+
+def _encoded(model: Started, start: list[int], prompt: Prompt | None, options: Options) -> Input:
+    ids, most = _text(model, prompt, options).prompt, model.engine.traits.encoder_length
+    if len(ids) > most:
+        raise ContextError(f"The prompt has {len(ids)} tokens, and the encoder reads {most}; shorten it.")
+    return Input(start, EncoderInput(tuple(ids)))
+
+
+def _speech(model: Started, start: list[int], prompt: Prompt | None, options: Options) -> Input:
+    if options.audio is None:
+        raise ForerunError(f"{model.name} reads sound; pass a file or samples as audio= (--audio).")
+    encoder_input = EncoderInput(samples=read_audio(options.audio).tobytes())
+    if prompt is not None and not isinstance(prompt, str):
+        ids = encode_prompt(model.tokenizer, prompt, raw=False, template_variables={})
+        return Input(in_range(ids, model.engine.vocab_size), encoder_input)
+    ids, place, languages = transcript_opening(
+        model.tokenizer, model.generation_config, start[0], prompt or ""
+    )
+    return Input(
+        in_range(ids, model.engine.vocab_size), encoder_input, Blank(place, languages) if languages else None
+    )

@@ -1,0 +1,139 @@
+"""From a call's `schema`, `tools` and `thinking` to its grammar and the parser of its reply."""
+
+import threading
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from forerun.errors import ForerunError, needs_extra
+from forerun.frontend.inputs import Input
+from forerun.settings.call import Options
+from forerun.settings.schemas import named
+from forerun.text.grammar.wanted import Wanted
+from forerun.text.parsing.reply_parser import ReplyParser
+from forerun.text.parsing.response_format import TAG, Region, ResponseFormat, response_format
+from forerun.text.parsing.stop_strings import StopStrings
+from forerun.text.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from forerun.text.grammar.matcher import Grammar, Vocabulary
+
+# The tokens at a prompt's end that may belong to the assistant's turn.
+_TAIL = 128
+_UNMARKED = ResponseFormat({"text": Region(None, None)})
+
+
+@dataclass(frozen=True)
+class Shape:
+    """One request's. With the defaults, a reply is its very text."""
+
+    parser: ReplyParser | None = None
+    grammar: "Grammar | None" = None
+    markers: Set[int] = frozenset()  # the special tokens that count as text
+    ends: Set[int] = frozenset()  # those with which the model itself ends a reply
+    stop: Sequence[str] | None = None  # the stop strings that match anywhere, if the parser has the others
+
+
+class Structure:
+    """One model's. Several threads may call it at once."""
+
+    def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Set[int]) -> None:
+        self._tokenizer, self._vocab_size, self._end_tokens = tokenizer, vocab_size, end_tokens
+        self._format = response_format(tokenizer.response_template, tokenizer.chat_template)
+        specials = {token: tokenizer.spelling(token) for token in tokenizer.special_token_ids - end_tokens}
+        self._markers = {token for token, text in specials.items() if text and text in self._format.source}
+        self._specials = "".join(f"\0{tokenizer.spelling(token)}" for token in tokenizer.special_token_ids)
+        self._lock = threading.Lock()
+        self._vocabulary: Vocabulary | None = None
+        self._last: tuple[str, Grammar] | None = None  # choices and batches bring one schema many times
+
+    def shape(self, given: Input, options: Options, key: int) -> Shape:
+        if options.offered_tools and not given.is_chat:
+            raise ForerunError("Tools need a chat template; give a chat model text or messages, without raw.")
+        if not given.is_chat and options.schema is None:
+            return Shape()
+        functions, choice = [tool["function"] for tool in options.offered_tools], named(options.tool_choice)
+        tools = {function["name"]: function.get("parameters") or {} for function in functions}
+        form = self._format.naming(tools) if given.is_chat else _UNMARKED
+        required = choice is not None or options.tool_choice == "required"
+        schema = None if required else options.schema
+        opening, anywhere = (
+            self._opening(form, given),
+            [each for each in options.stop if self._is_markup(each)],
+        )
+        parser = ReplyParser(
+            form,
+            opening + given.begun,
+            tools,
+            key=key,
+            one_call=not options.parallel_tool_calls or choice is not None,
+            is_json=schema is not None,
+            stops=StopStrings(
+                [each for each in options.stop if each not in anywhere],
+                include=options.include_stop_str_in_output,
+            ),
+        )
+        grammar, lazy = None, schema is None and not required
+        if not lazy or any(function.get("strict") for function in functions):
+            begun, start = given.begun, ReplyParser(form, opening)
+            # Whatever the prompt has said so far, a call can follow it.
+            if required and parser.parts.has_answered and parser.inside is None:
+                begun, start = "", parser
+            thinks = self._thinks(options) or bool(form.think and begun.lstrip().startswith(form.think))
+            wanted = Wanted(
+                schema,
+                [function for function in functions if choice in (None, function["name"])],
+                several=options.parallel_tool_calls and choice is None,
+                may_think=thinks and not start.parts.marked and not start.parts.has_answered,
+                inside=start.inside,
+                lazy=lazy,
+            )
+            grammar = self._grammar(wanted, form).continuing(begun, options.stop_token_ids)
+            if grammar is None:
+                raise ForerunError(
+                    "The message under continue_final_message does not start a reply that fits the schema or "
+                    "the tools, with JSON on one line as json.dumps writes it; correct it, or drop them."
+                )
+        if not given.is_chat:
+            return Shape(None, grammar, self._markers)
+        return Shape(parser, grammar, self._markers, self._end_tokens, anywhere)
+
+    def _opening(self, form: ResponseFormat, given: Input) -> str:
+        """What the template has written of the reply, before any message that it continues."""
+        tail = given.prompt[-_TAIL - len(given.begun.encode()) :]
+        text = self._tokenizer.decode(tail, skip_special_tokens=False)
+        return form.opening(text.removesuffix(given.begun)) if text.endswith(given.begun) else ""
+
+    def _is_markup(self, stop: str) -> bool:
+        """Such a stop string can only be meant for a place outside the answer's text."""
+        tags = TAG.findall(stop)
+        starts_a_special = len(stop) > 1 and f"\0{stop}" in self._specials
+        return starts_a_special or any(tag in self._format.source or tag in self._specials for tag in tags)
+
+    def _thinks(self, options: Options) -> bool:
+        """A model that has never learnt to think must not find that way around its schema."""
+        if options.thinking is not None:
+            return options.thinking
+        template, think = self._tokenizer.chat_template, self._format.think
+        return (
+            self._format.anchor is not None
+            or len(self._tokenizer.encode(think, add_special_tokens=False)) == 1
+            # Less its first letter, the marker is in the closing one too.
+            or (template is not None and template.mentions(think[1:]))
+        )
+
+    def _grammar(self, wanted: Wanted, form: ResponseFormat) -> "Grammar":
+        with needs_extra("server", "A schema, a strict tool or an enforced call"):
+            from forerun.text.grammar.lark import lark
+            from forerun.text.grammar.matcher import Grammar, Vocabulary
+        with self._lock:
+            if self._vocabulary is None:
+                self._vocabulary = Vocabulary(
+                    self._tokenizer, self._vocab_size, self._end_tokens, self._markers
+                )
+        # Unlike equality, the text tells 1 from true, and one order of properties from another.
+        last, key = self._last, repr((wanted, form))
+        if last is None or last[0] != key:
+            ends = {self._tokenizer.spelling(token) or "" for token in self._end_tokens}
+            last = self._last = key, Grammar(self._vocabulary, lark(wanted, form, ends))
+        return last[1]

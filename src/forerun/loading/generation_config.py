@@ -1,0 +1,77 @@
+"""A checkpoint's generation config, as the settings that a call starts from."""
+
+from collections.abc import Mapping
+from dataclasses import fields
+from typing import Any
+
+from forerun.decoding.processors import ProcessorConfig
+from forerun.errors import ForerunError
+from forerun.settings.call import Settings, checked_as, real_number, whole_number
+from forerun.settings.fields import GENERATION_CONFIG, unmet
+
+# What transformers takes where a config is silent, and what older releases wrote out for "unset".
+_TOP_K, _MAX_LENGTH = 50, 20
+_CUTOFFS = ("epsilon_cutoff", "eta_cutoff", "top_h")  # these change nothing in greedy decoding
+
+
+def checkpoint_defaults(config: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
+    """Decoding is greedy unless the config asks to sample."""
+    given = {name: config[name] for name in GENERATION_CONFIG if config.get(name) is not None}
+    lacking = unmet(given, "checkpoint")
+    if always := [name for name in lacking if name not in _CUTOFFS]:
+        raise ForerunError(
+            f"The model's generation config sets {' and '.join(always)}, which Forerun does not support; "
+            "take that out of a copy's generation_config.json."
+        )
+    try:
+        defaults = _settings(given, vocab_size) | {
+            "processor_config": _rules(given, vocab_size),
+            "cutoffs": lacking,
+        }
+        if "length_penalty" in given:
+            defaults["length_penalty"] = real_number("length_penalty", given["length_penalty"], -10, 10)
+        if given.get("max_length", _MAX_LENGTH) != _MAX_LENGTH:
+            defaults["max_length"] = whole_number("max_length", given["max_length"])
+    except ForerunError as error:
+        raise ForerunError(f"In the model's generation config, {error}") from error
+    early = given.get("early_stopping")
+    defaults["early_stopping"] = early if early == "never" else early is True
+    if given.get("do_sample"):
+        return {"temperature": 1.0, "top_k": _TOP_K} | defaults
+    return defaults | {"temperature": 0.0}
+
+
+def _settings(config: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
+    """One at a time, since a call may still resolve a clash among them. `min_new_tokens` is a rule."""
+    settings: dict[str, Any] = {}
+    for name, value in config.items():
+        setting = GENERATION_CONFIG[name].setting or name
+        if setting in Settings.__annotations__ and setting != "min_tokens":
+            # In a config written for vLLM, -1 keeps every token.
+            settings[setting] = checked_as(
+                name, setting, 0 if (name, value) == ("top_k", -1) else value, vocab_size
+            )
+    return settings
+
+
+def _rules(config: Mapping[str, Any], vocab_size: int) -> ProcessorConfig | None:
+    def ids(name: str, value: object, most: float = vocab_size - 1) -> list[int]:
+        listed = value if isinstance(value, list | tuple) else [value]
+        return [whole_number(f"a token id in {name}", token, 0, most) for token in listed]
+
+    found: dict[str, Any] = {}
+    for field in fields(ProcessorConfig):
+        name, value = field.name, config.get(field.name)
+        if value is None:
+            continue
+        if field.type is int:
+            found[name] = whole_number(name, value, 0)
+        elif name == "bad_words_ids":
+            words = value if isinstance(value, list | tuple) else [value]
+            found[name] = [word for each in words if (word := ids(name, each))]
+        elif "suppress" in name:
+            # A token that does not exist needs no suppressing, and transformers lets such ids pass.
+            found[name] = [token for token in ids(name, value, float("inf")) if token < vocab_size]
+        else:
+            found[name] = ids(name, value)
+    return ProcessorConfig(**found) if any(found.values()) else None

@@ -1,0 +1,136 @@
+"""The public surface: `load` and `Model`."""
+
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from itertools import chain
+from typing import Any, Literal, Self, Unpack
+
+from forerun.decoding.request import Request
+from forerun.errors import ForerunError
+from forerun.frontend.frontend import Frontend
+from forerun.frontend.reply import Reply, TokenLogprob
+from forerun.frontend.stream import ReplyBuilder, Stream
+from forerun.loading.drafters import DraftChoice
+from forerun.loading.found import Progress
+from forerun.loading.load import load_pairs
+from forerun.settings.call import Audio, Settings
+from forerun.settings.load import LoadedModel, LoadOptions, Name
+from forerun.text.chat.prompt import Prompt
+
+
+class Model:
+    """Made by `forerun.load`. Several threads may call it at once, and then share its passes."""
+
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend: Frontend | None = frontend
+        self._context_length = frontend.context_length
+        self._stop = weakref.finalize(self, frontend.runner.close)
+
+    @property
+    def context_length(self) -> int:
+        """The most tokens that a prompt and its reply can have together."""
+        return self._context_length
+
+    def generate(self, prompt: Prompt | None = None, **settings: Unpack[Settings]) -> Reply:
+        """The whole reply to a string, a list of messages or a list of token ids, or to `audio`."""
+        return self.generate_many([prompt], **settings)[0]
+
+    def generate_many(self, prompts: Iterable[Prompt | None], **settings: Unpack[Settings]) -> list[Reply]:
+        """Each prompt's reply, in order, and the same as `generate` would give. They share passes."""
+        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
+            raise ForerunError("generate_many takes a list of prompts; for one prompt, call generate.")
+        return self._replies([self._open().prepare(prompt, settings) for prompt in prompts])
+
+    def stream(self, prompt: Prompt | None = None, **settings: Unpack[Settings]) -> Stream:
+        """The reply in pieces, one for each token."""
+        with ExitStack() as stack:
+            [stream] = self._start([self._open().prepare(prompt, settings)], stack)
+            stack.pop_all()
+        return stream
+
+    def score(
+        self,
+        prompt: Prompt | None,
+        continuation: str | Sequence[int],
+        *,
+        raw: bool = False,
+        audio: Audio | None = None,
+    ) -> list[TokenLogprob]:
+        """A record for each token of `continuation`, as if the model had generated it."""
+        prepared = self._open().prepare_score(prompt, continuation, {"raw": raw, "audio": audio})
+        return self._replies([prepared])[0].logprobs or []
+
+    def tokenize(
+        self,
+        prompt: Prompt,
+        *,
+        raw: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        thinking: bool | None = None,
+    ) -> list[int]:
+        """The token ids that `generate` reads for this prompt: with the chat template, unless `raw`."""
+        frontend = self._open()
+        if frontend.engine.traits.encoder == "audio":
+            raise ForerunError("This model reads sound, not tokens; call generate with audio=.")
+        settings = {"chat_template_kwargs": chat_template_kwargs, "tools": tools, "thinking": thinking}
+        given = frontend.inputs(prompt, frontend.settle_reading({"raw": raw, **settings}))
+        return list(given.prompt if given.encoder_input is None else given.encoder_input.tokens)
+
+    def close(self) -> None:
+        """End the requests under way, and free the weights."""
+        self._stop()
+        self._frontend = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
+
+    def _open(self) -> Frontend:
+        if (frontend := self._frontend) is None:
+            raise ForerunError("This model is closed; load it again.")
+        return frontend
+
+    def _start(self, prepared: Sequence[tuple[Request, ReplyBuilder]], stack: ExitStack) -> list[Stream]:
+        """The `stack` has the streams before any runs, so an error or Ctrl-C cancels them all."""
+        streams = [stack.enter_context(Stream(request, builder, self)) for request, builder in prepared]
+        self._open().runner.submit(request for request, _ in prepared)
+        return streams
+
+    def _replies(self, prepared: Sequence[tuple[Request, ReplyBuilder]]) -> list[Reply]:
+        with ExitStack() as stack:
+            streams = self._start(prepared, stack)
+            for _ in chain.from_iterable(streams):
+                pass
+        return [stream.reply for stream in streams]
+
+
+def load(
+    model: Name | LoadedModel,
+    *,
+    draft: DraftChoice = "auto",
+    engine: Literal["auto", "cpu", "cuda", "transformers"] = "auto",
+    threads: int | None = None,
+    context_length: int | None = None,
+    revision: str | None = None,
+    quantize: Literal["int8", "int4"] | None = None,
+    trust_remote_code: bool = False,
+    cache_gb: float | None = None,
+) -> Model:
+    """Load a Hugging Face name, a folder, a GGUF file or a model of transformers.
+
+    "owner/model:Q4_K_M" names a repository's GGUF file. A cached model loads with no network.
+    `draft` is "auto" (a small sibling or a quantized copy, and lookup), "lookup", "quantized" (a 4-bit
+    copy of the model), "unigram:FILE" or "bigram:FILE" (counts of a text), another model, or a function
+    from the token ids so far to guessed ids. Under the default rule it changes only the speed.
+    `quantize` rounds the model's own weights, which does change its replies. The engine "cuda" is
+    experimental, and "auto" never picks it.
+    """
+    options = LoadOptions(
+        model, engine, threads, context_length, revision, quantize, trust_remote_code, cache_gb
+    )
+    [pair] = load_pairs(options, [draft], Progress())
+    return Model(Frontend(pair))

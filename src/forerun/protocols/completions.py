@@ -1,0 +1,156 @@
+"""/v1/completions"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from forerun.errors import ForerunError
+from forerun.frontend.frontend import Frontend
+from forerun.frontend.reply import Piece, Reply, TokenLogprob
+from forerun.protocols.bodies import Body, Json, optional
+from forerun.protocols.call import Job
+from forerun.protocols.logprobs import Logprobs, Offsets
+from forerun.protocols.settings import choice_count
+from forerun.settings.call import whole_number
+
+MAX_CHOICES = 512
+MAX_ECHOED = 4_000_000
+_MAX_TOKENS = 16  # OpenAI's default
+
+
+@dataclass
+class _Prompt:
+    """Its choices have a job each, unless max_tokens is 0. An echo with log-probabilities takes one more."""
+
+    text: str
+    ids: list[int]
+    choices: range
+    score: int | None = None
+    jobs: list[int] = field(default_factory=list)
+
+
+class Completions:
+    prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, frontend: Frontend, body: Body, settings: Json, salt: str | None) -> None:
+        prompts, n = read_prompts(body), choice_count(body)
+        self._echo = bool(optional(body, "echo", bool))
+        self._logprobs, wanted = None, {}
+        if (top := body.get("logprobs")) is not None and top is not False:
+            self._logprobs = Logprobs(frontend.tokenizer)
+            wanted = {"logprobs": True, "top_logprobs": whole_number("logprobs", top, 0, 100)}
+        settings = {"max_tokens": _MAX_TOKENS, **settings, "logprobs": False, **wanted, "raw": True}
+        only_echo = self._echo and settings["max_tokens"] == 0
+
+        self.jobs: list[Job] = []
+        self._prompts: list[_Prompt] = []
+        self._of_job: list[_Prompt] = []
+        self._tokenizer = frontend.tokenizer
+        self._offsets: dict[int, Offsets] = {}
+        echoed = 0
+        for index, given in enumerate(prompts):
+            read = frontend.read(given, frontend.settle_reading({"raw": True}))
+            if read.encoder_input is not None and self._echo:
+                raise ForerunError("An encoder's input has no echo; leave echo out.")
+            ids = read.prompt if read.encoder_input is None else list(read.encoder_input.tokens)
+            text = (
+                given if isinstance(given, str) else frontend.tokenizer.decode(ids, skip_special_tokens=False)
+            )
+            prompt = _Prompt(text, ids, range(index * n, index * n + n))
+            self._prompts.append(prompt)
+            echoed += self._echo * n * len(ids) * (1 + wanted.get("top_logprobs", 0))
+            if echoed > MAX_ECHOED:
+                raise ForerunError(
+                    f"The echo has over {MAX_ECHOED:,} entries; ask for fewer prompts or logprobs."
+                )
+            if self._echo and wanted and len(ids) > 1:
+                prompt.score = self._add(
+                    prompt, frontend.prepare_score(ids[:1], ids[1:], wanted | {"raw": True}, salt)
+                )
+            if not only_echo:
+                prompt.jobs = [
+                    self._add(prompt, job) for job in frontend.prepare_choices(ids, settings, n, salt)
+                ]
+
+    def choices(self, replies: Sequence[Reply]) -> list[Json]:
+        found = []
+        for prompt in self._prompts:
+            text, tokens = self._echoed(prompt, None if prompt.score is None else replies[prompt.score])
+            self._start_offsets(prompt)
+            for i, index in enumerate(prompt.choices):
+                if prompt.jobs:
+                    reply = replies[prompt.jobs[i]]
+                    whole = [*tokens, *(reply.logprobs or ())]
+                    found.append(self._choice(index, text + reply.text, whole, reply.finish_reason))
+                else:
+                    found.append(self._choice(index, text, tokens, "length"))
+        return found
+
+    def opening(self) -> Iterator[Json]:
+        for prompt in self._prompts:
+            self._start_offsets(prompt)
+            if self._echo and prompt.score is None:
+                yield from self._echoes(prompt, None)
+
+    def deltas(self, job: int, event: Piece | Reply) -> Iterator[Json]:
+        prompt = self._of_job[job]
+        if job == prompt.score:
+            yield from self._echoes(prompt, event) if isinstance(event, Reply) else ()
+            return
+        index = prompt.choices[job - prompt.jobs[0]]
+        if isinstance(event, Reply):
+            yield self._choice(index, "", (), event.finish_reason)
+        elif event.text or event.logprobs:
+            yield self._choice(index, event.text, event.logprobs or (), None)
+
+    def tokens(self, replies: Sequence[Reply]) -> tuple[int, int, int]:
+        firsts = [replies[each.jobs[0]] for each in self._prompts if each.jobs and each.score is None]
+        return (
+            sum(len(prompt.ids) for prompt in self._prompts),
+            sum(reply.stats.cached_tokens for reply in firsts),
+            sum(replies[job].stats.new_tokens for prompt in self._prompts for job in prompt.jobs),
+        )
+
+    def _add(self, prompt: _Prompt, job: Job) -> int:
+        # Scoring leaves the prompt cached, and its echo must lead the stream.
+        job[0].after = None if prompt.score is None else self.jobs[prompt.score][0]
+        self.jobs.append(job)
+        self._of_job.append(prompt)
+        return len(self.jobs) - 1
+
+    def _start_offsets(self, prompt: _Prompt) -> None:
+        if self._logprobs is not None:
+            silent = self.jobs[prompt.jobs[0]][1].silent if prompt.jobs else frozenset()
+            echoed = self._logprobs.in_prompt(prompt.text, prompt.ids) if self._echo else []
+            for index in prompt.choices:
+                self._offsets[index] = Offsets(self._tokenizer, prompt.text, prompt.ids, silent, echoed)
+
+    def _echoed(self, prompt: _Prompt, score: Reply | None) -> tuple[str, list[TokenLogprob | int]]:
+        records = [] if score is None else score.logprobs or []
+        return (prompt.text, [prompt.ids[0], *records]) if self._echo else ("", [])
+
+    def _echoes(self, prompt: _Prompt, score: Reply | None) -> Iterator[Json]:
+        for index in prompt.choices:
+            yield self._choice(index, *self._echoed(prompt, score), None if prompt.jobs else "length")
+
+    def _choice(
+        self, index: int, text: str, tokens: Sequence[TokenLogprob | int], reason: str | None
+    ) -> Json:
+        logprobs = None
+        if self._logprobs is not None:
+            logprobs = self._logprobs.of_text(tokens, self._offsets[index])
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": reason}
+
+
+def read_prompts(body: Body) -> list[str | list[int]]:
+    match prompts := body.get("prompt"):
+        case str() | [int(), *_]:
+            prompts = [prompts]
+    if not (isinstance(prompts, list) and prompts and all(map(_is_prompt, prompts))):
+        raise ForerunError("prompt must be a string, an array of token ids, or an array of either.")
+    if len(prompts) * choice_count(body) > MAX_CHOICES:
+        raise ForerunError(f"The prompts times n are more than {MAX_CHOICES}; send several requests.")
+    return prompts
+
+
+def _is_prompt(value: object) -> bool:
+    return isinstance(value, str) or (isinstance(value, list) and all(type(each) is int for each in value))

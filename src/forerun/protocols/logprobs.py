@@ -1,0 +1,82 @@
+"""Log-probabilities in OpenAI's two forms."""
+
+from collections.abc import Iterable, Sequence, Set
+from itertools import accumulate
+
+from forerun.frontend.reply import TokenLogprob
+from forerun.protocols.bodies import Json
+from forerun.text.tokenizer.detokenizer import Detokenizer, bytes_in_text
+from forerun.text.tokenizer.tokenizer import Tokenizer
+
+_LEAST = -9999.0  # JSON has no infinity
+
+
+class Offsets:
+    """Where each token of a choice starts in the prompt's text and the reply's, taken together."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, text: str, ids: Sequence[int], silent: Set[int], echoed: Sequence[int]
+    ) -> None:
+        """The `silent` tokens add nothing to the reply's text. The `echoed` offsets come first."""
+        self._echoed = iter(echoed)
+        self._detokenizer = Detokenizer(tokenizer, ids, silent)
+        self._length = len(text)
+
+    def of(self, token: int) -> int:
+        """A character counts at its first byte."""
+        if (offset := next(self._echoed, None)) is not None:
+            return offset
+        offset = self._length + self._detokenizer.pending
+        self._length += len(self._detokenizer.push(token))
+        return offset
+
+
+class Logprobs:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._bytes, self._specials = bytes_in_text(tokenizer), tokenizer.special_token_ids
+
+    def of_chat(self, records: Sequence[TokenLogprob] | None) -> Json | None:
+        if records is None:
+            return None
+        content = [self._entry(each) | {"top_logprobs": [*map(self._entry, each.top)]} for each in records]
+        return {"content": content, "refusal": None}
+
+    def of_text(self, tokens: Iterable[TokenLogprob | int], offsets: Offsets) -> Json:
+        """A bare id, as a prompt's first, has no probability."""
+        found: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
+        for each in tokens:
+            if isinstance(each, TokenLogprob):
+                token, logprob, top = each.token_id, max(each.logprob, _LEAST), self._top(each)
+            else:
+                token, logprob, top = each, None, None
+            for column, value in zip(
+                found.values(), (self._name(token), logprob, top, offsets.of(token)), strict=True
+            ):
+                column.append(value)
+        return found
+
+    def in_prompt(self, text: str, ids: Sequence[int]) -> list[int]:
+        """The tokens' offsets. A tokenizer may add tokens and spaces that the text lacks."""
+        data = text.encode()
+        characters = list(accumulate((byte & 0xC0 != 0x80 for byte in data), initial=0))
+        found, end = [], len(data)
+        for token in reversed(ids):
+            own = self._bytes(token)
+            spellings = (each for each in (own, own.removeprefix(b" ")) if data.endswith(each, 0, end))
+            end = max(0, end - len(next(spellings, b"" if token in self._specials else own)))
+            found.append(characters[end])
+        return found[::-1]
+
+    def _top(self, record: TokenLogprob) -> dict[str, float]:
+        """The chosen token is among them. Of two with one name, the better stays."""
+        top: dict[str, float] = {}
+        for entry in (*record.top, record):
+            top.setdefault(self._name(entry.token_id), max(entry.logprob, _LEAST))
+        return top
+
+    def _entry(self, record: TokenLogprob) -> Json:
+        token, logprob = record.token_id, max(record.logprob, _LEAST)
+        return {"token": self._name(token), "logprob": logprob, "bytes": list(self._bytes(token))}
+
+    def _name(self, token: int) -> str:
+        return self._bytes(token).decode(errors="backslashreplace")

@@ -1,0 +1,1 @@
+"""Each setting of a call and of a load, declared once."""

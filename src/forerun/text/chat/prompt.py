@@ -1,0 +1,180 @@
+"""Every form of prompt, checked and turned into token ids."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import dropwhile
+from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from forerun.errors import ForerunError
+from forerun.text.chat.control_tokens import ControlTokens
+from forerun.text.chat.conversation import continues, reply_gap, turn_start
+from forerun.text.chat.messages import read_messages
+from forerun.text.template import ChatTemplate
+from forerun.text.tokenizer.tokenizer import Tokenizer
+
+Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
+
+_WAY_OUT = "Pass a string, a list of messages or a list of token ids."
+_EMPTY = "The prompt is empty. Pass some text, a message or a token id."
+# What may stand for earlier text, because it merges with nothing. The first is for private use.
+_LEADS = ("\U0010fffd", "\n", "0")
+_CONTROL_TOKENS: WeakKeyDictionary[Tokenizer, ControlTokens] = WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Encoded:
+    ids: list[int]
+    is_chat: bool = False  # it went through the chat template
+    begun: str = ""  # of a continued message, the text after the assistant's header
+
+
+def read_prompt(
+    tokenizer: Tokenizer,
+    prompt: Prompt | None,
+    *,
+    raw: bool,
+    template_variables: Mapping[str, object],
+    separators: Sequence[int] = (),
+) -> Encoded:
+    """At least one token id. The caller checks their range and their number against the model.
+
+    `separators` are the start and end tokens of the model's config, for a tokenizer that names no start.
+    """
+    if isinstance(prompt, str) and (raw or tokenizer.chat_template is None):
+        encoded = Encoded(_document(tokenizer, prompt, separators))
+    else:
+        encoded = _encode(tokenizer, prompt, raw, template_variables)
+    if template_variables.get("documents") and not encoded.is_chat:
+        raise ForerunError("Only a chat template takes documents; put their text in the prompt.")
+    if not encoded.ids:
+        raise ForerunError("The prompt encodes to no tokens. Pass text that the model's tokenizer keeps.")
+    return encoded
+
+
+def encode_prompt(
+    tokenizer: Tokenizer, prompt: Prompt | None, *, raw: bool, template_variables: Mapping[str, object]
+) -> list[int]:
+    return read_prompt(tokenizer, prompt, raw=raw, template_variables=template_variables).ids
+
+
+def encode_continuation(
+    tokenizer: Tokenizer,
+    prompt: Sequence[int],
+    text: str,
+    *,
+    is_chat: bool,
+    template_variables: Mapping[str, object],
+) -> list[int]:
+    """The ids of `text` as it goes on from the decoder's `prompt`. In a chat it is the assistant's."""
+    if not text:
+        return []
+    first, rest = text, list[str]()
+    if is_chat and (template := tokenizer.chat_template):
+        gap = "" if continues(template_variables) or text[0].isspace() else reply_gap(template)
+        first, *rest = _control_tokens(tokenizer, template).reply_pieces(gap + text)
+    last = tokenizer.spelling(prompt[-1]) or ""
+    if last not in tokenizer.added_tokens:
+        return _going_on(tokenizer, [first, *rest], (*_LEADS, last.lstrip("▁")))
+    if len(prompt) == 1:  # The text starts a document.
+        return tokenizer.encode(first, add_special_tokens=False) + _going_on(tokenizer, rest)
+    # Tokenizers differ in whether a space follows an added token.
+    return _going_on(tokenizer, [first], (last, *_LEADS)) + _going_on(tokenizer, rest)
+
+
+def _encode(tokenizer: Tokenizer, prompt: object, raw: bool, variables: Mapping[str, object]) -> Encoded:
+    if isinstance(prompt, np.ndarray):
+        if prompt.ndim != 1 or prompt.dtype.kind not in "iu":
+            raise ForerunError(
+                f"The prompt is an array of {prompt.dtype} with shape {prompt.shape}. "
+                "Pass token ids as one row of integers."
+            )
+        prompt = prompt.tolist()
+    if not isinstance(prompt, Sequence) or isinstance(prompt, bytes | bytearray | memoryview):
+        raise ForerunError(f"The prompt has type {type(prompt).__name__}. {_WAY_OUT}")
+    if not prompt:
+        raise ForerunError(_EMPTY)
+
+    if isinstance(prompt, str):
+        return _encode(tokenizer, [{"role": "user", "content": prompt}], raw, variables)
+    if all(isinstance(item, int | np.integer) and not isinstance(item, bool) for item in prompt):
+        return Encoded([int(item) for item in prompt])
+    if not all(isinstance(item, Mapping) for item in prompt):
+        types = " and ".join(sorted({type(item).__name__ for item in prompt}))
+        raise ForerunError(f"The prompt is a list of {types}. {_WAY_OUT}")
+
+    if raw:
+        raise ForerunError(
+            "raw=True skips the chat template, which messages need. Drop it, or pass a string."
+        )
+    if tokenizer.chat_template is None:
+        raise ForerunError("The model has no chat template for messages. Pass a string, or use a chat model.")
+    try:
+        return _chat(tokenizer, tokenizer.chat_template, prompt, variables)
+    except RecursionError:
+        raise ForerunError("The messages or the template's variables nest too deep; flatten them.") from None
+
+
+def _document(tokenizer: Tokenizer, text: str, separators: Sequence[int]) -> list[int]:
+    around = tokenizer.encode("", add_special_tokens=True)
+    if not text:
+        return around or [_separator(tokenizer, separators)]
+    ids = tokenizer.encode(text, add_special_tokens=True)
+    return ids[1:] if around and ids[:2] == around[:1] * 2 else ids
+
+
+def _separator(tokenizer: Tokenizer, others: Sequence[int]) -> int:
+    """What stood between the documents in training. A chat model may name a turn's marker as its BOS."""
+    added = tokenizer.added_tokens
+    tokens = (added.get("<|endoftext|>"), tokenizer.start_token_id, added.get("<|end_of_text|>"))
+    for token in (*tokens, *others, *sorted(tokenizer.end_token_ids)):
+        if token is not None:
+            return token
+    raise ForerunError(_EMPTY)
+
+
+def _chat(
+    tokenizer: Tokenizer,
+    template: ChatTemplate,
+    given: Sequence[Mapping[str, Any]],
+    variables: Mapping[str, object],
+) -> Encoded:
+    control = _control_tokens(tokenizer, template)
+    messages = read_messages(given, template.words(with_tools=variables.get("tools") is not None))
+    first, *rest = pieces = control.pieces(template, messages, variables)
+    # The template writes the special tokens itself.
+    ids = tokenizer.encode(first, add_special_tokens=False) + _going_on(tokenizer, rest)
+    if ids[:2] == [tokenizer.start_token_id] * 2:
+        ids = [ids[0], *dropwhile(ids[0].__eq__, ids)]
+    if not continues(variables):
+        return Encoded(ids, is_chat=True)
+    unsaid = control.pieces(template, [*messages[:-1], {"role": "assistant", "content": ""}], variables)
+    text = "".join(pieces)
+    return Encoded(ids, is_chat=True, begun=text[turn_start(template, text, "".join(unsaid)) :])
+
+
+def _control_tokens(tokenizer: Tokenizer, template: ChatTemplate) -> ControlTokens:
+    if (control := _CONTROL_TOKENS.get(tokenizer)) is None:
+        control = _CONTROL_TOKENS[tokenizer] = ControlTokens.of(tokenizer, template)
+    return control
+
+
+def _going_on(tokenizer: Tokenizer, pieces: Sequence[str], leads: Sequence[str] = _LEADS) -> list[int]:
+    """Each piece by itself, but without the space that SentencePiece puts before a text of its own."""
+    if not pieces:
+        return []
+    encode = partial(tokenizer.encode, add_special_tokens=False)
+    # Elsewhere a lead does harm, since it moves the cuts between words.
+    adds_space = list(map(tokenizer.spelling, encode("a"))) != ["a"]
+    starts = {lead: encode(lead) for lead in leads if adds_space}
+
+    def after_a_lead(piece: str) -> list[int]:
+        for lead, before in starts.items():
+            if before and (ids := encode(lead + piece))[: len(before)] == before:
+                return ids[len(before) :]
+        return encode(piece)
+
+    return [token for piece in pieces for token in after_a_lead(piece)]

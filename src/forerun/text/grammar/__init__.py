@@ -1,0 +1,1 @@
+"""Schemas and tools as grammars, and the tokens that those allow."""

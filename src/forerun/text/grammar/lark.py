@@ -1,0 +1,165 @@
+"""What a reply may be, written in llguidance's dialect of Lark: any thinking, then JSON or tool calls."""
+
+from collections.abc import Mapping, Set
+from typing import Any
+
+from forerun.errors import ForerunError
+from forerun.text.grammar.json_rule import json_rules
+from forerun.text.grammar.matcher import MAX_GAP, fault
+from forerun.text.grammar.patterns import ANY_TEXT, quoted, slashed
+from forerun.text.grammar.tag_rules import TagRules
+from forerun.text.grammar.wanted import Wanted
+from forerun.text.parsing.call_syntax import PARAMETER_TAGS
+from forerun.text.parsing.known_formats import BARE_CALL
+from forerun.text.parsing.response_format import NAME, TAG, Marker, ResponseFormat
+
+_WAY_OUT = "drop schema, tool_choice and the tools' strict"
+_SOME_NAME = "SomeTool"
+
+
+def lark(wanted: Wanted, form: ResponseFormat, ends: Set[str]) -> str:
+    """`ends` spells the end tokens, which close a region without being text."""
+    rules = [f"GAP: /[ \\n]{{1,{MAX_GAP}}}/", f"TEXT: /{ANY_TEXT}/"]
+    calls = _Calls(wanted, form, ends) if wanted.functions else None
+    thinking = form.regions.get("reasoning")
+    thinks = thinking and (wanted.inside == "reasoning" or (form.think and wanted.may_think))
+    if calls and wanted.lazy:
+        thought_end = thinking.close.spelled() if thinks and thinking and thinking.close else None
+        return "\n".join([*calls.in_free_text(thought_end), *rules, *calls.rules])
+    choices = []
+    if wanted.schema is not None:
+        marker = form.regions["text"].open if "text" in form.regions and wanted.inside != "text" else None
+        answer = json_rules("answer", wanted.schema, strict=True)
+        choices.append(f"{quoted(_spelled(marker)) if marker else ''} {answer.of(answer.root)}")
+        rules += answer.lines
+    if calls:
+        choices.append("calls")
+        rules += calls.rules
+    start = "reply"
+    if thinking and thinks:
+        start = "thinking" if wanted.inside == "reasoning" else f"GAP? {quoted(form.think)} thinking | reply"
+        # A model may end its reply with calls that it wrote before it had closed its thinking.
+        drafted = " | found_call (GAP? | thinking)" if calls and calls.can_be_found else ""
+        rules += [
+            f"thinking: thought reply{drafted}",
+            f"thought[lazy]: TEXT {quoted(_spelled(thinking.close))}",
+        ]
+    return "\n".join([f"start: {start}", f"reply: GAP? ({' | '.join(choices)})", *rules])
+
+
+class _Calls:
+    """Its `rules` have `calls`, and a `found_call`, which is any text and then a call that opens in it."""
+
+    def __init__(self, wanted: Wanted, form: ResponseFormat, ends: Set[str]) -> None:
+        region, self._keys = form.regions["calls"], form.syntax.keys
+        if self._keys is None and form.syntax.parser != PARAMETER_TAGS:
+            raise ForerunError(
+                "This model writes its tool calls neither as JSON nor in known tags, so they cannot be "
+                f"enforced; {_WAY_OUT}."
+            )
+        self._open, self._lazy, self.rules = region.open, wanted.lazy, list[str]()
+        start = _spelled(region.open, "" if self._keys else _SOME_NAME).partition(_SOME_NAME)[0]
+        close = _closing(region.close, ends)
+        if start == "<tool_call>":
+            start, close = f"{start}\n", f"\n{close}"
+        last = bool(close) and close in ends
+        self._close = "" if last else close
+        several = wanted.several and not form.single
+        self._bare = bool(self._keys) and not start and bool(region.open and region.open.trigger)
+        self._arguments = {
+            each["name"]: self._add_arguments(i, each) for i, each in enumerate(wanted.functions)
+        }
+        tools = " | ".join(self._tool(name, start) for name in self._arguments)
+        more = '(", {" tool)*' * several
+        one, listed = f"tool {quoted(self._close)}", f"tool {more} {quoted(']' + self._close)}"
+        if form.syntax.each:
+            call, openings = f'{quoted(start)} " "? "[{{" {listed}', {r"/\s*\[\s*\{/": listed}
+        elif self._keys:
+            call, openings = f"{quoted(start + '{')} {one}", {r"/\s*\{/": one, r"/\s*\[\s*\{/": listed}
+        else:
+            call, openings = f"{quoted(start)} {one}", {"": one}
+        self._more = "(GAP? call)* GAP?" * (several and not last and not form.syntax.each)
+        self.rules += [f"calls: call {self._more}", f"call: {call}", f"tool: {tools}"]
+        trigger = self._trigger()
+        self.can_be_found = bool(trigger) and not fault(f'start: T\nT: {trigger} "."', 0)
+        if self.can_be_found:
+            self.rules += [f"opening{i}[lazy]: TEXT {trigger} {each}" for i, each in enumerate(openings)]
+            found = [f"opening{i} {rest}" for i, rest in enumerate(openings.values())]
+            # Within a line, a marker may be only talked of. At a line's start it opens a call by itself.
+            if self._lazy and (marker := TAG.match(start)) and (self._keys or marker[0] != start):
+                first = f'"{{" {one}' if self._keys else one
+                body = f'"[" GAP? "{{" {listed}' if form.syntax.each else first
+                self.rules.append(f'marker[lazy]: (TEXT "\\n")? {quoted(marker[0])}')
+                found.append(f"marker GAP? {quoted(start[marker.end() :].lstrip())} {body}")
+            self.rules.append(f"found_call: {' | '.join(found)}")
+
+    def in_free_text(self, thought_end: str | None) -> list[str]:
+        if not self.can_be_found:
+            raise ForerunError(f"No grammar can tell where this model's calls start in its text; {_WAY_OUT}.")
+        # With no marker to close a call, text after it could be taken for more of it.
+        after = (
+            "free"
+            if self._close
+            else f"{self._more} ({quoted(thought_end)} free)?"
+            if thought_end
+            else self._more
+        )
+        rules, starts = [f"free: TEXT? | found_call {after}"], ["free"]
+        for index, (name, arguments) in enumerate(self._arguments.items() if self._bare else ()):
+            rules.append(
+                f"bare{index}[lazy]: {slashed(BARE_CALL[0])} {quoted(quoted(name))} {slashed(BARE_CALL[1])}"
+            )
+            starts.append(f'bare{index} " "? {arguments} "}}"')
+        return [f"start: {' | '.join(starts)}", *rules]
+
+    def _add_arguments(self, index: int, function: Mapping[str, Any]) -> str:
+        schema = {**(function.get("parameters") or {"properties": {}}), "type": "object"}
+        if schema.get("properties") == {} and not schema.keys() & {
+            "$ref",
+            "allOf",
+            "anyOf",
+            "oneOf",
+            "required",
+        }:
+            schema = {"additionalProperties": False, **schema}
+        strict = bool(function.get("strict"))
+        # A strict tool beside it changes nothing for one that would otherwise be free.
+        schema = {"type": "object"} if self._lazy and not strict else schema
+        rules = json_rules(f"tool{index}", schema, strict=strict)
+        name = TagRules(rules).arguments() if self._keys is None else rules.of(rules.root)
+        self.rules += rules.lines
+        return name
+
+    def _tool(self, name: str, start: str) -> str:
+        """From where its opening ends: inside the call's object, or before the name in the marker."""
+        if not self._keys:
+            return f"{quoted(_spelled(self._open, name).removeprefix(start))} {self._arguments[name]}"
+        head = f'"{self._keys[0]}": {quoted(name)}, "{self._keys[1]}": '
+        return f'{quoted(head)} {self._arguments[name]} "}}"'
+
+    def _trigger(self) -> str:
+        """Each way to write the opening marker, up to the name if that is in it."""
+        if self._open is None:
+            return ""
+        if self._open.literals:
+            return f"({' | '.join(map(quoted, self._open.literals))})"
+        pattern = self._open.trigger or NAME.split(self._open.pattern.pattern)[0]
+        return pattern and slashed(pattern)
+
+
+def _closing(marker: Marker | None, ends: Set[str]) -> str:
+    """Nothing, for a pattern that the reply's end fits and that has no spelling."""
+    if marker is None or (marker.spelled() is None and any(map(marker.pattern.fullmatch, ends))):
+        return ""
+    return _spelled(marker)
+
+
+def _spelled(marker: Marker | None, name: str = "") -> str:
+    if marker is not None and (text := marker.spelled(name)) is not None:
+        return text
+    if marker is not None and name and marker.spelled(_SOME_NAME) is not None:
+        raise ForerunError(f"This model's markup cannot hold the tool's name {name!r:.60}; rename the tool.")
+    shown = "nothing" if marker is None else f"the pattern {marker.pattern.pattern!r:.80}"
+    raise ForerunError(
+        f"The model's response template marks a part with {shown}, which a grammar cannot write; {_WAY_OUT}."
+    )

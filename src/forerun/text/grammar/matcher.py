@@ -1,0 +1,162 @@
+"""The tokens that a grammar allows, from llguidance."""
+
+import copy
+import re
+from collections.abc import Sequence, Set
+from functools import cache
+from typing import Self
+
+import numpy as np
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
+from numpy.typing import NDArray
+
+from forerun.errors import ForerunError
+from forerun.text.tokenizer.detokenizer import token_bytes
+from forerun.text.tokenizer.tokenizer import Tokenizer
+
+MAX_GAP = 4  # characters of whitespace between the parts of a reply
+
+# Each optional property takes four items.
+_LIMITS = LLParserLimits(max_items_in_row=5000, verbose_errors=False)
+
+
+class _Spellings:
+    """A tokenizer as llguidance takes it. Its one end token lies past the model's, and stands for all."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, size: int, hidden: Set[int]) -> None:
+        self._tokenizer = tokenizer
+        self._lead = tokenizer.encode("\n", add_special_tokens=False)
+        before = tokenizer.encode("a", add_special_tokens=False)
+        self.tokens = [b"" if i in hidden else token_bytes(tokenizer, i, before) for i in range(size)]
+        self._ids = {text: token for token, text in enumerate(self.tokens) if text}
+        self._longest = max(map(len, self.tokens))
+        self.tokens.append(b"<end>")
+        self.eos_token_id, self.special_token_ids = size, [size]
+
+    def __call__(self, text: bytes) -> list[int]:
+        """Tokens with exactly these bytes, as the model would have read them in the middle of a text."""
+        # Many tokenizers put a space before a text's first word.
+        for lead, skip in (("", 0), ("\n", len(self._lead))):
+            ids = self._tokenizer.encode(lead + text.decode(), add_special_tokens=False)[skip:]
+            pieces = [self.tokens[token] if token < self.eos_token_id else b"" for token in ids]
+            if all(pieces) and b"".join(pieces) == text:
+                return ids
+        ids = []
+        while starts := [text[:n] for n in range(min(len(text), self._longest) + 1) if text[:n] in self._ids]:
+            ids.append(self._ids[starts[-1]])
+            text = text[len(starts[-1]) :]
+        return ids
+
+
+class _Bytes:
+    """A tokenizer for trying grammars out."""
+
+    bos_token_id, eos_token_id, special_token_ids = None, 256, (256,)
+    tokens = (*(bytes([byte]) for byte in range(256)), b"<end>")
+
+    def __call__(self, text: bytes) -> list[int]:
+        return list(text)
+
+
+@cache
+def _bytes() -> LLTokenizer:
+    return LLTokenizer(TokenizerWrapper(_Bytes()))
+
+
+def fault(lark: str, steps: int = 1) -> str | None:
+    """Why llguidance cannot compile the grammar, or cannot take its first `steps` bytes."""
+    matcher = LLMatcher(_bytes(), lark, log_level=0, limits=_LIMITS)
+    for _ in range(steps):
+        if not matcher.is_stopped() and (last := matcher.compute_logit_bias()[:256].rstrip(b"\0")):
+            matcher.consume_token(len(last) - 1)
+    return _cause(matcher)
+
+
+def unenforceable(cause: str) -> ForerunError:
+    return ForerunError(f"The schema cannot be enforced: {cause:.300}. Change or simplify it.")
+
+
+def _cause(matcher: LLMatcher) -> str | None:
+    if not matcher.is_error():
+        return None
+    # The rest of the message quotes the grammar, which is not what the user wrote.
+    cause = re.split(r"\n\s*\d* *\|", matcher.get_error())[0]
+    cause = " ".join(re.sub(r"^at \d+\(\d+\): |failed to compile JSON schema: ", "", cause).split())
+    return cause.removesuffix(" <non-verbose/>").replace("NoExtensionBias", "no token can go on with it")
+
+
+class Vocabulary:
+    """One model's tokens, indexed for masks. Threads may share it."""
+
+    def __init__(self, tokenizer: Tokenizer, size: int, ends: Set[int], markers: Set[int]) -> None:
+        """Of the special tokens only the `markers` are text, so no grammar allows another."""
+        self.size, self.ends = size, [token for token in ends if token < size]
+        hidden = (tokenizer.special_token_ids - markers) | ends
+        self.tokens = LLTokenizer(TokenizerWrapper(_Spellings(tokenizer, size, frozenset(hidden))))
+
+
+class Grammar:
+    """Answers for any reply so far, and most quickly for one that is close to the last."""
+
+    def __init__(self, vocabulary: Vocabulary, lark: str) -> None:
+        self._vocabulary = vocabulary
+        self._matcher = LLMatcher(vocabulary.tokens, lark, log_level=0, limits=_LIMITS)
+        self._read: list[int] = []
+        self._stop_tokens: list[int] = []
+        # Whitespace may come first, and would hide that nothing can follow it.
+        self.allowed(vocabulary.tokens.tokenize_str(" " * MAX_GAP))
+        self._seek([])
+
+    def copy(self) -> Self:
+        other = copy.copy(self)
+        other._matcher, other._read = self._matcher.deep_copy(), list(self._read)
+        return other
+
+    def continuing(self, begun: str, stop_tokens: Sequence[int]) -> Self | None:
+        """A copy that has read what the prompt has `begun`, if it can. `stop_tokens` may end it too."""
+        other, tokens = self.copy(), self._vocabulary.tokens.tokenize_str(begun)
+        other._stop_tokens = list(stop_tokens)
+        spelled = self._vocabulary.tokens.decode_bytes(tokens) == begun.encode()
+        return other if spelled and other._matcher.try_consume_tokens(tokens) == len(tokens) else None
+
+    def allowed(self, reply: Sequence[int]) -> NDArray[np.bool_] | None:
+        """None after a reply that is over, or that the grammar forbids: only guesses lead there."""
+        if not self._seek(reply):
+            return None
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        mask = np.unpackbits(bits, count=self._vocabulary.size + 1, bitorder="little").view(np.bool_)
+        mask[self._vocabulary.ends] = mask[-1]
+        mask[self._stop_tokens] |= mask[-1]
+        return mask[:-1] if mask[:-1].any() else None
+
+    def forced(self, reply: Sequence[int]) -> int | None:
+        tokens = self._matcher.compute_ff_tokens() if self._seek(reply) else []
+        return tokens[0] if tokens and tokens[0] < self._vocabulary.size else None
+
+    def follow(self, reply: Sequence[int]) -> bool:
+        """Whether no text can follow the tokens that were really chosen. It refuses any that went astray."""
+        if reply[-1] in self._stop_tokens:
+            return True
+        ended = reply[-1] in self._vocabulary.ends
+        if not self._seek(reply[:-1] if ended else reply) or (ended and not self._matcher.is_accepting()):
+            raise ForerunError("The model has no tokens for what the schema asks next; use another model.")
+        return self._matcher.is_stopped()
+
+    def _seek(self, reply: Sequence[int]) -> bool:
+        reply, shared = list(reply), min(len(reply), len(self._read))
+        while reply[:shared] != self._read[:shared]:
+            shared -= 1
+        if shared < len(self._read):
+            self._matcher.rollback(len(self._read) - shared)
+        if shared < len(reply):
+            shared += self._matcher.try_consume_tokens(reply[shared:])
+        self._read = reply[:shared]
+        self._check()
+        return shared == len(reply)
+
+    def _check(self) -> None:
+        if cause := _cause(self._matcher):
+            raise unenforceable(cause)

@@ -1,0 +1,1 @@
+"""A reply's text, split into thinking, the answer and tool calls."""

@@ -1,0 +1,86 @@
+"""The formats of checkpoints that have no response template, told by what their chat template writes.
+
+Each is a field of a response template. A `_spelling` says what a grammar writes for a pattern, and a
+`_trigger` what it looks out for in free text.
+"""
+
+from typing import Any
+
+from forerun.text.parsing.call_syntax import PARAMETER_TAGS
+from forerun.text.template import ChatTemplate
+
+Field = dict[str, Any]
+
+_NAMED = {"name": "{name}", "arguments": "{content}"}
+# Llama's call with no marker, before and after its name.
+BARE_CALL = (r'\s*\{\s*(?:"type":\s*"function",\s*)?"name":\s*', r',\s*"parameters":')
+
+# Qwen3.5 and Qwen3-Coder, which often leaves out the outer tag.
+QWEN_TAGS: Field = {
+    "open_pattern": r"(?:<tool_call>\s*)?<function=(?P<name>[^>\n]+)>",
+    "open_spelling": "<tool_call>\n<function={name}>",
+    "close_pattern": r"</function>(?:\s*</tool_call>)*|</tool_call>",
+    "close_spelling": "</function>\n</tool_call>",
+    "content": PARAMETER_TAGS,
+    "transform": _NAMED,
+}
+
+# In both tables the first row counts whose marks are all in the template, and the last is Hermes's.
+_THINKING: dict[tuple[str, ...], Field] = {
+    ("<|channel>", "<channel|>"): {"open": "<|channel>thought", "close": "<channel|>"},  # Gemma 4
+    ("[THINK]",): {"open": "[THINK]", "close": "[/THINK]"},  # Mistral
+    (): {"open": "<think>", "close": "</think>"},
+}
+
+_CALLS: dict[tuple[str, ...], Field] = {
+    ("<tool_call>", "<function=", "<parameter="): QWEN_TAGS,
+    # Gemma 4
+    ("<|tool_call>",): {
+        "open_pattern": r"<\|tool_call>call:(?P<name>[^{<]+)(?=\{)",
+        "open_spelling": "<|tool_call>call:{name}",
+        "close": "<tool_call|>",
+        "content": "json",
+        "content_args": {"unquoted_keys": True, "string_delims": [['<|"|>', '<|"|>']]},
+        "transform": _NAMED,
+    },
+    # Mistral, since Small 3.2
+    ("[TOOL_CALLS]", "[ARGS]"): {
+        "open_pattern": r"\[TOOL_CALLS\](?P<name>[^\[]+)(?:\[CALL_ID\]\w*)?\[ARGS\]",
+        "open_spelling": "[TOOL_CALLS]{name}[ARGS]",
+        "content": "json",
+        "transform": _NAMED,
+    },
+    # Mistral before that. Nothing closes the list, and a model may go on in a new paragraph.
+    ("[TOOL_CALLS]",): {
+        "open": "[TOOL_CALLS]",
+        "close_pattern": r"(?<=\])\n\n",
+        "close_spelling": "",
+        "content": "json",
+        "transform_each": True,
+        "transform": {"name": "{name}", "arguments": "{arguments}"},
+    },
+    # Llama 3.1 to 3.3. Only its keys tell a bare call from an answer in JSON. The template takes one a turn.
+    ("ipython", '"parameters"'): {
+        "open_pattern": r'<\|python_tag\|>|^(?={}"[^"]+"{})\s*'.format(*BARE_CALL),
+        "open_spelling": "",
+        "open_trigger": r"<\|python_tag\|>",
+        "single": True,
+        "content": "json",
+        "transform": {"name": "{content.name}", "arguments": "{content.parameters}"},
+    },
+    (): {"open": "<tool_call>", "close": "</tool_call>", "content": "json"},
+}
+
+TURN_ENDS = ("<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<end_of_turn>", "<turn|>", "<|tool_response>")
+
+
+def known_fields(chat: ChatTemplate | None) -> dict[str, Field]:
+    def first(table: dict[tuple[str, ...], Field]) -> Field:
+        return next(spec for marks, spec in table.items() if all(chat and chat.mentions(m) for m in marks))
+
+    return {"thinking": first(_THINKING), "tool_calls": first(_CALLS), "content": {}}
+
+
+def turn_ends(chat: ChatTemplate | None) -> list[str]:
+    """The tokens with which the assistant hands over. Many checkpoints declare only the end of a text."""
+    return [end for end in TURN_ENDS if chat and chat.mentions(end)]

@@ -1,0 +1,118 @@
+"""The thinking, the answer and the calls of a reply, as a whole and step by step."""
+
+import hashlib
+from dataclasses import dataclass, field
+from typing import Any
+
+from forerun.text.parsing.exact_json import is_object
+from forerun.text.parsing.stop_strings import StopStrings
+
+
+@dataclass
+class Split:
+    """A reply, or what one step adds to it. Calls are then OpenAI's deltas."""
+
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+
+
+class _Prose:
+    """Whitespace beside a marker is markup, so it matches no stop string unless text follows it."""
+
+    def __init__(self, stops: StopStrings) -> None:
+        self.started = False
+        self.after_marker = True
+        self._stops = stops
+        self._leading = self._trailing = ""
+
+    def skip(self, text: str) -> None:
+        """Text that the prompt has written."""
+        if text.strip():
+            self.started, self.after_marker = True, False
+
+    def push(self, text: str, *, trim_start: bool, trim_end: bool) -> str:
+        if self.after_marker and not text.strip():
+            self._leading += text
+            return ""
+        text, self._leading = self._leading + text, ""
+        text = text.lstrip() if trim_start and not self.started else text
+        self.started, self.after_marker = True, False
+        text = self._trailing + self._stops.push(text, visible=True)
+        shown = text.rstrip() if trim_end and not (self._stops.matched and self._stops.include) else text
+        self._trailing = text[len(shown) :]
+        return shown
+
+    def finish(self, *, trim_end: bool) -> str:
+        if trim_end:
+            return (self._trailing + self._stops.flush()).rstrip()
+        return self._trailing + self._stops.push(self._leading, visible=True) + self._stops.flush()
+
+
+class ReplyParts:
+    """Text with no marker comes out unchanged. Once there is one, whitespace at the ends is dropped."""
+
+    def __init__(
+        self, prompted: int, stops: StopStrings, key: int, *, one_call: bool, is_json: bool, has_tools: bool
+    ) -> None:
+        """The first `prompted` characters of the text that is parsed are the prompt's."""
+        self.whole = Split()
+        self.prompted = prompted
+        self.marked = False
+        self.unfinished = False  # a call was broken off
+        self._key, self._one_call, self._is_json, self._has_tools = key, one_call, is_json, has_tools
+        self._prose = {"text": _Prose(stops), "reasoning": _Prose(StopStrings())}
+        self._step = Split()
+        self._ended = False
+
+    @property
+    def has_answered(self) -> bool:
+        return self._prose["text"].started
+
+    @property
+    def is_full(self) -> bool:
+        """Whether it takes no more calls."""
+        return self._one_call and bool(self.whole.tool_calls)
+
+    @property
+    def called(self) -> bool:
+        """Whether there are calls, and a client can read them all."""
+        calls = self.whole.tool_calls
+        return bool(calls) and all(is_object(call["function"]["arguments"]) for call in calls)
+
+    def write(self, kind: str | None, seen: str, start: int, end: int) -> None:
+        if kind in self._prose:
+            prose, new = self._prose[kind], min(max(start, self.prompted), end)
+            prose.skip(seen[start:new])
+            trim_start, trim_end = self.marked or self._is_json, self.marked or self._has_tools
+            self._emit(kind, prose.push(seen[new:end], trim_start=trim_start, trim_end=trim_end))
+
+    def add_call(self, name: str) -> None:
+        self.marked = self._prose["text"].after_marker = True
+        index = len(self.whole.tool_calls)
+        digest = hashlib.blake2b(f"{self._key} {index}".encode(), digest_size=12).hexdigest()
+        for split, more in ((self.whole, {}), (self._step, {"index": index})):
+            function = {"name": name, "arguments": ""}
+            split.tool_calls.append(
+                {**more, "id": f"call_{digest}", "type": "function", "function": function}
+            )
+
+    def add_arguments(self, text: str) -> None:
+        if text:
+            index = len(self.whole.tool_calls) - 1
+            if not self._step.tool_calls:
+                self._step.tool_calls.append({"index": index, "function": {"arguments": ""}})
+            for split in (self._step, self.whole):
+                split.tool_calls[-1]["function"]["arguments"] += text
+
+    def take_step(self, *, last: bool) -> Split:
+        if last and not self._ended:
+            self._ended = True
+            for kind, prose in self._prose.items():
+                self._emit(kind, prose.finish(trim_end=self.marked))
+        step, self._step = self._step, Split()
+        return step
+
+    def _emit(self, kind: str, text: str) -> None:
+        for split in (self._step, self.whole) if text else ():
+            setattr(split, kind, getattr(split, kind) + text)

@@ -1,0 +1,159 @@
+"""The tokenizer of a GGUF file, which gives a text the ids that the model was trained on."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import AddedToken, Regex, decoders, normalizers, pre_tokenizers
+from tokenizers.models import BPE
+
+from forerun.errors import ForerunError
+from forerun.files import reading
+from forerun.text.template import ChatTemplate
+from forerun.text.tokenizer.corrections import is_tekken
+from forerun.text.tokenizer.gguf_vocabulary import (
+    GgufVocabulary,
+    read_merges,
+    read_scores,
+    read_templates,
+    read_vocabulary,
+    setting,
+)
+from forerun.text.tokenizer.pre_tokenizers import PRE_TOKENIZERS, PreTokenizer
+from forerun.text.tokenizer.scored_merges import SPACE, ScoredMerges
+from forerun.text.tokenizer.tokenizer import LibraryTokenizer, Tokenizer
+
+_WAY_OUT = "Convert the model again with a recent llama.cpp, or use its safetensors checkpoint."
+
+
+@dataclass(frozen=True)
+class _Encoder:
+    backend: tokenizers.Tokenizer
+    adds_bos: bool
+    merge: Callable[[list[int]], list[int]] = list  # what is left to do to the backend's ids
+
+
+_Builder = Callable[[Mapping[str, Any], GgufVocabulary], _Encoder]
+
+
+def gguf_tokenizer(metadata: Mapping[str, Any], path: Path) -> Tokenizer:
+    """`metadata` holds the file's pairs as plain Python values. `path` is for errors."""
+    with reading(path):
+        model, pre = (setting(metadata, f"tokenizer.ggml.{key}", "") for key in ("model", "pre"))
+    build = _builder(model, pre, path)
+    with reading(path):
+        vocabulary = read_vocabulary(metadata, model)
+        return _GgufTokenizer(metadata, vocabulary, build(metadata, vocabulary))
+
+
+class _GgufTokenizer(LibraryTokenizer):
+    def __init__(self, metadata: Mapping[str, Any], vocabulary: GgufVocabulary, encoder: _Encoder) -> None:
+        def around(role: str, wanted: bool) -> list[str]:
+            if wanted and f"{role}_token" not in vocabulary.named:
+                raise ValueError(
+                    f"every text must get the token tokenizer.ggml.{role}_token_id, which is missing"
+                )
+            return [vocabulary.named[f"{role}_token"]] if wanted else []
+
+        first = around("bos", encoder.adds_bos)
+        last = around("eos", setting(metadata, "tokenizer.ggml.add_eos_token", False))
+        self._first, self._last = ([vocabulary.ids[text] for text in texts] for texts in (first, last))
+        self._merge = encoder.merge
+        # A chat's first token comes as text, so it must be found whatever type the file gives it.
+        added = dict.fromkeys(first, True) | vocabulary.added
+        encoder.backend.add_tokens(
+            [AddedToken(text, special=special, normalized=False) for text, special in added.items()]
+        )
+        templates = read_templates(metadata)
+        # llama.cpp adds the first token to a chat too, so some files' templates have had theirs taken out.
+        chat = ChatTemplate(templates, vocabulary.named, "".join(first)) if templates else None
+        super().__init__(encoder.backend, vocabulary.named.get("bos_token"), vocabulary.ends, chat)
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        ids = self._merge(super().encode(text, add_special_tokens=False))
+        return [*self._first, *ids, *self._last] if add_special_tokens else ids
+
+
+def _builder(model: str, pre: str, path: Path) -> _Builder:
+    match model:
+        case "llama":
+            return _sentencepiece
+        case "gemma4":
+            return _gemma4
+        case "gpt2" if pre in PRE_TOKENIZERS:
+            return partial(_byte_level, PRE_TOKENIZERS[pre])
+        case "gpt2" if pre:
+            raise ForerunError(
+                f"{path} has the pre-tokenizer {pre!r:.60}, and Forerun knows only "
+                f"{', '.join(sorted(PRE_TOKENIZERS))}. Use the model's safetensors checkpoint."
+            )
+        case "gpt2":
+            raise ForerunError(f"{path} names no pre-tokenizer, so text would be cut wrongly. {_WAY_OUT}")
+        case "" | "none" | "no_vocab":
+            raise ForerunError(f"{path} holds no tokenizer. {_WAY_OUT}")
+    raise ForerunError(
+        f"{path} has the tokenizer model {model!r:.60}, and Forerun knows only gemma4, gpt2, llama. "
+        "Use the model's safetensors checkpoint."
+    )
+
+
+def _byte_level(rules: PreTokenizer, metadata: Mapping[str, Any], vocabulary: GgufVocabulary) -> _Encoder:
+    # The converter names the pre-tokenizer by what tokenizer.json does, even where that is wrong.
+    if is_tekken(vocabulary.ids):
+        rules = PRE_TOKENIZERS["tekken"]
+    merges = read_merges(metadata, vocabulary)
+    backend = tokenizers.Tokenizer(BPE(vocabulary.ids, merges, ignore_merges=rules.whole_words))
+    # SmolLM2 lacks some bytes. Left to the model to drop, they would let their neighbours merge.
+    absent = [letter for letter in pre_tokenizers.ByteLevel.alphabet() if letter not in vocabulary.ids]
+    dropped = ["|".join(rf"\x{{{ord(letter):x}}}" for letter in absent)] if absent else []
+    backend.pre_tokenizer = pre_tokenizers.Sequence(
+        [
+            *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns),
+            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
+            *(pre_tokenizers.Split(Regex(pattern), "removed") for pattern in dropped),
+        ]
+    )
+    if rules.composes:
+        backend.normalizer = normalizers.NFC()
+    backend.decoder = decoders.ByteLevel()
+    return _Encoder(backend, setting(metadata, "tokenizer.ggml.add_bos_token", rules.adds_bos))
+
+
+def _sentencepiece(metadata: Mapping[str, Any], vocabulary: GgufVocabulary) -> _Encoder:
+    return _Encoder(
+        _byte_fallback(
+            vocabulary, [], space_first=setting(metadata, "tokenizer.ggml.add_space_prefix", True)
+        ),
+        setting(metadata, "tokenizer.ggml.add_bos_token", True),
+        ScoredMerges(vocabulary.ids, read_scores(metadata, vocabulary), vocabulary.added.keys()),
+    )
+
+
+def _gemma4(metadata: Mapping[str, Any], vocabulary: GgufVocabulary) -> _Encoder:
+    backend = _byte_fallback(vocabulary, read_merges(metadata, vocabulary), space_first=False)
+    backend.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
+    # The first files of this family say that it takes no BOS, and it does.
+    return _Encoder(backend, adds_bos=True)
+
+
+def _byte_fallback(
+    vocabulary: GgufVocabulary, merges: list[tuple[str, str]], *, space_first: bool
+) -> tokenizers.Tokenizer:
+    """With `space_first`, a space goes before the text and after each added token."""
+    unknown = vocabulary.named.get("unk_token")
+    backend = tokenizers.Tokenizer(BPE(vocabulary.ids, merges, unk_token=unknown, byte_fallback=True))
+    prepend, strip = (
+        ([normalizers.Prepend(SPACE)], [decoders.Strip(" ", left=1)]) if space_first else ([], [])
+    )
+    backend.normalizer = normalizers.Sequence([*prepend, normalizers.Replace(" ", SPACE)])
+    if space_first and "[INST]" in vocabulary.added:
+        # Mistral's templates write that space themselves, and the model never saw two.
+        backend.normalizer = None
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, prepend_scheme="always", split=False)
+    backend.decoder = decoders.Sequence(
+        [decoders.Replace(SPACE, " "), decoders.ByteFallback(), decoders.Fuse(), *strip]
+    )
+    return backend

@@ -1,0 +1,110 @@
+"""A checkpoint's tokenizer."""
+
+import json
+import re
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Protocol
+
+import tokenizers
+
+from forerun.errors import ForerunError
+from forerun.files import read_object, reading
+from forerun.text.parsing.known_formats import turn_ends
+from forerun.text.template import ChatTemplate
+from forerun.text.tokenizer.config import read_config, require_chat_config
+from forerun.text.tokenizer.corrections import correct_special_tokens, with_trained_pattern
+
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+
+
+class Tokenizer(Protocol):
+    """Turns text into token ids and back. It never changes once built, so threads may share it."""
+
+    start_token_id: int | None  # BOS, whether or not a text gets it
+    end_token_ids: frozenset[int]
+    special_token_ids: frozenset[int]
+    added_tokens: Mapping[str, int]  # those found in a text before it is cut into words, special or not
+    chat_template: ChatTemplate | None
+    response_template: object  # as tokenizer_config.json holds it, or None
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
+
+    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool) -> str:
+        """Ids beyond the vocabulary, which padded embedding tables allow, decode to nothing."""
+
+    def spelling(self, token: int) -> str | None:
+        """The token as the vocabulary writes it, or None beyond the vocabulary."""
+
+    def vocabulary(self) -> dict[str, int]:
+        """The id of every spelling, added tokens included."""
+
+
+def require_characters(text: str) -> None:
+    if surrogate := _SURROGATE.search(text):
+        raise ForerunError(
+            f"The text holds a lone surrogate, U+{ord(surrogate[0]):04X}, which is not a character. "
+            "Remove it, or check that the input is UTF-8."
+        )
+
+
+class LibraryTokenizer:
+    """One that the tokenizers library runs."""
+
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        start_token: str | None,
+        end_tokens: Iterable[str],
+        chat_template: ChatTemplate | None,
+        response_template: object = None,
+    ) -> None:
+        self._backend = backend
+        self.start_token_id: int | None = backend.token_to_id(start_token) if start_token else None
+        ends = [*end_tokens, *turn_ends(chat_template)]
+        self.end_token_ids: frozenset[int] = frozenset(
+            token for token in map(backend.token_to_id, ends) if token is not None
+        )
+        added = backend.get_added_tokens_decoder()
+        self.special_token_ids: frozenset[int] = frozenset(
+            index for index, token in added.items() if token.special
+        )
+        self.added_tokens: Mapping[str, int] = {token.content: index for index, token in added.items()}
+        self.chat_template: ChatTemplate | None = chat_template
+        self.response_template: object = response_template
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        require_characters(text)
+        ids: list[int] = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+        return ids
+
+    def decode(self, ids: Iterable[int], *, skip_special_tokens: bool) -> str:
+        return self._backend.decode(list(ids), skip_special_tokens=skip_special_tokens)
+
+    def spelling(self, token: int) -> str | None:
+        return self._backend.id_to_token(token)
+
+    def vocabulary(self) -> dict[str, int]:
+        return self._backend.get_vocab(with_added_tokens=True)
+
+
+class FileTokenizer(LibraryTokenizer):
+    """From tokenizer.json and the files beside it, with no need of transformers."""
+
+    def __init__(self, folder: Path) -> None:
+        config = read_config(folder)
+        path = folder / "tokenizer.json"
+        description = read_object(path) | {"truncation": None, "padding": None}
+        with reading(path):
+            description = with_trained_pattern(description, config.model_type)
+            backend = tokenizers.Tokenizer.from_str(json.dumps(description))
+
+        backend.add_tokens(config.added_tokens)
+        added = {token.content: index for index, token in backend.get_added_tokens_decoder().items()}
+        backend.add_special_tokens([token for token in config.special_tokens if token not in added])
+        correct_special_tokens(backend, config.start_token if config.fields.get("add_bos_token") else None)
+        require_chat_config(folder, added, config.chat_template)
+
+        ends = [config.end_token] if config.end_token else []
+        response = config.fields.get("response_template")
+        super().__init__(backend, config.start_token, ends, config.chat_template, response)

@@ -1,0 +1,270 @@
+"""Random cases against plain decoding in a fresh state, bit for bit. docs/exactness.md says how to run more.
+
+The test steps the loop itself and fakes the clock, so that a case's number decides all that happens in it.
+"""
+
+import json
+import os
+import random
+import shutil
+import time
+from collections import Counter
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import count
+from weakref import WeakKeyDictionary
+
+import numpy as np
+import pytest
+from support import families, gguf_files, tiny
+from support.table import RandomTrees
+
+import forerun
+from forerun.decoding.loop import Loop
+from forerun.decoding.memory import Memory
+from forerun.engines.cpu import _native
+from forerun.engines.cpu.engine import CpuEngine
+
+PER_LOAD = 10  # a load costs more than a case, so these share one, with all that it has cached and learnt
+# Loads take turns at both lists, whose lengths share no factor.
+MODELS = [*families.TEXT_ONLY, "long window", "bf16", "f16", "Q4_1", "ruled"]
+DRAFTS = ["lookup", "quantized", "sibling", "function", "stranger", "other tokens", "bigram"]
+USUAL = PER_LOAD * len(MODELS)
+WAYS = {"chain": 3, "prediction": 2, "random trees": 4, "rejection": 2, "score": 1, "plain": 1}
+EVENTS = [
+    *(f"{way} accepted" for way in (*DRAFTS, "chain", "prediction", "random trees", "rejection", "beams")),
+    *("cache hit", "cancelled midway", "paused", "shared pass", "stopped at a guess", "schema", "score"),
+]
+VOCAB = tiny.CONFIG["vocab_size"]
+LETTERS = {ord(letter) - ord("!"): letter for letter in "abcdz"}  # by their tokens
+SCHEMA = {
+    "type": "object",
+    "properties": {"on": {"type": "boolean"}, "id": {"enum": ["ab", "abba", "cede"]}},
+    "required": ["on", "id"],
+    "additionalProperties": False,
+}
+SETTINGS = {
+    "top_k": [1, 3, 40],
+    "top_p": [0.5, 0.95],
+    "min_p": [0.02, 0.3],
+    "repetition_penalty": [0.8, 1.3],
+    "presence_penalty": [-0.5, 1.0],
+    "frequency_penalty": [-0.2, 0.4],
+    "top_logprobs": [2],
+}
+
+
+@pytest.fixture(scope="module")
+def files(tmp_path_factory):
+    @cache
+    def file(name):
+        folder = tmp_path_factory.mktemp("promise")
+        match name:
+            case "bf16":
+                return tiny.save(folder, eos_token_id=max(LETTERS))
+            case "f16":
+                return tiny.save(folder, dtype=np.float16, attention_bias=True, tie_word_embeddings=True)
+            case "Q4_1":
+                return gguf_files.save(folder / "a.gguf", tiny.save(folder, hidden_size=96), name)
+            case "ruled":
+                rules = {"eos_token_id": tiny.END, "min_new_tokens": 5, "no_repeat_ngram_size": 4}
+                shutil.copytree(families.saved("gemma3"), folder, dirs_exist_ok=True)
+                (folder / "generation_config.json").write_text(json.dumps(rules))
+            case "other tokens":
+                tiny.save_tokenizer(tiny.save(folder), reverse=True)
+            case "bigram":
+                (folder / "a.txt").write_text("abcdzzdcbaaczbdd")
+                return f"bigram:{folder / 'a.txt'}"
+            case _:
+                return families.saved(name)
+        return folder
+
+    return file
+
+
+def fake_clock(patch, rng):
+    """Only passes take time, and erratically. The first engine to run, the target, is the slowest."""
+    now, costs, run = [0.0], WeakKeyDictionary(), CpuEngine.run
+    slope = rng.choice([0, 0.03, 0.3])
+
+    def timed(engine, batch):
+        cost = costs.setdefault(engine, rng.choice([0.01, 0.05, 0.3]) if costs else 1.0)
+        now[0] += cost * (1 + slope * sum(len(rows.tokens) for rows in batch)) * rng.lognormvariate(0, 0.3)
+        return run(engine, batch)
+
+    patch.setattr(CpuEngine, "run", timed)
+    patch.setattr(time, "perf_counter", lambda: now[0])
+
+
+@dataclass
+class Call:
+    way: str
+    expected: object
+    request: object
+    events: list
+    arrival: int
+    patience: float  # the steps until it is cancelled
+
+
+class Trial:
+    """A model under test, and another load of it that only ever runs one request from empty caches."""
+
+    def __init__(self, number, files, patch, seen):
+        rng = self.rng = random.Random(number)
+        self.draft, self.seen, self.pressure = DRAFTS[number % len(DRAFTS)], seen, 0
+        self.asked, self.texts = [], []
+        name = self.name = MODELS[number % len(MODELS)]
+        patch.setenv("FORERUN_ISA", rng.choice(_native.instruction_sets()))
+        quantize = None if name == "Q4_1" else rng.choice([None, None, "int8", "int4"])
+        load = partial(forerun.load, files(name), quantize=quantize)
+        match self.draft:
+            case "lookup" | "quantized":
+                draft = self.draft
+            case "function":
+                draft = self.guess
+            case other:
+                draft = files({"sibling": name, "stranger": rng.choice(MODELS)}.get(other, other))
+        self.reference = cache(lambda drafted: load(draft=draft if drafted else "lookup", threads=1))
+        self.model = load(draft=draft, threads=rng.choice([1, 1, 1, 1, 2, 2, 3, 5]))
+        speculation = self.model._frontend.speculation
+        self.loop = Loop(
+            speculation.target,
+            rng.choice([None, None, 19, 50, 300]),
+            Memory(10**5, lambda slots, rows: slots * self.pressure),
+            [speculation.prefixes] if speculation.prefixes else [],
+        )
+        fake_clock(patch, rng)
+
+    def guess(self, ids):
+        """Right for a few tokens, and then wrong."""
+        text = next((text for text in reversed(self.texts) if text[: len(ids)] == ids), ids)
+        return [*text[len(ids) :][: self.rng.randrange(9)], self.rng.randrange(VOCAB)]
+
+    def prompt(self):
+        """Often part of an earlier text. Replies cross the edges of pages, and of the longest window."""
+        rng, start = self.rng, []
+        if self.texts and rng.random() < 0.6:
+            text = rng.choice(self.texts[-6:])
+            start = text[: max(0, len(text) - rng.choice([0, 1, rng.randrange(25), rng.randrange(300)]))]
+            length = rng.choice([0, 1, 3, 20])
+        else:
+            length = rng.choices([14, 40, 130, 258, 310], [12, 4, 4, 1, 1])[0] - rng.randrange(14)
+        return [*start[:330], *rng.choices(rng.choice([range(VOCAB), list(LETTERS)]), k=length)] or [0]
+
+    def settings(self):
+        rng = self.rng
+        settings = {name: rng.choice(values) for name, values in SETTINGS.items() if rng.random() < 0.25}
+        settings |= {"max_tokens": rng.randint(1, 16), "seed": rng.randrange(3), "logprobs": True}
+        # Replies of a few letters repeat themselves, meet stop strings, and can be given as text.
+        if rng.random() < 0.6:
+            settings["logit_bias"] = dict.fromkeys(LETTERS, rng.choice([5, 30]))
+        if rng.random() < 0.05:
+            return settings | {"num_beams": rng.choice([2, 3]), "max_tokens": rng.randint(1, 7)}
+        if rng.random() < 0.4:
+            settings["stop"] = ["".join(rng.choices([*LETTERS.values()], k=size)) for size in (2, 2, 3)]
+        if rng.random() < 0.04 and self.name != "ruled":  # whose rules may ban all that a schema allows
+            settings |= {"schema": SCHEMA, "max_tokens": 30}
+        return settings | {"temperature": rng.choice([0, 0, 0.3, 0.8, 1.5])}
+
+    def alone(self, prompt, settings, drafted=False):
+        reference = self.reference(drafted)
+        reference._frontend.forget()
+        return reference.generate(prompt, speculate=drafted, **settings)
+
+    def call(self):
+        rng, frontend = self.rng, self.model._frontend
+        if not self.asked or rng.random() < 0.6:
+            prompt, settings = self.prompt(), self.settings()
+            self.asked.append((prompt, settings, self.alone(prompt, settings)))
+        else:
+            self.asked.append(rng.choice(self.asked))
+        prompt, settings, expected = self.asked[-1]
+        settings = dict(settings)
+        [way] = (
+            ["beams"] if "num_beams" in settings else rng.choices([self.draft, *WAYS], [8, *WAYS.values()])
+        )
+        if way == "chain" or (way in ("prediction", "rejection", "beams") and rng.random() < 0.5):
+            settings["draft_tokens"] = rng.choice([1, 2, 4, 7])
+        # Our function guesses at random, which would change what that rule samples.
+        if way == "rejection" and not (self.draft == "function" and settings["temperature"]):
+            settings["rule"] = way
+            # The paper's rule samples other tokens than plain decoding, but always the same with one drafter.
+            expected = self.alone(prompt, settings, drafted=True) if settings["temperature"] else expected
+        self.texts.append(text := prompt + expected.token_ids)
+        if way == "prediction":
+            cut = rng.randint(0, len(expected.text))
+            settings["prediction"] = expected.text[:cut] + rng.choice(["", "x"]) + expected.text[cut + 1 :]
+        if way == "score":
+            request, builder = frontend.prepare_score(prompt, expected.token_ids, {})
+        else:
+            request, builder = frontend.prepare(prompt, settings | {"speculate": way != "plain"})
+        if way == "random trees":
+            request.drafter = RandomTrees(rng.randrange(2**32), text + rng.choices(text, k=30), VOCAB)
+        builder.send = (events := []).append
+        self.seen["schema"] += "schema" in settings
+        patience = rng.randrange(8) if rng.random() < 0.2 else np.inf
+        return Call(way, expected, request, events, rng.choice([0, 0, rng.randrange(9)]), patience)
+
+    def run_case(self):
+        rng = self.rng
+        calls = [self.call() for _ in range(rng.choice([1, 1, 2, 2, 2, 4]))]
+        squeezed = rng.random() < 0.25
+        for step in count():
+            for call in calls:
+                if step == call.arrival:
+                    self.loop.add(call.request)
+                call.request.cancelled = step >= call.arrival + call.patience
+            # Slots become dear, as if the replies had grown long.
+            self.pressure = rng.choice([0, 100, 400]) * squeezed
+            started = [call.request for call in calls if call.request.cache is not None]
+            self.loop.step()
+            self.seen["paused"] += sum(each.cache is None and not each.ended for each in started)
+            self.seen["shared pass"] += self.loop.running > 1
+            if all(call.request.ended for call in calls):
+                break
+            assert step < 1000, "the loop is stuck"
+        for call in calls:
+            self.check(call)
+
+    def check(self, call):
+        (*pieces, reply), expected, seen = call.events, call.expected, self.seen
+        tokens = [token for piece in pieces for token in piece.token_ids]
+        assert tokens == expected.token_ids[: len(tokens)], call.way
+        logprobs = [each.logprob for piece in pieces for each in piece.logprobs]
+        assert logprobs == [each.logprob for each in expected.logprobs[: len(tokens)]], call.way
+        seen["tokens"] += len(tokens)
+        seen["requests"] += 1
+        if isinstance(reply, BaseException):
+            if not call.request.cancelled or "before the reply had ended" not in str(reply):
+                raise reply
+            seen["cancelled midway"] += bool(tokens)
+        elif call.way == "score":
+            assert reply.token_ids == expected.token_ids
+            seen["score"] += 1
+        else:
+            assert tiny.exact(reply) == tiny.exact(expected), call.way
+            assert "".join(piece.text for piece in pieces) == reply.text
+            seen[f"{call.way} accepted"] += reply.stats.accepted
+            seen["cache hit"] += reply.stats.cached_tokens > 0
+            seen["stopped at a guess"] += reply.finish_reason == "stop" and pieces[-1].guessed
+
+
+def test_nothing_but_the_prompt_and_the_settings_reaches_a_reply(files):
+    bounds = [int(each) for each in os.environ.get("FORERUN_CASES", f"0-{USUAL - 1}").split("-")]
+    loads, seen, failures = range(bounds[0] // PER_LOAD, bounds[-1] // PER_LOAD + 1), Counter(), []
+    for load in loads:
+        number = load * PER_LOAD
+        with pytest.MonkeyPatch.context() as patch:
+            try:
+                trial = Trial(load, files, patch, seen)
+                for number in range(load * PER_LOAD, (load + 1) * PER_LOAD):  # noqa: B007
+                    trial.run_case()
+                    seen["cases"] += 1
+            except Exception as error:
+                error.add_note(f"To repeat it, set FORERUN_CASES={number}.")
+                failures.append(error)
+    print(dict(sorted(seen.items())))
+    if failures:
+        raise ExceptionGroup("The promise is broken", failures)
+    if seen["cases"] >= USUAL:
+        assert [event for event in EVENTS if not seen[event]] == []

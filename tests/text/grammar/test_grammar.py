@@ -1,0 +1,88 @@
+import json
+
+import numpy as np
+import pytest
+
+from forerun.engines.transformers.tokenizer import TransformersTokenizer
+from forerun.text.grammar.lark import lark
+from forerun.text.grammar.matcher import Grammar, Vocabulary
+from forerun.text.grammar.wanted import Wanted
+from forerun.text.parsing.response_format import response_format
+from forerun.text.reply_text import ReplyText
+from forerun.text.tokenizer.tokenizer import FileTokenizer
+
+END = 2
+WORD = {"type": "string", "maxLength": 3}
+
+
+def grammar(tokenizer, schema, may_think=False):
+    """Over a table that is padded past the tokenizer's."""
+    vocabulary = Vocabulary(tokenizer, len(tokenizer.vocabulary()) + 5, {END}, frozenset())
+    return Grammar(
+        vocabulary, lark(Wanted(schema, [], False, may_think, None), response_format(None, None), set())
+    )
+
+
+def accepts(tokenizer, schema, value):
+    tokens = tokenizer.encode(
+        value if isinstance(value, str) else json.dumps(value), add_special_tokens=False
+    )
+    mask = grammar(tokenizer, schema).allowed(tokens)
+    return mask is not None and mask[END]
+
+
+@pytest.mark.parametrize("kind", ["byte_level", "byte_fallback"])
+@pytest.mark.parametrize("through_transformers", [False, True])
+def test_every_allowed_walk_is_valid_json(make_folder, reference, kind, through_transformers):
+    folder = make_folder(kind)
+    tokenizer = TransformersTokenizer(reference(folder)) if through_transformers else FileTokenizer(folder)
+    fixed = "abc é語 </s> a"
+    schema = {"type": "array", "prefixItems": [{"const": fixed}, WORD], "minItems": 2, "maxItems": 2}
+    walker, rng = grammar(tokenizer, schema), np.random.default_rng(0)
+    for _ in range(10):
+        reply, forced = [], 0
+        while END not in reply:
+            choices = np.flatnonzero(walker.allowed(reply)).tolist()
+            if (token := walker.forced(reply)) is not None:
+                assert choices == [token]
+                forced += 1
+            reply.append(int(rng.choice(choices)))
+        first, second = json.loads("".join(map(ReplyText(tokenizer, [], []).push, reply)))
+        assert (first, len(second) <= 3, forced > 8) == (fixed, True, True)
+        assert max(reply) < len(tokenizer.vocabulary())
+
+
+def test_an_answer_does_not_depend_on_the_questions_before_it(byte_level):
+    item = {"type": "object", "properties": {"abc": WORD, "abd": {"type": "integer"}}}
+    fresh = grammar(byte_level, {"type": "array", "items": item}, may_think=True)
+    used, rng, replies = fresh.copy(), np.random.default_rng(0), [[]]
+    for _ in range(1500):
+        reply = replies[-1 if rng.random() < 0.9 else rng.integers(len(replies))]
+        mask = fresh.copy().allowed(reply)
+        assert used.forced(reply) == fresh.copy().forced(reply)
+        assert np.array_equal(used.allowed(reply), mask)
+        if mask is None:
+            replies.append(reply[:-1])
+        else:
+            replies.append([*reply, int(rng.choice(np.flatnonzero(mask | (rng.random() < 0.05))))])
+    assert max(map(len, replies)) > 20
+
+
+def test_whitespace_cannot_run_on(byte_level):
+    assert accepts(byte_level, {}, '\n\n{"a": [1, 2]}')
+    assert not any(accepts(byte_level, {}, text) for text in (" " * 5 + "1", '{"a":  1}', "[\n1]", "{} "))
+
+
+@pytest.mark.parametrize(
+    ("more", "extra_allowed"),
+    [
+        ({}, False),
+        ({"additionalProperties": True}, True),
+        ({"required": ["b"]}, True),
+        ({"allOf": [{"properties": {"b": {}}}]}, True),
+        ({"anyOf": [{"properties": {"b": {}}}]}, True),
+    ],
+)
+def test_an_object_gets_only_the_properties_that_its_schema_speaks_of(byte_level, more, extra_allowed):
+    schema = {"type": "array", "items": {"type": "object", "properties": {"a": {}}, **more}}
+    assert accepts(byte_level, schema, [{"a": 1, "b": 2}]) == extra_allowed
