@@ -1,4 +1,4 @@
-"""What the loop and the drafters ask of an engine: tokens in, logits out, and the cache."""
+"""What the loop and the drafters ask of an engine: rows in, logits out, and the KV cache."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ DraftShapes = Literal["trees", "chains", "none"]
 
 @dataclass(frozen=True)
 class Traits:
-    """What an engine can do. The defaults are the native engine's."""
+    """What an engine can do. The defaults are the cpu engine's."""
 
     draft_shapes: DraftShapes = "trees"  # the shapes that it can run and roll back
     bit_exact: bool = True  # no row's logits depend on its company
@@ -25,6 +25,7 @@ class Traits:
     forgets: bool = False  # a cache may not reach back to a prefix, but a fork on the way costs little
     prefill_chunk: int = 72  # a prefill's chunk, which is also how long a cancelled request may go on
     prefill_chunk_beside_decoding: int = 256  # the most of those that running replies wait for
+    hidden_layers: int = 0  # the layers whose hidden states a pass can return, if it can
     expert_share: float = 0.0  # of the bytes that one row reads, those in experts that it chose
     expert_chance: float = 1.0  # that a row chooses a given expert
     encoder: Literal["text", "audio"] | None = None
@@ -77,6 +78,7 @@ class Rows:
     tokens: Sequence[int]
     parents: Sequence[int]
     wanted: int
+    hidden_layers: Sequence[int] = ()  # whose outputs all rows return, counted from 0
 
 
 def chain_parents(count: int) -> list[int]:
@@ -98,6 +100,12 @@ class Logits(Protocol):
     def row(self, i: int) -> NDArray[np.float32]: ...
 
     def top(self, i: int, k: int) -> Top: ...
+
+
+class Output(Logits, Protocol):
+    @property
+    def hidden(self) -> NDArray[np.float32] | None:
+        """[row, layer, width], if the rows asked for `hidden_layers`."""
 
 
 class Engine(Protocol):
@@ -124,5 +132,5 @@ class Engine(Protocol):
     def open(self, encoder_input: EncoderInput | None = None) -> KVCache:
         """`encoder_input` is given exactly if the engine has an encoder."""
 
-    def run(self, batch: Sequence[Rows]) -> Sequence[Logits]:
+    def run(self, batch: Sequence[Rows]) -> Sequence[Output]:
         """One pass over the rows of several caches. If it shares passes, one that fails changes no cache."""

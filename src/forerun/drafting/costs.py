@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.decoding.engine import EncoderInput, Engine, KVCache, Logits, Rows, Traits
+from forerun.decoding.engine import EncoderInput, Engine, KVCache, Output, Rows, Traits
 
 RETRY_SHARE = 0.01
 """Of the time that a losing draft source stands idle, the share that may go into trying it again."""
@@ -108,7 +108,7 @@ class TimedEngine:
             self._unencoded[cache] = len(encoder_input.tokens) or self.traits.encoder_length
         return cache
 
-    def run(self, batch: Sequence[Rows]) -> Sequence[Logits]:
+    def run(self, batch: Sequence[Rows]) -> Sequence[Output]:
         # A cache's first pass also runs the encoder.
         encoded = self._unencoded.pop(batch[0].cache, 0) if self._unencoded else 0
         started = time.perf_counter()

@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.decoding.engine import EncoderInput, KVCache, Logits, Rows, Top, Traits
+from forerun.decoding.engine import EncoderInput, KVCache, Output, Rows, Top, Traits
 
 _ANY_LENGTH = 2**30
 
@@ -53,7 +53,7 @@ class NgramEngine:
     def open(self, encoder_input: EncoderInput | None = None) -> KVCache:
         return _Cache()
 
-    def run(self, batch: Sequence[Rows]) -> Sequence[Logits]:
+    def run(self, batch: Sequence[Rows]) -> Sequence[Output]:
         return [_Logits(self, rows.tokens[len(rows.tokens) - rows.wanted :]) for rows in batch]
 
     def contenders(self, token: int, k: int) -> NDArray[np.int64]:
@@ -76,6 +76,7 @@ class NgramEngine:
 class _Logits:
     table: NgramEngine
     tokens: Sequence[int]
+    hidden = None
 
     def row(self, i: int) -> NDArray[np.float32]:
         return self.table.logits(self.tokens[i], np.arange(self.table.vocab_size))

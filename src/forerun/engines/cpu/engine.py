@@ -8,7 +8,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.decoding.engine import EncoderInput, KVCache, Logits, Rows, Top, Traits
+from forerun.decoding.engine import EncoderInput, KVCache, Output, Rows, Top, Traits
 from forerun.engines.cpu import _native
 from forerun.engines.cpu.host import free_memory
 from forerun.engines.cpu.lowering import lower, missing_bytes, pass_bytes
@@ -23,6 +23,7 @@ _SHORT_CHUNK = 72
 class _Logits:
     machine: _native.Machine
     rows: NDArray[np.float32]
+    hidden = None
 
     def row(self, i: int) -> NDArray[np.float32]:
         row: NDArray[np.float32] = self.rows[i]
@@ -91,7 +92,7 @@ class CpuEngine:
     def open(self, encoder_input: EncoderInput | None = None) -> KVCache:
         return self._program.open()
 
-    def run(self, batch: Sequence[Rows]) -> Sequence[Logits]:
+    def run(self, batch: Sequence[Rows]) -> Sequence[Output]:
         bounds = [0, *accumulate(rows.wanted for rows in batch)]
         try:
             logits = np.empty((bounds[-1], self.vocab_size), np.float32)

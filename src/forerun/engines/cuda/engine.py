@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 import torch
 
-from forerun.decoding.engine import EncoderInput, KVCache, Logits, Rows, Traits
+from forerun.decoding.engine import EncoderInput, KVCache, Output, Rows, Traits
 from forerun.engines.cuda.cache import PagedCache
 from forerun.engines.cuda.device import EXCLUSIVE, Device, room_for_caches
 from forerun.engines.cuda.launch import MAX_ROWS, PADDED_ROWS
@@ -46,7 +46,7 @@ class CudaEngine:
     def open(self, encoder_input: EncoderInput | None = None) -> KVCache:
         return PagedCache(self._program.layout)
 
-    def run(self, batch: Sequence[Rows]) -> Sequence[Logits]:
+    def run(self, batch: Sequence[Rows]) -> Sequence[Output]:
         """It returns when the device has finished, so its time is the cost that the planner should see."""
         before = {cache: len(cache.parents) for cache in map(self._checked, batch)}
         if len(before) < len(batch):

@@ -19,6 +19,7 @@ class DeviceLogits:
     rows: list[torch.Tensor]
     summaries: list[Floats]
     _read: dict[int, Floats] = field(default_factory=dict)
+    hidden = None
 
     def row(self, i: int) -> Floats:
         if i not in self._read:

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from forerun.decoding.engine import EncoderInput, KVCache, Logits, Rows, Top, Traits, chain_parents
+from forerun.decoding.engine import EncoderInput, KVCache, Output, Rows, Top, Traits, chain_parents
 from forerun.engines.transformers.cache import TorchCache
 from forerun.engines.transformers.network import Network
 from forerun.engines.transformers.probe import probe
@@ -21,6 +21,7 @@ _PROMPT_ROWS = 2048
 @dataclass(frozen=True)
 class _Logits:
     rows: torch.Tensor
+    hidden = None
 
     def row(self, i: int) -> NDArray[np.float32]:
         return self.rows[i].float().cpu().numpy()
@@ -57,7 +58,7 @@ class TransformersEngine:
         cache = TorchCache(self._network, encoder_input, rolls_back=self.traits.draft_shapes != "none")
         return WholePassCache(cache) if self._whole_passes else cache
 
-    def run(self, batch: Sequence[Rows]) -> Sequence[Logits]:
+    def run(self, batch: Sequence[Rows]) -> Sequence[Output]:
         found = []
         for rows in batch:
             assert isinstance(rows.cache, TorchCache | WholePassCache)
