@@ -12,8 +12,8 @@ from forerun.frontend.frontend import Frontend
 from forerun.frontend.reply import Reply, TokenLogprob
 from forerun.frontend.stream import ReplyBuilder, Stream
 from forerun.loading.drafters import DraftChoice
-from forerun.loading.found import Progress
 from forerun.loading.load import load_pairs
+from forerun.loading.progress import Progress
 from forerun.settings.call import Audio, Settings
 from forerun.settings.load import LoadedModel, LoadOptions, Name
 from forerun.text.chat.prompt import Prompt

@@ -18,8 +18,8 @@ from support.tiny import exact
 
 import forerun
 from forerun import ForerunError
-from forerun.loading.found import Progress
 from forerun.loading.load import load_pairs
+from forerun.loading.progress import Progress
 from forerun.settings.load import LoadOptions
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")

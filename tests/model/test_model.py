@@ -6,8 +6,8 @@ from support import families, tiny
 
 import forerun
 from forerun.loading import drafters
-from forerun.loading.found import Progress
 from forerun.loading.load import load_pairs
+from forerun.loading.progress import Progress
 from forerun.settings.load import LoadOptions
 
 

@@ -149,7 +149,6 @@ def test_the_single_file_wins_over_an_index(tmp_path):
     [
         ("README.md", "has no weights"),
         ("pytorch_model.bin", "only .bin weights"),
-        ("model-q4.gguf", "only .gguf weights"),
         ("adapter_model.safetensors", "neither model.safetensors nor model.safetensors.index.json"),
     ],
 )

@@ -19,10 +19,10 @@ from forerun.cli.flags import AskedToSpeculate, Logprobs, ModelFlags, Raw, Setti
 from forerun.errors import ForerunError
 from forerun.tools.batch.answering import Answered, answer, require_context
 from forerun.tools.batch.asking import Defaults
-from forerun.tools.batch.driver import LOCAL, RayJob, answer_on_ray, require_ray
 from forerun.tools.batch.identity import find_target, identify
 from forerun.tools.batch.lines import Span, read_spans
 from forerun.tools.batch.output import Output, hold_files
+from forerun.tools.batch.ray_job import LOCAL, RayJob, answer_on_ray, require_ray
 from forerun.tools.batch.survey import survey
 
 _ADDRESS = re.compile(rf"{LOCAL}|auto|[^-].*:\d+")

@@ -9,10 +9,11 @@ from forerun.engines.cpu import _native
 from forerun.engines.cpu.machine import start_machine
 from forerun.engines.transformers.threads import dismiss_workers
 from forerun.errors import ForerunError, UnsupportedError, needs_extra
-from forerun.loading.found import Found, Progress
+from forerun.loading.found import Found
 from forerun.loading.gpu import Gpu, find_gpu
 from forerun.loading.native import find_native
-from forerun.models.gguf.locating import names_gguf
+from forerun.loading.progress import Progress
+from forerun.models.hub.gguf import names_gguf
 from forerun.settings.load import LoadedModel, LoadOptions, Name
 
 

@@ -1,6 +1,5 @@
 """The two steps of a load: a model is found, and then started."""
 
-import logging
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -11,14 +10,6 @@ from forerun.loaded import Started
 from forerun.models.graph import Bits, Graph
 from forerun.settings.load import Name
 from forerun.text.tokenizer.tokenizer import Tokenizer
-
-
-@dataclass(frozen=True)
-class Progress:
-    """Where loading reports. `task` takes a description and a total, and its result hears of each part."""
-
-    say: Callable[[str], None] = logging.getLogger("forerun").warning
-    task: Callable[[str, int], Callable[[int], None]] = lambda description, total: lambda done: None
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from forerun.errors import ForerunError
 from forerun.loaded import Draft, Pair, Started, kv_cache_bytes
 from forerun.loading.drafters import DraftChoice, check_draft, find_draft
 from forerun.loading.finding import Finder
-from forerun.loading.found import Progress
 from forerun.loading.generation_config import checkpoint_defaults
+from forerun.loading.progress import Progress
 from forerun.settings.load import LoadOptions
 
 _CACHE_SHARE = 0.75  # of the memory that is free once the weights are in

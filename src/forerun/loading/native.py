@@ -13,14 +13,15 @@ from forerun.engines.cpu.lowering import missing_bytes
 from forerun.engines.cuda.coverage import require_covered
 from forerun.errors import UnsupportedError
 from forerun.loaded import Started
-from forerun.loading.found import Found, Progress, ordinary_tokens, short_name
+from forerun.loading.found import Found, ordinary_tokens, short_name
 from forerun.loading.gpu import Gpu
+from forerun.loading.progress import Progress
 from forerun.models.checkpoint import read_checkpoint, read_config
 from forerun.models.families import expected_tensors, read_graph
 from forerun.models.finite import NotFiniteError, not_finite, require_finite, saturating
-from forerun.models.gguf.locating import locate_gguf, names_gguf
 from forerun.models.graph import Bits, Graph
 from forerun.models.hub import locate
+from forerun.models.hub.gguf import locate_gguf, names_gguf
 from forerun.models.weights import Tensor
 from forerun.models.zeros import refuse_holes
 from forerun.settings.load import LoadOptions, Name

@@ -10,7 +10,8 @@ from forerun.engines.cpu.host import free_memory
 from forerun.engines.transformers import loading, weights
 from forerun.engines.transformers.tokenizer import read_tokenizer, tokenizer_of
 from forerun.loaded import Started
-from forerun.loading.found import Found, Progress, ordinary_tokens, short_name
+from forerun.loading.found import Found, ordinary_tokens, short_name
+from forerun.loading.progress import Progress
 from forerun.models.checkpoint import end_token_ids, generation_fields, read_config, read_generation_config
 from forerun.models.graph import Bits
 from forerun.models.hub import locate, transformers_files

@@ -12,7 +12,6 @@ from safetensors import SafetensorError, safe_open
 
 from forerun.errors import ForerunError, UnsupportedError
 from forerun.files import read_object
-from forerun.models.gguf.naming import tags
 
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
@@ -110,10 +109,6 @@ def no_weights_error(source: str, files: list[str]) -> ForerunError:
         )
     if any(file in PICKLED_FILES for file in files):
         return UnsupportedError(f"{source} has only .bin weights, which the native engine cannot read")
-    if offered := tags(files):
-        return ForerunError(
-            f"{source} has only .gguf weights; name one as {source}:TAG, with one of {', '.join(offered)}."
-        )
     return ForerunError(f"{source} has no weights; use a model with {SINGLE_FILE} or {INDEX_FILE}.")
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Protocol, TypeAlias
 
 from forerun.errors import ForerunError, must_be
-from forerun.models.gguf.locating import names_gguf
 from forerun.models.graph import Bits
+from forerun.models.hub.gguf import names_gguf
 from forerun.settings.call import real_number, whole_number
 
 Name: TypeAlias = str | os.PathLike[str]

@@ -16,7 +16,7 @@ from support.server import eventually
 
 HEAD = """
 import sys
-from forerun.tools.batch.driver import require_ray
+from forerun.tools.batch.ray_job import require_ray
 require_ray("local")
 from forerun.tools.batch.cluster import _connected, ray
 with _connected("local", 2):

@@ -16,7 +16,7 @@ from forerun.engines.cuda.coverage import require_covered
 from forerun.engines.cuda.device import Device
 from forerun.engines.cuda.logits import DeviceLogits
 from forerun.loading import drafters
-from forerun.loading.found import Progress
+from forerun.loading.progress import Progress
 from forerun.models import graph as op
 from forerun.models.derived import filled
 from forerun.tools.batch.identity import Identity, find_target

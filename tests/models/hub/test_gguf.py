@@ -4,7 +4,7 @@ from support.hub import MAIN, NAME, TAGGED, contents, refusal
 
 import forerun
 from forerun.errors import ForerunError
-from forerun.models.gguf.locating import locate_gguf
+from forerun.models.hub.gguf import locate_gguf
 
 PARTS = {f"Q8_0/tiny-Q8_0-0000{part}-of-00002.gguf": b"8" * 1000 * part for part in (1, 2)}
 GGUF = PARTS | {"tiny-Q4_K_M.gguf": b"4", "tiny-UD-Q4_K_M.gguf": b"u", "mmproj-Q8_0.gguf": b"x"}
@@ -58,3 +58,8 @@ def test_an_unknown_architecture_is_refused_before_the_download(hub, target, tmp
     with pytest.raises(ForerunError, match=f"{NAME}:F32 has the architecture 'mamba'"):
         locate_gguf(f"{NAME}:F32", announce=pytest.fail)
     assert hub.fetched == []
+
+
+def test_a_folder_of_gguf_files_without_a_tag_lists_those_on_offer(tmp_path):
+    (tmp_path / "tiny-Q4_0.gguf").touch()
+    assert f"name one as {tmp_path}:TAG, with one of Q4_0" in refusal(tmp_path)

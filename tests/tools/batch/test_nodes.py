@@ -4,7 +4,7 @@ import pytest
 from support import tiny
 
 from forerun.errors import ForerunError
-from forerun.loading.found import Progress
+from forerun.loading.progress import Progress
 from forerun.tools.batch.identity import find_target
 from forerun.tools.batch.nodes import check_nodes, share_out, this_node
 from forerun.tools.batch.worker import load_like

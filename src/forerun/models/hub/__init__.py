@@ -1,7 +1,7 @@
 """From a model's name to a folder that holds its files."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
@@ -38,8 +38,8 @@ def locate(
     if os.path.isdir(path):  # noqa: PTH112
         if revision is not None:
             raise ForerunError(f"{path} is a folder, which has no revisions; leave the revision out.")
-        if files.first_weights(present := files_in(Path(path))) is None and tags(present):
-            raise no_weights_error(path, present)
+        if files.first_weights(present := files_in(Path(path))) is None:
+            _refuse_untagged(path, present)
         if _ADAPTER_FILE in present:
             raise ForerunError(
                 f"{path} holds an adapter, which Forerun would not apply; merge it into the weights with "
@@ -66,6 +66,14 @@ def locate(
 
 def is_path(name: str) -> bool:
     return name.startswith((".", "/", "~")) or name.endswith("/")
+
+
+def _refuse_untagged(name: str, files: Iterable[str]) -> None:
+    """For a folder or repository that has no weights but GGUF files."""
+    if offered := tags(files):
+        raise ForerunError(
+            f"{name} has only .gguf weights; name one as {name}:TAG, with one of {', '.join(offered)}."
+        )
 
 
 def _complete(
@@ -119,6 +127,7 @@ def _list_files(name: str, revision: str, files: Files) -> tuple[dict[str, int],
     """Each file's size, and the weights' file or index, provided that they make up a model."""
     sizes = list_sizes(name, revision)
     if (first := files.first_weights(sizes)) is None:
+        _refuse_untagged(name, sizes)
         raise no_weights_error(name, list(sizes))
     if CONFIG_FILE not in sizes:
         raise ForerunError(f"{name} has no {CONFIG_FILE}; use a whole model as transformers saves it.")

@@ -19,9 +19,9 @@ from ray.exceptions import RayError
 from forerun.engines.cpu.host import usable_cores
 from forerun.errors import ForerunError, one_line
 from forerun.tools.batch.answering import Answered
-from forerun.tools.batch.driver import LOCAL, RayJob
 from forerun.tools.batch.lines import Span, read_spans, span
 from forerun.tools.batch.nodes import check_nodes, share_out, this_node
+from forerun.tools.batch.ray_job import LOCAL, RayJob
 from forerun.tools.batch.worker import Worker, read_chunk
 
 # An actor's chunks hold twice the lines that its loop runs, so that a chunk's last line idles nothing.

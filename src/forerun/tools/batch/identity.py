@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from forerun.loading.finding import Finder
-from forerun.loading.found import Progress
+from forerun.loading.progress import Progress
 from forerun.models.checkpoint import CONFIG_FILE
-from forerun.models.gguf.locating import locate_gguf, names_gguf
 from forerun.models.hub import locate, transformers_files
 from forerun.models.hub.files import weight_files
+from forerun.models.hub.gguf import locate_gguf, names_gguf
 from forerun.settings.load import LoadOptions
 from forerun.tools.batch.asking import Defaults
 

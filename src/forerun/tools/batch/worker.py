@@ -8,8 +8,8 @@ from typing import Any
 
 from forerun.errors import ForerunError
 from forerun.frontend.frontend import Frontend
-from forerun.loading.found import Progress
 from forerun.loading.load import load_pairs
+from forerun.loading.progress import Progress
 from forerun.tools.batch.answering import Answered, answer, require_context
 from forerun.tools.batch.asking import Defaults
 from forerun.tools.batch.identity import Target, find_target, load_options
