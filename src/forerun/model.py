@@ -1,5 +1,6 @@
 """The public surface: `load` and `Model`."""
 
+import math
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
@@ -75,7 +76,7 @@ class Model:
         if frontend.engine.traits.encoder == "audio":
             raise ForerunError("This model reads sound, not tokens; call generate with audio=.")
         settings = {"chat_template_kwargs": chat_template_kwargs, "tools": tools, "thinking": thinking}
-        given = frontend.inputs(prompt, frontend.settle_reading({"raw": raw, **settings}))
+        given = frontend.inputs(prompt, frontend.settle_reading({"raw": raw, **settings}), math.inf)
         return list(given.prompt if given.encoder_input is None else given.encoder_input.tokens)
 
     def close(self) -> None:

@@ -1,6 +1,7 @@
 """Tiny tokenizers of both kinds, written as a checkpoint holds them, and real ones."""
 
 import json
+import sys
 from functools import cache
 from itertools import product
 from pathlib import Path
@@ -169,3 +170,12 @@ def every_tokenizer(request, make_folder):
 def download():
     patterns = ["config.json", "tokenizer*.json", "special_tokens_map.json", "chat_template.jinja"]
     return lambda name: Path(snapshot_download(name, allow_patterns=patterns))
+
+
+@pytest.fixture
+def switch_only_when_released():
+    """Another thread then gets the GIL only from a call that releases it."""
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1000)
+    yield
+    sys.setswitchinterval(interval)

@@ -1,5 +1,6 @@
 """How a call becomes a request to a loaded model."""
 
+import math
 from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import replace
 from functools import lru_cache, partial
@@ -61,7 +62,7 @@ class Frontend:
         """What could never fit is refused before the tokenizer spends time on it."""
         room = max(self.context_length, self.engine.traits.encoder_length)
         require_room("The prompt", [prompt, options.chat_template_kwargs], room)
-        return self.inputs(prompt, options)
+        return self.inputs(prompt, options, room)
 
     def prepare(self, prompt: Prompt | None, settings: Mapping[str, object]) -> tuple[Request, ReplyBuilder]:
         return self.prepare_choices(prompt, settings, 1)[0]
@@ -106,7 +107,8 @@ class Frontend:
         given = self.read(prompt, options)
         if not isinstance(continuation, Collection):
             raise ForerunError("The continuation must be a string or a list of token ids.")
-        script = Script([*given.prompt, *self._ids("The continuation", continuation, given, options)])
+        scored = self._ids("The continuation", continuation, given, options, self.context_length)
+        script = Script([*given.prompt, *scored])
         if len(script.tokens) == len(given.prompt):
             raise ForerunError("The continuation is empty; pass some text or a token id.")
         if len(script.tokens) > self.context_length:
@@ -119,13 +121,20 @@ class Frontend:
         request.drafter, request.rule = script, script.follow
         return request, builder
 
-    def _ids(self, name: str, text: str | Collection[int], given: Input, options: Options) -> list[int]:
+    def _ids(
+        self, name: str, text: str | Collection[int], given: Input, options: Options, limit: float = math.inf
+    ) -> list[int]:
         """As they go on from the prompt."""
         require_room(name, text, self.context_length)
         if isinstance(text, str):
             variables = options.template_variables
             text = encode_continuation(
-                self.tokenizer, given.prompt, text, is_chat=given.is_chat, template_variables=variables
+                self.tokenizer,
+                given.prompt,
+                text,
+                is_chat=given.is_chat,
+                template_variables=variables,
+                limit=limit,
             )
         return in_range(text, self.engine.vocab_size)
 

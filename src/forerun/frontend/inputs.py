@@ -12,7 +12,7 @@ from forerun.files import MAX_CHARACTERS
 from forerun.frontend.audio import read_audio
 from forerun.loaded import Started
 from forerun.settings.call import Options, whole_number
-from forerun.text.chat.prompt import Prompt, encode_prompt, read_prompt
+from forerun.text.chat.prompt import Prompt, read_prompt
 from forerun.text.chat.transcript import transcript_opening
 
 _CHARACTERS_PER_TOKEN = 32  # real text has about four
@@ -28,7 +28,9 @@ class Input:
     begun: str = ""  # of a continued message, the prompt's text after the assistant's header
 
 
-Inputs: TypeAlias = Callable[[Prompt | None, Options], Input]
+Inputs: TypeAlias = Callable[
+    [Prompt | None, Options, float], Input
+]  # the float is the most tokens that can fit
 
 
 def inputs_for(model: Started) -> Inputs:
@@ -67,7 +69,7 @@ def _is_longer(value: object, most: int) -> bool:
     return False
 
 
-def _text(model: Started, prompt: Prompt | None, options: Options) -> Input:
+def _text(model: Started, prompt: Prompt | None, options: Options, limit: float) -> Input:
     if options.audio is not None:
         raise ForerunError(f"{model.name} reads text, not sound; drop audio, or use a Whisper model.")
     if _is_longer(prompt, MAX_CHARACTERS):
@@ -79,23 +81,26 @@ def _text(model: Started, prompt: Prompt | None, options: Options) -> Input:
         raw=options.raw,
         template_variables=options.template_variables,
         separators=([start] if isinstance(start, int) else []) + sorted(model.end_tokens),
+        limit=limit,
     )
     return Input(in_range(read.ids, model.engine.vocab_size), is_chat=read.is_chat, begun=read.begun)
 
 
-def _encoded(model: Started, start: list[int], prompt: Prompt | None, options: Options) -> Input:
-    ids, most = _text(model, prompt, options).prompt, model.engine.traits.encoder_length
+def _encoded(
+    model: Started, start: list[int], prompt: Prompt | None, options: Options, limit: float
+) -> Input:
+    ids, most = _text(model, prompt, options, limit).prompt, model.engine.traits.encoder_length
     if len(ids) > most:
         raise ContextError(f"The prompt has {len(ids)} tokens, and the encoder reads {most}; shorten it.")
     return Input(start, EncoderInput(tuple(ids)))
 
 
-def _speech(model: Started, start: list[int], prompt: Prompt | None, options: Options) -> Input:
+def _speech(model: Started, start: list[int], prompt: Prompt | None, options: Options, limit: float) -> Input:
     if options.audio is None:
         raise ForerunError(f"{model.name} reads sound; pass a file or samples as audio= (--audio).")
     encoder_input = EncoderInput(samples=read_audio(options.audio).tobytes())
     if prompt is not None and not isinstance(prompt, str):
-        ids = encode_prompt(model.tokenizer, prompt, raw=False, template_variables={})
+        ids = read_prompt(model.tokenizer, prompt, raw=False, template_variables={}, limit=limit).ids
         return Input(in_range(ids, model.engine.vocab_size), encoder_input)
     ids, place, languages = transcript_opening(
         model.tokenizer, model.generation_config, start[0], prompt or ""

@@ -4,7 +4,7 @@ import random
 import pytest
 from support.histories import call, calls, parts, said
 
-from forerun.text.chat.prompt import encode_continuation, encode_prompt
+from forerun.text.chat.prompt import encode_continuation, read_prompt
 
 SPECIAL = ("<|start|>", "<|end|>", "[INST]", "<|im_end|>", "END_OF_TURN")
 UNFLAGGED = ("<think>", "</think>", "<tool_call>", "</tool_call>", "<|user|>", "<table>")
@@ -25,7 +25,7 @@ def tokenizer(every_tokenizer):
 
 
 def ids_of(tokenizer, prompt, raw=False, **variables):
-    return encode_prompt(tokenizer, prompt, raw=raw, template_variables=variables)
+    return read_prompt(tokenizer, prompt, raw=raw, template_variables=variables).ids
 
 
 def tokens(tokenizer, ids):

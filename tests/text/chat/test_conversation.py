@@ -6,7 +6,7 @@ from support import tiny
 from support.scripted import WEATHER
 
 from forerun.errors import ForerunError
-from forerun.text.chat.prompt import encode_prompt
+from forerun.text.chat.prompt import read_prompt
 from forerun.text.tokenizer.tokenizer import FileTokenizer
 
 CALLS = [
@@ -33,7 +33,7 @@ KNOWING = (
 def seen(make_folder):
     def render(template, messages, **variables):
         tokenizer = FileTokenizer(make_folder(chat_template=template))
-        ids = encode_prompt(tokenizer, messages, raw=False, template_variables=variables)
+        ids = read_prompt(tokenizer, messages, raw=False, template_variables=variables).ids
         return tokenizer.decode(ids, skip_special_tokens=False)
 
     return render

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 
 from forerun.errors import ForerunError
-from forerun.text.chat.prompt import encode_continuation, encode_prompt, read_prompt
+from forerun.text.chat.prompt import encode_continuation, read_prompt
 from forerun.text.tokenizer.tokenizer import FileTokenizer
 
 HELLO = {"role": "user", "content": "hi"}
 
 
 def seen(tokenizer, prompt, *, raw=False, **variables):
-    ids = encode_prompt(tokenizer, prompt, raw=raw, template_variables=variables)
+    ids = read_prompt(tokenizer, prompt, raw=raw, template_variables=variables).ids
     return tokenizer.decode(ids, skip_special_tokens=False)
 
 
@@ -27,7 +27,7 @@ def test_a_raw_text_has_one_start_token_and_an_empty_one_starts_a_document(every
     tokenizer = every_tokenizer()
 
     def ids(text):
-        return encode_prompt(tokenizer, text, raw=True, template_variables={})
+        return read_prompt(tokenizer, text, raw=True, template_variables={}).ids
 
     assert ids("<s>a") == ids("a")
     assert ids("<s>") == ids("") == [1]
@@ -51,7 +51,7 @@ def test_without_a_start_token_a_document_follows_what_parts_documents(
 )
 def test_a_continuation_has_the_ids_that_it_has_in_the_whole_text(every_tokenizer, start, rest):
     tokenizer = every_tokenizer()
-    prompt = encode_prompt(tokenizer, start, raw=True, template_variables={})
+    prompt = read_prompt(tokenizer, start, raw=True, template_variables={}).ids
     ids = encode_continuation(tokenizer, prompt, rest, is_chat=False, template_variables={})
     assert prompt + ids == tokenizer.encode(start + rest, add_special_tokens=True)
 
@@ -60,7 +60,7 @@ def test_a_scored_reply_gets_the_space_that_its_template_writes_before_it(every_
     tokenizer = every_tokenizer(
         "{% for m in messages %}{{ ' ' if not loop.first }}{{ m.content }}:{% endfor %}"
     )
-    prompt = encode_prompt(tokenizer, "d", raw=False, template_variables={})
+    prompt = read_prompt(tokenizer, "d", raw=False, template_variables={}).ids
     for reply in ("ab", " ab"):
         ids = encode_continuation(tokenizer, prompt, reply, is_chat=True, template_variables={})
         assert tokenizer.decode(prompt + ids, skip_special_tokens=True).endswith("d: ab")
@@ -144,7 +144,7 @@ def test_the_assistant_needs_no_content(chat):
 
 @pytest.mark.parametrize("ids", [[0, 7], (0, 7), [np.int64(0), 7], np.array([0, 7], np.uint16)])
 def test_ids_come_back_as_python_integers(chat, ids):
-    result = encode_prompt(chat, ids, raw=False, template_variables={})
+    result = read_prompt(chat, ids, raw=False, template_variables={}).ids
     assert result == [0, 7]
     assert {type(token) for token in result} == {int}
 

@@ -8,7 +8,7 @@ import pytest
 from tokenizers.pre_tokenizers import ByteLevel
 
 from forerun.errors import ForerunError
-from forerun.text.chat.prompt import encode_prompt
+from forerun.text.chat.prompt import read_prompt
 from forerun.text.grammar.lark import Wanted, lark
 from forerun.text.grammar.matcher import Grammar, Vocabulary
 from forerun.text.parsing.response_format import response_format
@@ -176,7 +176,7 @@ def test_the_file_or_its_family_says_what_surrounds_a_text(fields, pieces):
 def test_a_chat_starts_with_one_bos_at_most(start, adds, count):
     template = {"tokenizer.chat_template": start + "{{ messages[0].content + eos_token }}"}
     tokenizer = build(sentencepiece(add_bos_token=adds) | template)
-    ids = encode_prompt(tokenizer, "a", raw=False, template_variables={})
+    ids = read_prompt(tokenizer, "a", raw=False, template_variables={}).ids
     assert [*map(tokenizer.spelling, ids)] == ["<s>"] * count + ["▁a", "</s>"]
 
 

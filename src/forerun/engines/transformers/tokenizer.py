@@ -1,7 +1,9 @@
 """A tokenizer of transformers, behind our own `Tokenizer` protocol."""
 
 import json
+import math
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +18,8 @@ from forerun.text.parsing.known_formats import turn_ends
 from forerun.text.template import ChatTemplate
 from forerun.text.tokenizer.config import read_model_type, read_templates, require_chat_config
 from forerun.text.tokenizer.corrections import correct_special_tokens, with_trained_pattern
-from forerun.text.tokenizer.tokenizer import Tokenizer, require_characters
+from forerun.text.tokenizer.tokenizer import Tokenizer
+from forerun.text.tokenizer.windows import encode_in_windows
 
 _FEWEST_TOKENS = 16  # Without its vocabulary, a class makes up a handful.
 
@@ -101,9 +104,9 @@ class TransformersTokenizer:
         ends = {tokenizer.eos_token_id, *map(self.vocabulary().get, turn_ends(self.chat_template))}
         self.end_token_ids = frozenset(token for token in ends if token is not None)
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        require_characters(text)
-        return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens, verbose=False))
+    def encode(self, text: str, *, add_special_tokens: bool, limit: float = math.inf) -> list[int]:
+        encode = partial(self._tokenizer.encode, add_special_tokens=add_special_tokens, verbose=False)
+        return encode_in_windows(encode, text, limit)
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool) -> str:
         hidden = self.special_token_ids if skip_special_tokens else ()
@@ -132,7 +135,7 @@ class NoTokenizer:
         self._cause = cause
         self.added_tokens: Mapping[str, int] = {}
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+    def encode(self, text: str, *, add_special_tokens: bool, limit: float = math.inf) -> list[int]:
         if text:
             raise ForerunError(
                 f"The model has no tokenizer ({self._cause}); pass token ids, or save one beside it."

@@ -8,7 +8,7 @@ together from pieces.
 import json
 import re
 import sys
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -28,6 +28,7 @@ _TAG = re.compile(r"[^\w\s▁].*[^\W\d_].*")
 # Every tokenizer cuts words after a letter, so a token that is cut there gets the ids of ordinary text.
 _FIRST_WORD = re.compile(r".*?[^\W\d_](?=[\W\d_])", re.DOTALL)
 _FIRST_STAND_IN = 0xA000  # the Yi syllables
+_SLICE = 1 << 16  # characters that one call scans, since it holds the GIL
 # Of the template's variables, those that are meant as tokens, and those that hold a third party's text.
 _OWN, _FOREIGN = ("bos_token", "eos_token"), ("tools", "documents")
 
@@ -90,19 +91,24 @@ class ControlTokens:
         masked = _replaced(masked, {json.dumps(stand_in)[1:-1]: stand_in for stand_in in letters})
         text = _replaced(masked, letters)
         pieces = _cut(
-            text, (f for f in self.pattern.finditer(text) if not masked.startswith(f[1], f.start()))
+            text, (f for f in _matches(self.pattern, text) if not masked.startswith(f[1], f.start()))
         )
         if len(pieces) == 1:
             # A template may look for brackets, or escape them. That is its right, if no token comes of it.
             with suppress(ForerunError):
                 plain = render(template, messages, variables)
-                if self.pattern.findall(plain) == self.pattern.findall(text):
+                if self._tokens_in(plain) == self._tokens_in(text):
                     return [plain]
         return pieces
 
     def reply_pieces(self, text: str) -> list[str]:
         """The assistant's text, cut as it would be in a message."""
-        return _cut(text, (found for found in self.pattern.finditer(text) if found[1] not in self.of_replies))
+        return _cut(
+            text, (found for found in _matches(self.pattern, text) if found[1] not in self.of_replies)
+        )
+
+    def _tokens_in(self, text: str) -> list[str]:
+        return [found[1] for found in _matches(self.pattern, text)]
 
     def _hidden(
         self, messages: list[Message], variables: Mapping[str, Any], stand_ins: Mapping[str, str]
@@ -110,7 +116,8 @@ class ControlTokens:
         without_brackets = partial(_replaced, changes={each: stand_ins[each] for each in self.brackets})
 
         def hide(text: str, kept: Collection[str]) -> str:
-            parts = self.whole.split(text)
+            edges = (edge for found in _matches(self.whole, text) for edge in found.span())
+            parts = [text[start:end] for start, end in pairwise([0, *edges, len(text)])]
             parts[::2] = map(without_brackets, parts[::2])
             parts[1::2] = (p if p in kept else stand_ins[p[0]] + without_brackets(p[1:]) for p in parts[1::2])
             return "".join(parts)
@@ -128,6 +135,17 @@ class ControlTokens:
             name: value if name in _OWN else mask(value, () if name in _FOREIGN else self.of_replies)
             for name, value in variables.items()
         }
+
+
+def _matches(pattern: re.Pattern[str], text: str) -> Iterator[re.Match[str]]:
+    """As `finditer`, one slice at a time. The pattern spells out its tokens, so none is longer than it."""
+    place = 0
+    for end in range(_SLICE, len(text) + _SLICE, _SLICE):
+        for found in pattern.finditer(text, max(place, end - _SLICE), end + len(pattern.pattern)):
+            if found.start() >= end:
+                break
+            place = found.end()
+            yield found
 
 
 def _cut(text: str, tokens: Iterable[re.Match[str]]) -> list[str]:
@@ -152,7 +170,9 @@ def _specimen(template: ChatTemplate) -> str:
 
 def _stand_ins(letters: str, text: str) -> dict[str, str]:
     """Letters without case, which no filter changes and `repr` does not escape."""
-    taken = set() if text.isascii() else set(text)
+    taken: set[str] = set()
+    for start in () if text.isascii() else range(0, len(text), _SLICE):
+        taken.update(text[start : start + _SLICE])
     candidates = map(chr, range(_FIRST_STAND_IN, sys.maxunicode))
     free = (each for each in candidates if category(each) == "Lo" and each not in taken)
     if len(found := dict(zip(letters, free, strict=False))) < len(letters):

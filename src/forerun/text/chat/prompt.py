@@ -1,5 +1,6 @@
 """Every form of prompt, checked and turned into token ids."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -15,6 +16,7 @@ from forerun.text.chat.conversation import continues, reply_gap, turn_start
 from forerun.text.chat.messages import read_messages
 from forerun.text.template import ChatTemplate
 from forerun.text.tokenizer.tokenizer import Tokenizer
+from forerun.text.tokenizer.windows import require_within
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
@@ -39,26 +41,22 @@ def read_prompt(
     raw: bool,
     template_variables: Mapping[str, object],
     separators: Sequence[int] = (),
+    limit: float = math.inf,
 ) -> Encoded:
     """At least one token id. The caller checks their range and their number against the model.
 
     `separators` are the start and end tokens of the model's config, for a tokenizer that names no start.
+    A long text that is sure to pass `limit` tokens raises ContextError before all of it is tokenized.
     """
     if isinstance(prompt, str) and (raw or tokenizer.chat_template is None):
-        encoded = Encoded(_document(tokenizer, prompt, separators))
+        encoded = Encoded(_document(tokenizer, prompt, separators, limit))
     else:
-        encoded = _encode(tokenizer, prompt, raw, template_variables)
+        encoded = _encode(tokenizer, prompt, raw, template_variables, limit)
     if template_variables.get("documents") and not encoded.is_chat:
         raise ForerunError("Only a chat template takes documents; put their text in the prompt.")
     if not encoded.ids:
         raise ForerunError("The prompt encodes to no tokens. Pass text that the model's tokenizer keeps.")
     return encoded
-
-
-def encode_prompt(
-    tokenizer: Tokenizer, prompt: Prompt | None, *, raw: bool, template_variables: Mapping[str, object]
-) -> list[int]:
-    return read_prompt(tokenizer, prompt, raw=raw, template_variables=template_variables).ids
 
 
 def encode_continuation(
@@ -68,6 +66,7 @@ def encode_continuation(
     *,
     is_chat: bool,
     template_variables: Mapping[str, object],
+    limit: float = math.inf,
 ) -> list[int]:
     """The ids of `text` as it goes on from the decoder's `prompt`. In a chat it is the assistant's."""
     if not text:
@@ -78,14 +77,16 @@ def encode_continuation(
         first, *rest = _control_tokens(tokenizer, template).reply_pieces(gap + text)
     last = tokenizer.spelling(prompt[-1]) or ""
     if last not in tokenizer.added_tokens:
-        return _going_on(tokenizer, [first, *rest], (*_LEADS, last.lstrip("▁")))
+        return _continuing(tokenizer, [first, *rest], limit, (*_LEADS, last.lstrip("▁")))
     if len(prompt) == 1:  # The text starts a document.
-        return tokenizer.encode(first, add_special_tokens=False) + _going_on(tokenizer, rest)
+        return _starting(tokenizer, [first, *rest], limit)
     # Tokenizers differ in whether a space follows an added token.
-    return _going_on(tokenizer, [first], (last, *_LEADS)) + _going_on(tokenizer, rest)
+    return _continuing(tokenizer, [first], limit, (last, *_LEADS)) + _continuing(tokenizer, rest, limit)
 
 
-def _encode(tokenizer: Tokenizer, prompt: object, raw: bool, variables: Mapping[str, object]) -> Encoded:
+def _encode(
+    tokenizer: Tokenizer, prompt: object, raw: bool, variables: Mapping[str, object], limit: float
+) -> Encoded:
     if isinstance(prompt, np.ndarray):
         if prompt.ndim != 1 or prompt.dtype.kind not in "iu":
             raise ForerunError(
@@ -99,7 +100,7 @@ def _encode(tokenizer: Tokenizer, prompt: object, raw: bool, variables: Mapping[
         raise ForerunError(_EMPTY)
 
     if isinstance(prompt, str):
-        return _encode(tokenizer, [{"role": "user", "content": prompt}], raw, variables)
+        return _encode(tokenizer, [{"role": "user", "content": prompt}], raw, variables, limit)
     if all(isinstance(item, int | np.integer) and not isinstance(item, bool) for item in prompt):
         return Encoded([int(item) for item in prompt])
     if not all(isinstance(item, Mapping) for item in prompt):
@@ -113,16 +114,16 @@ def _encode(tokenizer: Tokenizer, prompt: object, raw: bool, variables: Mapping[
     if tokenizer.chat_template is None:
         raise ForerunError("The model has no chat template for messages. Pass a string, or use a chat model.")
     try:
-        return _chat(tokenizer, tokenizer.chat_template, prompt, variables)
+        return _chat(tokenizer, tokenizer.chat_template, prompt, variables, limit)
     except RecursionError:
         raise ForerunError("The messages or the template's variables nest too deep; flatten them.") from None
 
 
-def _document(tokenizer: Tokenizer, text: str, separators: Sequence[int]) -> list[int]:
+def _document(tokenizer: Tokenizer, text: str, separators: Sequence[int], limit: float) -> list[int]:
     around = tokenizer.encode("", add_special_tokens=True)
     if not text:
         return around or [_separator(tokenizer, separators)]
-    ids = tokenizer.encode(text, add_special_tokens=True)
+    ids = tokenizer.encode(text, add_special_tokens=True, limit=limit)
     return ids[1:] if around and ids[:2] == around[:1] * 2 else ids
 
 
@@ -141,12 +142,13 @@ def _chat(
     template: ChatTemplate,
     given: Sequence[Mapping[str, Any]],
     variables: Mapping[str, object],
+    limit: float,
 ) -> Encoded:
     control = _control_tokens(tokenizer, template)
     messages = read_messages(given, template.words(with_tools=variables.get("tools") is not None))
-    first, *rest = pieces = control.pieces(template, messages, variables)
+    pieces = control.pieces(template, messages, variables)
     # The template writes the special tokens itself.
-    ids = tokenizer.encode(first, add_special_tokens=False) + _going_on(tokenizer, rest)
+    ids = _starting(tokenizer, pieces, limit)
     if ids[:2] == [tokenizer.start_token_id] * 2:
         ids = [ids[0], *dropwhile(ids[0].__eq__, ids)]
     if not continues(variables):
@@ -162,11 +164,18 @@ def _control_tokens(tokenizer: Tokenizer, template: ChatTemplate) -> ControlToke
     return control
 
 
-def _going_on(tokenizer: Tokenizer, pieces: Sequence[str], leads: Sequence[str] = _LEADS) -> list[int]:
+def _starting(tokenizer: Tokenizer, pieces: Sequence[str], limit: float) -> list[int]:
+    first = tokenizer.encode(pieces[0], add_special_tokens=False, limit=limit)
+    return first + _continuing(tokenizer, pieces[1:], limit)
+
+
+def _continuing(
+    tokenizer: Tokenizer, pieces: Sequence[str], limit: float, leads: Sequence[str] = _LEADS
+) -> list[int]:
     """Each piece by itself, but without the space that SentencePiece puts before a text of its own."""
     if not pieces:
         return []
-    encode = partial(tokenizer.encode, add_special_tokens=False)
+    encode = partial(tokenizer.encode, add_special_tokens=False, limit=limit)
     # Elsewhere a lead does harm, since it moves the cuts between words.
     adds_space = list(map(tokenizer.spelling, encode("a"))) != ["a"]
     starts = {lead: encode(lead) for lead in leads if adds_space}
@@ -177,4 +186,8 @@ def _going_on(tokenizer: Tokenizer, pieces: Sequence[str], leads: Sequence[str] 
                 return ids[len(before) :]
         return encode(piece)
 
-    return [token for piece in pieces for token in after_a_lead(piece)]
+    ids: list[int] = []
+    for piece in pieces:
+        require_within(limit, [len(ids)])
+        ids += after_a_lead(piece)
+    return ids

@@ -72,8 +72,8 @@ class _GgufTokenizer(LibraryTokenizer):
         chat = ChatTemplate(templates, vocabulary.named, "".join(first)) if templates else None
         super().__init__(encoder.backend, vocabulary.named.get("bos_token"), vocabulary.ends, chat)
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        ids = self._merge(super().encode(text, add_special_tokens=False))
+    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        ids = self._merge(super()._encode(text, add_special_tokens=False))
         return [*self._first, *ids, *self._last] if add_special_tokens else ids
 
 

@@ -1,21 +1,20 @@
 """A checkpoint's tokenizer."""
 
 import json
-import re
+import math
 from collections.abc import Iterable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
 import tokenizers
 
-from forerun.errors import ForerunError
 from forerun.files import read_object, reading
 from forerun.text.parsing.known_formats import turn_ends
 from forerun.text.template import ChatTemplate
 from forerun.text.tokenizer.config import read_config, require_chat_config
 from forerun.text.tokenizer.corrections import correct_special_tokens, with_trained_pattern
-
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
+from forerun.text.tokenizer.windows import encode_in_windows
 
 
 class Tokenizer(Protocol):
@@ -28,7 +27,8 @@ class Tokenizer(Protocol):
     chat_template: ChatTemplate | None
     response_template: object  # as tokenizer_config.json holds it, or None
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]: ...
+    def encode(self, text: str, *, add_special_tokens: bool, limit: float = math.inf) -> list[int]:
+        """A long text that is sure to pass `limit` tokens raises ContextError before all are found."""
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool) -> str:
         """Ids beyond the vocabulary, which padded embedding tables allow, decode to nothing."""
@@ -38,14 +38,6 @@ class Tokenizer(Protocol):
 
     def vocabulary(self) -> dict[str, int]:
         """The id of every spelling, added tokens included."""
-
-
-def require_characters(text: str) -> None:
-    if surrogate := _SURROGATE.search(text):
-        raise ForerunError(
-            f"The text holds a lone surrogate, U+{ord(surrogate[0]):04X}, which is not a character. "
-            "Remove it, or check that the input is UTF-8."
-        )
 
 
 class LibraryTokenizer:
@@ -73,9 +65,12 @@ class LibraryTokenizer:
         self.chat_template: ChatTemplate | None = chat_template
         self.response_template: object = response_template
 
-    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        require_characters(text)
-        ids: list[int] = self._backend.encode(text, add_special_tokens=add_special_tokens).ids
+    def encode(self, text: str, *, add_special_tokens: bool, limit: float = math.inf) -> list[int]:
+        return encode_in_windows(partial(self._encode, add_special_tokens=add_special_tokens), text, limit)
+
+    def _encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Only the calls for a batch release the GIL.
+        ids: list[int] = self._backend.encode_batch_fast([text], add_special_tokens=add_special_tokens)[0].ids
         return ids
 
     def decode(self, ids: Iterable[int], *, skip_special_tokens: bool) -> str:
