@@ -15,15 +15,17 @@ def after(table, token):
 
 def test_the_tables_hold_the_texts_counts():
     unigram = np.array([1, 4, 3, 1, 1, 0]) / 10
-    np.testing.assert_allclose(np.exp(after(NgramEngine(TOKENS, 6, bigrams=False), 1).row(0)), unigram, 1e-6)
-    table = NgramEngine(TOKENS, 6, bigrams=True)
+    np.testing.assert_allclose(
+        np.exp(after(NgramEngine([TOKENS], 6, bigrams=False), 1).row(0)), unigram, 1e-6
+    )
+    table = NgramEngine([TOKENS], 6, bigrams=True)
     # Two kinds of token follow 1, in four places.
     np.testing.assert_allclose(np.exp(after(table, 1).row(0)), (2 * unigram + [0, 0, 3, 1, 0, 0]) / 6, 1e-6)
     np.testing.assert_allclose(np.exp(after(table, 5).row(0)), unigram, 1e-6)
 
 
 def test_the_top_is_that_of_the_whole_row():
-    table = NgramEngine(np.random.default_rng(0).zipf(1.3, 3000) % 200, 200, bigrams=True)
+    table = NgramEngine([np.random.default_rng(0).zipf(1.3, 3000) % 200], 200, bigrams=True)
     for token in range(200):
         logits = after(table, token)
         top, row = logits.top(0, 8), logits.row(0)

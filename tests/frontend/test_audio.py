@@ -137,7 +137,7 @@ def test_sound_and_text_go_only_to_the_models_that_read_them(whisper, target):
         "reads sound, not tokens": lambda: whisper[1].tokenize("hello"),
         "no language or task '<.xx.>'": lambda: whisper[1].generate("<|xx|>", audio=tone(16_000)),
         "drop audio": lambda: forerun.load(target).generate(PROMPT, audio=tone(16_000)),
-        "reads sound, and": lambda: forerun.load(target, draft=whisper[0]),
+        "takes audio, and": lambda: forerun.load(target, draft=whisper[0]),
     }
     for cause, call in calls.items():
         with pytest.raises(ForerunError, match=cause):

@@ -1,6 +1,6 @@
 """The paper's cheapest drafters (section 3.6) as an `Engine`: unigram and bigram counts of a text."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from forerun.decoding.engine import EncoderInput, KVCache, Output, Rows, Top, Traits
 
 _ANY_LENGTH = 2**30
+_BATCH_TOKENS = 2**21
 
 
 @dataclass
@@ -38,14 +39,21 @@ class NgramEngine:
     context_length = _ANY_LENGTH
     pass_bytes = pass_weights = 0
 
-    def __init__(self, tokens: NDArray[np.int64], vocab_size: int, *, bigrams: bool) -> None:
+    def __init__(self, parts: Iterable[NDArray[np.int64]], vocab_size: int, *, bigrams: bool) -> None:
+        """Of one text that comes in parts. Memory grows with its distinct bigrams, and not its length."""
         self.vocab_size = vocab_size
-        self._unigram = np.bincount(tokens, minlength=vocab_size) / len(tokens)
+        seen, last = np.zeros(vocab_size, np.int64), np.zeros(0, np.int64)
+        pairs, self._counts = np.zeros(0, np.int64), np.zeros(0, np.uint32)
+        for tokens in _batches(parts):
+            seen += np.bincount(tokens, minlength=vocab_size)
+            if bigrams:
+                tokens, last = np.concatenate([last, tokens]), tokens[-1:]
+                pairs, self._counts = _tally(pairs, self._counts, tokens[:-1] * vocab_size + tokens[1:])
+        self.token_count = int(seen.sum())
+        self._unigram = seen / max(self.token_count, 1)
         self._commonest = np.argsort(-self._unigram, kind="stable")
-        pairs = tokens[:-1] * vocab_size + tokens[1:] if bigrams else tokens[:0]
-        pairs, self._counts = np.unique(pairs, return_counts=True)
-        self._followers = pairs % vocab_size
         self._starts = np.searchsorted(pairs, np.arange(vocab_size + 1) * vocab_size)
+        self._followers = np.remainder(pairs, vocab_size, out=pairs)
 
     def cache_bytes(self, slots: int, rows: int) -> int:
         return 0
@@ -86,3 +94,26 @@ class _Logits:
         logits = self.table.logits(self.tokens[i], ids)
         best = np.argsort(-logits, kind="stable")[:k]
         return Top(ids[best].astype(np.int32), logits[best], 0.0)
+
+
+def _batches(parts: Iterable[NDArray[np.int64]]) -> Iterator[NDArray[np.int64]]:
+    """Joins the parts, since each tally copies the whole table."""
+    batch, size = [], 0
+    for tokens in parts:
+        batch.append(tokens)
+        if (size := size + len(tokens)) >= _BATCH_TOKENS:
+            yield np.concatenate(batch)
+            batch, size = [], 0
+    if size:
+        yield np.concatenate(batch)
+
+
+def _tally(
+    keys: NDArray[np.int64], counts: NDArray[np.uint32], more: NDArray[np.int64]
+) -> tuple[NDArray[np.int64], NDArray[np.uint32]]:
+    """The sorted, distinct `keys` and their `counts`, with `more` counted in."""
+    more, added = np.unique(more, return_counts=True)
+    places = np.searchsorted(keys, more)
+    new = places == np.searchsorted(keys, more, "right")
+    counts[places[~new]] += added[~new].astype(np.uint32)
+    return np.insert(keys, places[new], more[new]), np.insert(counts, places[new], added[new])

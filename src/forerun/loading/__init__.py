@@ -1,1 +1,1 @@
-"""From a name to a target, a drafter and a tokenizer."""
+"""From a name to a target, a drafter and a tokenizer. Start reading at `load.load_pairs`."""

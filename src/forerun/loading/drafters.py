@@ -1,39 +1,56 @@
-"""What each value of `draft=` means."""
+"""What each value of `draft=` means: `find_draft` checks its files, and `start_draft` reads its weights."""
 
 import os
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from pathlib import Path
+from dataclasses import dataclass, replace
 from typing import TypeAlias, cast
 
-import numpy as np
-
-from forerun.drafting.bridge import Bridge, SameTokens, ThroughText
 from forerun.drafting.function import DraftFunction
 from forerun.engines.cpu.host import free_memory
 from forerun.engines.cpu.lowering import missing_bytes, pass_bytes
-from forerun.engines.ngram import NgramEngine
 from forerun.errors import ForerunError, must_be
-from forerun.files import read_text
 from forerun.loaded import Draft, Started
-from forerun.loading.finding import Finder
+from forerun.loading.bridging import bridged
+from forerun.loading.finding import find_model
 from forerun.loading.found import Found
-from forerun.models.graph import Bits
+from forerun.loading.graph_model import GraphModel
+from forerun.loading.hardware import Hardware
+from forerun.loading.ngram_text import NgramText, count_ngrams, read_ngram_text
+from forerun.loading.progress import Progress
+from forerun.models.graph import Bits, Graph
 from forerun.models.siblings import sibling
-from forerun.settings.load import LoadedModel, Name, is_loaded
+from forerun.settings.load import LoadedModel, LoadOptions, Name, is_loaded
+
+_NAMED_BITS: Bits = 8
+_SIBLING_BITS: Bits = 5  # against 8, a third less time for 2% fewer tokens in a round
+_SELF_DRAFT_BITS: Bits = 4
+_WORTH_A_COPY = 10**9  # a self-draft pays only if the target's pass reads this many bytes
+_COPY_SHARE = 0.4  # and its own pass at most this share of them
+
+
+@dataclass(frozen=True)
+class DraftModel:
+    model: Found
+    bits: Bits
+
+
+@dataclass(frozen=True)
+class SelfDraft:
+    target: GraphModel
+
+
+@dataclass(frozen=True)
+class AutoDraft:
+    """Chosen after the target has started, since only then is it known whether a download would pay."""
+
+    target: Found
+    sibling: LoadOptions | None
+
 
 DraftChoice: TypeAlias = Name | LoadedModel | DraftFunction
-Starter: TypeAlias = Callable[[Started], Draft]
-
-_LOOKUP = Draft("lookup")
-_ON_REQUEST = Draft("lookup on request", on_request=True)
-_SIBLING_BITS: Bits = 5  # against 8, a third less time for 2% fewer tokens in a round
-_WORTH_A_COPY = 10**9  # bytes that a pass reads
-_COPY_SHARE = 0.4  # of those, the most that a copy may read
-_MAX_CHARACTERS = 50_000_000
-_LINES_AT_ONCE = 1000  # a tokenizer takes some hundred bytes for each token of one call
+FoundDraft: TypeAlias = Draft | NgramText | DraftModel | SelfDraft | AutoDraft
 
 
 def check_draft(draft: object) -> None:
@@ -43,114 +60,95 @@ def check_draft(draft: object) -> None:
 
 
 def find_draft(
-    draft: DraftChoice, finder: Finder, model: Name | LoadedModel, revision: str | None, target: Found
-) -> Starter:
+    draft: DraftChoice, target: Found, options: LoadOptions, hardware: Hardware, progress: Progress
+) -> FoundDraft:
+    """`options` are the target's."""
     if callable(draft) and not is_loaded(draft):
-        return lambda _: Draft("a function and lookup", function=draft)
+        return Draft("a function and lookup", function=draft)
     if draft == "lookup":
-        return lambda _: _LOOKUP
+        return Draft("lookup")
     if draft == "auto":
-        return _automatic(finder, target)
+        name = sibling(target.config)
+        return AutoDraft(target, None if name is None else _drafter_options(name, options, hardware))
     if draft == "quantized":
-        if finder.gpu is not None:
+        if hardware.gpu is not None:
             raise ForerunError("The cuda engine makes no quantized copy; use another draft, or engine='cpu'.")
-        try:
-            copy = target if target.graph else finder.find(model, "cpu", revision)
-        except ForerunError as error:
-            raise ForerunError(
-                "draft='quantized' needs a name or folder that the native engine can run; use another draft."
-            ) from error
-        return lambda started: replace(_model(started, copy.start(4)), self_draft=copy is target)
+        return SelfDraft(target) if isinstance(target, GraphModel) else _find_copy(options, progress)
     if isinstance(draft, str) and draft.startswith(("unigram:", "bigram:")):
-        kind, _, path = draft.partition(":")
-        text = read_text(Path(os.path.expanduser(path)), path, _MAX_CHARACTERS)  # noqa: PTH111
-        lines = text.rstrip("\n").splitlines(keepends=True)
-        return lambda started: _table(started, kind, path, lines)
-    found = finder.find(cast(Name | LoadedModel, draft))
-    return lambda started: _model(started, found.start(8))
+        return read_ngram_text(draft)
+    own = _drafter_options(cast(Name | LoadedModel, draft), options, hardware)
+    return DraftModel(find_model(own, progress), _NAMED_BITS)
 
 
-def _automatic(finder: Finder, target: Found) -> Starter:
-    """A sibling, or else a quantized copy where that pays, or else lookup alone."""
-    name = sibling(target.config)
-
-    # Only the started target tells whether a sibling is worth its download.
-    def start(started: Started) -> Draft:
-        if started.low_precision:
-            return _ON_REQUEST
-        with _dispensable(name):
-            if name is not None:
-                found = finder.find(name)
-                if not _fits(finder, found, _SIBLING_BITS):
-                    raise ForerunError("It would leave too little memory for the caches.")
-                return _model(started, found.start(_SIBLING_BITS))
-        with _dispensable("a quantized copy"):
-            if _copy_pays(finder, target, started):
-                return replace(_model(started, target.start(4)), self_draft=True)
-        return _LOOKUP
-
-    return start
+def start_draft(draft: FoundDraft, target: Started, hardware: Hardware, progress: Progress) -> Draft:
+    match draft:
+        case Draft():
+            return draft
+        case NgramText():
+            return count_ngrams(draft, target)
+        case DraftModel(model, bits):
+            return bridged(target, model.start(hardware, progress, bits))
+        case SelfDraft(model):
+            copy = model.start_unchecked(hardware, progress, _SELF_DRAFT_BITS)
+            return replace(bridged(target, copy), self_draft=True)
+        case AutoDraft():
+            return _start_auto(draft, target, hardware, progress)
 
 
-def _copy_pays(finder: Finder, target: Found, started: Started) -> bool:
-    """With experts, checking guesses costs too much for so slow a drafter."""
-    if finder.gpu is not None or target.graph is None or target.graph.mixtures:
+def _drafter_options(model: Name | LoadedModel, options: LoadOptions, hardware: Hardware) -> LoadOptions:
+    engine = "auto" if hardware.gpu is None or is_loaded(model) else "cuda"
+    return replace(options, model=model, engine=engine, revision=None, context_length=None, quantize=None)
+
+
+def _find_copy(options: LoadOptions, progress: Progress) -> DraftModel:
+    """A target on the transformers engine is copied onto the cpu engine, with a KV cache of its own."""
+    try:
+        return DraftModel(
+            find_model(replace(options, engine="cpu", context_length=None), progress), _SELF_DRAFT_BITS
+        )
+    except ForerunError as error:
+        raise ForerunError(
+            "draft='quantized' needs a name or folder that the cpu engine can run; use another draft."
+        ) from error
+
+
+def _start_auto(auto: AutoDraft, target: Started, hardware: Hardware, progress: Progress) -> Draft:
+    """A sibling, or else a self-draft where that pays, or else lookup alone."""
+    if target.low_precision:
+        return Draft("lookup on request", on_request=True)
+    if auto.sibling is not None:
+        with _dispensable(auto.sibling.model):
+            model = find_model(auto.sibling, progress)
+            if isinstance(model, GraphModel) and not _fits(model.graph, _SIBLING_BITS, hardware):
+                raise ForerunError("It would leave too little memory for the KV caches.")
+            return start_draft(DraftModel(model, _SIBLING_BITS), target, hardware, progress)
+    with _dispensable("a quantized copy"):
+        if isinstance(auto.target, GraphModel) and _self_draft_pays(auto.target.graph, target, hardware):
+            return start_draft(SelfDraft(auto.target), target, hardware, progress)
+    return Draft("lookup")
+
+
+def _self_draft_pays(graph: Graph, target: Started, hardware: Hardware) -> bool:
+    """With experts, verification costs too much for so slow a drafter."""
+    if hardware.gpu is not None or graph.mixtures:
         return False
-    whole, copy = started.engine.pass_bytes, pass_bytes(target.graph, 4)
-    return whole >= _WORTH_A_COPY and copy <= _COPY_SHARE * whole and _fits(finder, target, 4)
+    whole, copy = target.engine.pass_bytes, pass_bytes(graph, _SELF_DRAFT_BITS)
+    return whole >= _WORTH_A_COPY and copy <= _COPY_SHARE * whole and _fits(graph, _SELF_DRAFT_BITS, hardware)
 
 
-def _fits(finder: Finder, drafter: Found, bits: Bits) -> bool:
-    if finder.gpu is not None and drafter.graph is not None:
-        return finder.gpu.has_room(drafter.graph)
-    return drafter.graph is None or 2 * missing_bytes(drafter.graph, finder.machine, bits) <= free_memory()
+def _fits(drafter: Graph, bits: Bits, hardware: Hardware) -> bool:
+    """Whether it would leave half of the free memory."""
+    if hardware.gpu is None:
+        return 2 * missing_bytes(drafter, hardware.machine, bits) <= free_memory()
+    from forerun.engines.cuda.loading import weight_bytes
+
+    return 2 * weight_bytes(drafter) <= hardware.gpu.free_memory()
 
 
 @contextmanager
-def _dispensable(drafter: str | None) -> Iterator[None]:
+def _dispensable(drafter: object) -> Iterator[None]:
     """A drafter that the user did not ask for may fail with only a warning."""
     try:
         yield
     except ForerunError as error:
         warnings.warn(f"Drafting without {drafter}: {error}", stacklevel=1)
-
-
-def _model(target: Started, small: Started) -> Draft:
-    ours, theirs = target.engine.traits, small.engine.traits
-    if theirs.draft_shapes == "none":
-        raise ForerunError(f"The drafter {small.name} cannot take a wrong guess back; use another.")
-    if theirs.encoder == "audio" != ours.encoder:
-        raise ForerunError(f"The drafter {small.name} reads sound, and {target.name} text; use another.")
-    bridge: Bridge
-    if ours.encoder == theirs.encoder and _same_tokens(target, small):
-        bridge, how = SameTokens(target.engine.vocab_size, small.engine.vocab_size), ""
-    elif target.tokenizer.vocabulary() and small.tokenizer.vocabulary():
-        start = small.decoder_start if theirs.encoder == "text" else []
-        sizes = target.engine.vocab_size, small.engine.vocab_size
-        bridge = ThroughText(target.tokenizer, sizes[0], small.tokenizer, sizes[1], start)
-        how = " (through text)"
-    else:
-        raise ForerunError(
-            f"{small.name} can draft for {target.name} only through text; give both a tokenizer."
-        )
-    return Draft(f"{small.name}{how} and lookup", small.engine, bridge)
-
-
-def _same_tokens(target: Started, small: Started) -> bool:
-    ours, theirs = target.tokenizer.vocabulary(), small.tokenizer.vocabulary()
-    # Either may have added tokens of its own past the other's last. One with no tokenizer is taken on trust.
-    shared = min(max(ours.values(), default=-1), max(theirs.values(), default=-1))
-    return all(index > shared for _, index in ours.items() ^ theirs.items())
-
-
-def _table(target: Started, kind: str, path: str, lines: list[str]) -> Draft:
-    texts = ["".join(lines[start : start + _LINES_AT_ONCE]) for start in range(0, len(lines), _LINES_AT_ONCE)]
-    parts = [
-        np.array(target.tokenizer.encode(text, add_special_tokens=False), np.int64) for text in texts or [""]
-    ]
-    tokens, size = np.concatenate(parts), target.engine.vocab_size
-    tokens = tokens[tokens < size]
-    if len(tokens) < 2:
-        raise ForerunError(f"{path} has too little text for a {kind} table; give a longer one.")
-    table = NgramEngine(tokens, size, bigrams=kind == "bigram")
-    return Draft(f"the {kind}s of {Path(path).name} and lookup", table, SameTokens(size, size))

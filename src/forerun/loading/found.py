@@ -1,31 +1,30 @@
-"""The two steps of a load: a model is found, and then started."""
+"""A model is first found and then started, so that a bad file is refused before any weight is read."""
 
 import os
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 from forerun.loaded import Started
-from forerun.models.graph import Bits, Graph
+from forerun.loading.hardware import Hardware
+from forerun.loading.progress import Progress
+from forerun.models.graph import Bits
 from forerun.settings.load import Name
 from forerun.text.tokenizer.tokenizer import Tokenizer
 
 
-@dataclass(frozen=True)
-class Found:
-    """Its files have been checked, though none of its weights read.
+class Found(Protocol):
+    """A model whose files are on the disk and have been checked."""
 
-    A drafter is started with bits, to which only the cpu engine rounds.
-    """
+    @property
+    def config(self) -> Mapping[str, Any]: ...
 
-    config: Mapping[str, Any]
-    start: Callable[[Bits], Started]
-    graph: Graph | None = None  # if the cpu or the cuda engine runs it
+    def start(self, hardware: Hardware, progress: Progress, draft_bits: Bits = None) -> Started:
+        """Reads the weights. Only a drafter has `draft_bits`, and only the cpu engine quantizes to them."""
 
 
 def ordinary_tokens(tokenizer: Tokenizer) -> Callable[[int], bool]:
-    """Tells the tokens of text from the special ones and from the rows that only pad a table."""
+    """Tells the tokens of text from special tokens and from the padding of an embedding table."""
     return lambda token: token not in tokenizer.special_token_ids and tokenizer.spelling(token) is not None
 
 

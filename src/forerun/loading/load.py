@@ -1,50 +1,60 @@
-"""From names to a target with its drafter."""
+"""A load from start to end: find and check every file, start the target, then start its drafter."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 
 from forerun.decoding.memory import Memory
+from forerun.engines import transformers
 from forerun.engines.cpu.host import free_memory
+from forerun.engines.transformers.threads import dismiss_workers
 from forerun.errors import ForerunError
 from forerun.loaded import Draft, Pair, Started, kv_cache_bytes
-from forerun.loading.drafters import DraftChoice, check_draft, find_draft
-from forerun.loading.finding import Finder
+from forerun.loading.drafters import DraftChoice, check_draft, find_draft, start_draft
+from forerun.loading.finding import find_model
 from forerun.loading.generation_config import checkpoint_defaults
+from forerun.loading.graph_model import GraphModel
+from forerun.loading.hardware import Hardware, open_hardware
 from forerun.loading.progress import Progress
 from forerun.settings.load import LoadOptions
 
-_CACHE_SHARE = 0.75  # of the memory that is free once the weights are in
+_KV_CACHE_SHARE = 0.75  # of the memory that is free once the weights are in
 
 
 def load_pairs(options: LoadOptions, drafts: Sequence[DraftChoice], progress: Progress) -> list[Pair]:
     """One target with each of several drafts. They share its engine, so only one may run at a time."""
     for draft in drafts:
         check_draft(draft)
-    finder = Finder.open(options, progress)
+    hardware = open_hardware(options)
 
-    # Every file that the user names is found and checked before any weight is read.
-    found = finder.find_target()
-    if found.graph is None:
-        finder = replace(finder, gpu=None)
-    starters = [find_draft(draft, finder, options.model, options.revision, found) for draft in drafts]
-    target = found.start(None)
+    found = find_model(options, progress)
+    if not isinstance(found, GraphModel):  # the transformers engine runs on the CPU, and so do its drafters
+        hardware = replace(hardware, gpu=None)
+    found_drafts = [find_draft(draft, found, options, hardware, progress) for draft in drafts]
+
+    target = found.start(hardware, progress)
     if target.engine.traits.draft_shapes == "none":
-        progress.say(f"{target.name} cannot take a wrong guess back, so it is decoded plainly.")
-        return [_paired(target, Draft("nothing"), finder) for _ in drafts]
-    return [_paired(target, start(target), finder) for start in starters]
+        progress.say(f"{target.name} cannot roll back a rejected draft token, so it is decoded plainly.")
+        found_drafts = [Draft("nothing") for _ in drafts]
+
+    started = (start_draft(draft, target, hardware, progress) for draft in found_drafts)
+    return [_pair(target, draft, options.cache_gb, hardware, progress) for draft in started]
 
 
-def _paired(target: Started, draft: Draft, finder: Finder) -> Pair:
-    engine, cache_gb = target.engine, finder.options.cache_gb
-    free = free_memory if finder.gpu is None else finder.gpu.device.free_memory
-    limit = _CACHE_SHARE * free() if cache_gb is None else cache_gb * 1e9
+def _pair(
+    target: Started, draft: Draft, cache_gb: float | None, hardware: Hardware, progress: Progress
+) -> Pair:
+    engine = target.engine
+    free = free_memory if hardware.gpu is None else hardware.gpu.free_memory
+    limit = _KV_CACHE_SHARE * free() if cache_gb is None else cache_gb * 1e9
     memory = Memory(int(limit), partial(kv_cache_bytes, engine, draft))
     if (longest := memory.longest(engine.traits, engine.context_length)) < 2:
         raise ForerunError(
-            f"{limit / 1e9:.3g} GB hold no request's cache; raise cache_gb, or free some memory."
+            f"{limit / 1e9:.3g} GB hold no request's KV cache; raise cache_gb, or free some memory."
         )
     if longest < engine.context_length:
-        finder.progress.say(f"The caches' {limit / 1e9:.3g} GB limit the context to {longest} tokens.")
+        progress.say(f"The KV caches' {limit / 1e9:.3g} GB limit the context to {longest} tokens.")
     defaults = checkpoint_defaults(target.generation_config, engine.vocab_size)
-    return Pair(target, draft, defaults, memory.limit, longest, finder.handovers)
+    # By module, since importing that engine's class would import torch.
+    on_torch = any(type(each).__module__.startswith(transformers.__name__) for each in (engine, draft.engine))
+    return Pair(target, draft, defaults, memory.limit, longest, {dismiss_workers} if on_torch else set())

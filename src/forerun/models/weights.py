@@ -108,7 +108,7 @@ def no_weights_error(source: str, files: list[str]) -> ForerunError:
             "use a whole model as transformers saves it."
         )
     if any(file in PICKLED_FILES for file in files):
-        return UnsupportedError(f"{source} has only .bin weights, which the native engine cannot read")
+        return UnsupportedError(f"{source} has only .bin weights, which the cpu engine cannot read")
     return ForerunError(f"{source} has no weights; use a model with {SINGLE_FILE} or {INDEX_FILE}.")
 
 

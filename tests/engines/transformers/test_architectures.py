@@ -112,7 +112,7 @@ def test_a_model_that_cannot_roll_back_is_decoded_plainly_and_says_so(caplog):
     assert len(model.score(PROMPT, reply.token_ids)) == 12
     with pytest.raises(forerun.ForerunError, match="draft_tokens"):
         model.generate(PROMPT, draft_tokens=2)
-    with pytest.raises(forerun.ForerunError, match="cannot take a wrong guess back"):
+    with pytest.raises(forerun.ForerunError, match="cannot roll back a rejected draft token"):
         forerun.load(build("gpt2"), draft=target)
 
 

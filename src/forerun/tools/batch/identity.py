@@ -7,7 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from forerun.loading.finding import Finder
+from forerun.loading.finding import find_model
+from forerun.loading.graph_model import GraphModel
+from forerun.loading.hardware import open_hardware
 from forerun.loading.progress import Progress
 from forerun.models.checkpoint import CONFIG_FILE
 from forerun.models.hub import locate, transformers_files
@@ -88,15 +90,16 @@ def load_options(loading: Mapping[str, Any]) -> LoadOptions:
 def find_target(loading: Mapping[str, Any], progress: Progress) -> Target:
     """Checks the model's files, and fetches those that are missing, but loads nothing."""
     name, revision = loading["model"], loading["revision"]
-    finder = Finder.open(replace(load_options(loading), threads=1), progress)
-    native = finder.find_target().graph is not None
+    options = replace(load_options(loading), threads=1)
+    gpu = open_hardware(options).gpu
+    has_graph = isinstance(find_model(options, progress), GraphModel)
     if names_gguf(name):
         model = digest_gguf(locate_gguf(name, revision=revision))
     else:
         model = digest_model(locate(name, revision=revision, files=_WEIGHTS))
-    if native and finder.gpu is not None:
-        return Target(model, "cuda", finder.gpu.device.name)
-    return Target(model, "cpu" if native else "transformers", None)
+    if has_graph and gpu is not None:
+        return Target(model, "cuda", gpu.name)
+    return Target(model, "cpu" if has_graph else "transformers", None)
 
 
 def digest_model(folder: Path) -> str:

@@ -1,0 +1,33 @@
+"""Whether a draft model can serve a target, and how tokens pass between the two."""
+
+from forerun.drafting.bridge import Bridge, SameTokens, ThroughText
+from forerun.errors import ForerunError
+from forerun.loaded import Draft, Started
+
+
+def bridged(target: Started, drafter: Started) -> Draft:
+    ours, theirs = target.engine.traits, drafter.engine.traits
+    if theirs.draft_shapes == "none":
+        raise ForerunError(f"{drafter.name} cannot roll back a rejected draft token; use another drafter.")
+    if theirs.encoder == "audio" != ours.encoder:
+        raise ForerunError(f"The drafter {drafter.name} takes audio, and {target.name} text; use another.")
+    bridge: Bridge
+    if ours.encoder == theirs.encoder and _same_tokens(target, drafter):
+        bridge, how = SameTokens(target.engine.vocab_size, drafter.engine.vocab_size), ""
+    elif target.tokenizer.vocabulary() and drafter.tokenizer.vocabulary():
+        start = drafter.decoder_start if theirs.encoder == "text" else []
+        sizes = target.engine.vocab_size, drafter.engine.vocab_size
+        bridge = ThroughText(target.tokenizer, sizes[0], drafter.tokenizer, sizes[1], start)
+        how = " (through text)"
+    else:
+        raise ForerunError(
+            f"{drafter.name} can draft for {target.name} only through text; give both a tokenizer."
+        )
+    return Draft(f"{drafter.name}{how} and lookup", drafter.engine, bridge)
+
+
+def _same_tokens(target: Started, drafter: Started) -> bool:
+    ours, theirs = target.tokenizer.vocabulary(), drafter.tokenizer.vocabulary()
+    # Either may have added tokens of its own past the other's last. One with no tokenizer is taken on trust.
+    shared = min(max(ours.values(), default=-1), max(theirs.values(), default=-1))
+    return all(index > shared for _, index in ours.items() ^ theirs.items())

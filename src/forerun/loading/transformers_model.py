@@ -1,0 +1,93 @@
+"""A model for the transformers engine. Importing this needs the extra, and takes seconds."""
+
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from forerun.engines.cpu.host import free_memory
+from forerun.engines.transformers import loading, weights
+from forerun.engines.transformers.tokenizer import read_tokenizer, tokenizer_of
+from forerun.loaded import Started
+from forerun.loading.found import ordinary_tokens, short_name
+from forerun.loading.hardware import Hardware
+from forerun.loading.progress import Progress
+from forerun.models.checkpoint import end_token_ids, generation_fields, read_config, read_generation_config
+from forerun.models.graph import Bits
+from forerun.models.hub import locate, transformers_files
+from forerun.models.hub.files import weight_files
+from forerun.models.weights import PICKLED_FILES, Tensor, files_in, no_weights_error, read_tensors
+from forerun.models.zeros import refuse_holes
+from forerun.settings.load import LoadOptions, Name
+from forerun.text.tokenizer.tokenizer import Tokenizer
+
+
+@dataclass(frozen=True)
+class _Saved:
+    folder: Path
+    tensors: Sequence[Tensor]  # of its safetensors files, if it has those
+    pickles: Sequence[str]  # or else its .bin files
+
+
+@dataclass(frozen=True)
+class TransformersModel:
+    name: str
+    config: Mapping[str, Any]
+    tokenizer: Tokenizer
+    generation_config: Mapping[str, Any]
+    options: LoadOptions
+    saved: _Saved | None = None  # None if `options.model` is a model that the user has loaded
+
+    def start(self, hardware: Hardware, progress: Progress, draft_bits: Bits = None) -> Started:
+        model = self.options.model if self.saved is None else self._read(self.saved)
+        # The engine may repack a copy of the weights, but not of those that the user may still change.
+        spare_bytes = 0 if self.saved is None else free_memory() // 2
+        context_length = self.options.context_within(loading.longest_context(model))
+        low_precision = loading.is_low_precision(model)
+        plain = low_precision and draft_bits is None  # a drafter's rounding changes only its draft tokens
+        engine = loading.start_engine(model, context_length, self.options.threads, spare_bytes, plain=plain)
+        ends = end_token_ids(self.generation_config, "the config") | self.tokenizer.end_token_ids
+        generation, run_by = loading.generation_config(self.generation_config), loading.describe(model)
+        return Started(short_name(self.name), engine, self.tokenizer, generation, ends, run_by, low_precision)
+
+    def _read(self, saved: _Saved) -> Any:
+        model = loading.read_model(saved.folder, self.config, self.options.trust_remote_code)
+        weights.require_finite_parameters(model, self.name)
+        # These checks come second because transformers has left the files in the page cache.
+        for file in saved.pickles:
+            weights.refuse_pickled_holes(saved.folder / file)
+        # We do not know every family's norms, but the probe finds a last one that is zero.
+        refuse_holes(saved.tensors, ordinary_tokens(self.tokenizer), gains_may_be_zero=True)
+        return model
+
+
+def find_saved(name: Name, options: LoadOptions, progress: Progress) -> TransformersModel:
+    trusted = options.trust_remote_code
+
+    def vet(folder: Path) -> None:
+        loading.auto_class(read_config(folder), trusted)
+
+    files = transformers_files(trusted)
+    folder = locate(name, revision=options.revision, announce=progress.say, vet=vet, files=files)
+    vet(folder)
+    config, tokenizer = read_config(folder), read_tokenizer(folder, trusted)
+    generation = read_generation_config(folder, config)
+    if (first := files.first_weights(present := files_in(folder))) is None:
+        raise no_weights_error(str(folder), present)
+    pickles = weight_files(folder, first) if first in PICKLED_FILES else []
+    saved = _Saved(folder, [] if pickles else list(read_tensors(folder).values()), pickles)
+    return TransformersModel(os.fspath(name), config, tokenizer, generation, options, saved)
+
+
+def find_loaded(model: Any, options: LoadOptions) -> TransformersModel:
+    loading.require_generator(model)
+    name, config = short_name(model.name_or_path) or type(model).__name__, model.config.to_dict()
+    if not getattr(model, "is_quantized", False):
+        weights.require_known_quantization(config)
+    weights.require_finite_parameters(model, name)
+    tokenizer = tokenizer_of(model, options.trust_remote_code)
+    generation = model.generation_config.to_dict()
+    if not end_token_ids(generation, "the generation config"):
+        generation["eos_token_id"] = generation_fields(config).get("eos_token_id")
+    return TransformersModel(name, config, tokenizer, generation, options)
