@@ -8,7 +8,7 @@ from forerun.decoding.engine import Engine
 from forerun.decoding.memory import PAGE
 from forerun.drafting.bridge import Bridge
 from forerun.drafting.function import DraftFunction
-from forerun.settings.call import whole_number
+from forerun.settings.checks import whole_number
 from forerun.text.tokenizer.tokenizer import Tokenizer
 
 

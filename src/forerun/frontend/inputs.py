@@ -11,7 +11,8 @@ from forerun.errors import ContextError, ForerunError
 from forerun.files import MAX_CHARACTERS
 from forerun.frontend.audio import read_audio
 from forerun.loaded import Started
-from forerun.settings.call import Options, whole_number
+from forerun.settings.call import Options
+from forerun.settings.checks import whole_number
 from forerun.text.chat.prompt import Prompt, read_prompt
 from forerun.text.chat.transcript import transcript_opening
 

@@ -6,7 +6,8 @@ from typing import Any
 
 from forerun.decoding.processors import ProcessorConfig
 from forerun.errors import ForerunError
-from forerun.settings.call import Settings, checked_as, real_number, whole_number
+from forerun.settings.call import SETTINGS
+from forerun.settings.checks import real_number, whole_number
 from forerun.settings.fields import GENERATION_CONFIG, unmet
 
 # What transformers takes where a config is silent, and what older releases wrote out for "unset".
@@ -25,7 +26,7 @@ def checkpoint_defaults(config: Mapping[str, Any], vocab_size: int) -> dict[str,
         )
     try:
         defaults = _settings(given, vocab_size) | {
-            "processor_config": _rules(given, vocab_size),
+            "processor_config": _processor_config(given, vocab_size),
             "cutoffs": lacking,
         }
         if "length_penalty" in given:
@@ -42,19 +43,17 @@ def checkpoint_defaults(config: Mapping[str, Any], vocab_size: int) -> dict[str,
 
 
 def _settings(config: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
-    """One at a time, since a call may still resolve a clash among them. `min_new_tokens` is a rule."""
+    """Checked one by one, since a call may resolve their clashes. `min_new_tokens` is a logits processor."""
     settings: dict[str, Any] = {}
     for name, value in config.items():
-        setting = GENERATION_CONFIG[name].setting or name
-        if setting in Settings.__annotations__ and setting != "min_tokens":
+        if (setting := GENERATION_CONFIG[name].setting) and setting != "min_tokens":
             # In a config written for vLLM, -1 keeps every token.
-            settings[setting] = checked_as(
-                name, setting, 0 if (name, value) == ("top_k", -1) else value, vocab_size
-            )
+            value = 0 if (name, value) == ("top_k", -1) else value
+            settings[setting] = SETTINGS[setting].checked(name, value, vocab_size)
     return settings
 
 
-def _rules(config: Mapping[str, Any], vocab_size: int) -> ProcessorConfig | None:
+def _processor_config(config: Mapping[str, Any], vocab_size: int) -> ProcessorConfig | None:
     def ids(name: str, value: object, most: float = vocab_size - 1) -> list[int]:
         listed = value if isinstance(value, list | tuple) else [value]
         return [whole_number(f"a token id in {name}", token, 0, most) for token in listed]

@@ -10,7 +10,7 @@ from forerun.protocols.bodies import Body, Json, optional
 from forerun.protocols.call import Job
 from forerun.protocols.logprobs import Logprobs, Offsets
 from forerun.protocols.settings import choice_count
-from forerun.settings.call import whole_number
+from forerun.settings.checks import whole_number
 
 MAX_CHOICES = 512
 MAX_ECHOED = 4_000_000

@@ -8,18 +8,18 @@ from typing import Any
 from forerun.errors import ForerunError, must_be
 from forerun.protocols.bodies import Body, Json, optional, plain_number
 from forerun.protocols.formats import schema_setting
-from forerun.settings.call import Settings, checked_as, real_number, whole_number
-from forerun.settings.fields import FIELDS, Place, require_met
+from forerun.settings.call import SETTINGS
+from forerun.settings.checks import real_number, whole_number
+from forerun.settings.declaration import Place
+from forerun.settings.fields import FIELDS, require_met
 
 MAX_N = 128
 MAX_FIELDS = 512
-ANY_VOCABULARY = 2**24
 
 _NO_LIMIT = 2**31  # lowered to the context's room, as any other is
-_COUNTS = ("n", *(name for name, field in FIELDS.items() if field.setting == "n"))
+_COUNTS = ("n", "n_cmpl", "num_return_sequences")
 _SETTINGS = {
-    **{name: name for name in Settings.__annotations__ if name not in ("raw", "audio", "schema")},
-    **{name: field.setting for name, field in FIELDS.items() if field.setting and name not in _COUNTS},
+    **{name: f.setting for name, f in FIELDS.items() if f.setting and name not in ("raw", "audio", "schema")},
     "reasoning.effort": "reasoning_effort",
     "reasoning.enabled": "thinking",
 }
@@ -116,7 +116,7 @@ def _renamed(fields: Body) -> Json:
             raise ForerunError(f"{names[setting]} and {name} mean the same and differ; send only one.")
         names[setting] = name
         if name != setting and value not in (None, 0):  # an echo may ask for no token
-            checked_as(name, setting, value, ANY_VOCABULARY)
+            SETTINGS[setting].checked(name, value)
     return settings
 
 

@@ -1,105 +1,220 @@
-"""A call's settings: checked, and filled in from the checkpoint's generation config."""
+"""A call's settings: declared, checked, and filled in from the checkpoint's generation config."""
 
 import difflib
 import math
 import os
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
-from numbers import Integral, Real
-from typing import Any, Literal, TypeAlias, TypedDict
+from typing import Annotated, Any, Literal, TypeAlias, TypedDict
 
 from numpy.typing import ArrayLike
 
 from forerun.decoding.processors import ProcessorConfig
 from forerun.decoding.sampling import Sampling
 from forerun.drafting.function import MAX_GUESSES
-from forerun.errors import ForerunError, must_be
+from forerun.errors import ForerunError
+from forerun.settings.checks import ANY_VOCABULARY, checked_biases, checked_ids, checked_stop
+from forerun.settings.declaration import ANYWHERE, CHATS, COMMANDS, REQUESTS, Setting, declared
 from forerun.settings.schemas import checked_schema, checked_tool_choice, checked_tools, require_chosen_tool
 
 Audio: TypeAlias = str | os.PathLike[str] | ArrayLike | tuple[ArrayLike, int]
 
-_MAX_BEAMS = 32
-_MAX_STOPS, _MAX_STOP_LENGTH = 256, 1024
-_EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_MOST = COMMANDS - {"serve", "analyze"}
+_sampling = partial(Setting, section="Sampling", places=ANYWHERE)
+_decoding = partial(Setting, section="Sampling")
+_speculation = partial(Setting, section="Speculation", commands=_MOST)
+_chat = partial(Setting, section="Chat and structure", commands=_MOST, places=CHATS)
+_output = partial(Setting, commands=_MOST - {"bench"})
 
 
 class Settings(TypedDict, total=False):
     """The keywords of `generate`, `stream` and `generate_many`. None is the same as leaving one out."""
 
-    max_tokens: int | None
-    min_tokens: int | None
-    temperature: float | None
-    top_k: int | None
-    top_p: float | None
-    min_p: float | None
-    typical_p: float | None
-    repetition_penalty: float | None
-    presence_penalty: float | None
-    frequency_penalty: float | None
-    logit_bias: Mapping[int, float] | None
-    stop: str | Sequence[str] | None
-    stop_token_ids: Sequence[int] | None
-    include_stop_str_in_output: bool | None
-    ignore_eos: bool | None
-    skip_special_tokens: bool | None
-    seed: int | None
-    logprobs: bool | None
-    top_logprobs: int | None
-    raw: bool | None
-    chat_template_kwargs: Mapping[str, Any] | None
-    continue_final_message: bool | None
-    schema: Mapping[str, Any] | type | None
-    tools: Sequence[Mapping[str, Any]] | None
-    tool_choice: Literal["auto", "none", "required"] | Mapping[str, Any] | None
-    parallel_tool_calls: bool | None
-    thinking: bool | None
-    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None
-    speculate: bool | None
-    rule: Literal["coupled", "rejection"] | None
-    draft_tokens: int | None
-    prediction: str | None
-    lenience: float | None
-    num_beams: int | None
-    audio: Audio | None
+    max_tokens: Annotated[
+        int | None,
+        _decoding(
+            "The most tokens in a reply.",
+            1,
+            aliases="max_completion_tokens max_output_tokens n_predict",
+            config_name="max_new_tokens",
+        ),
+    ]
+    min_tokens: Annotated[
+        int | None, _decoding("The fewest tokens in a reply.", config_name="min_new_tokens")
+    ]
+    temperature: Annotated[
+        float | None, _sampling("0 is greedy. By default, the model's own.", 0, 100, default=0.0)
+    ]
+    top_k: Annotated[int | None, _sampling("Sample among the k best tokens.", default=0)]
+    top_p: Annotated[
+        float | None, _sampling("Sample among the best tokens with this mass.", 0, 1, above=True, default=1.0)
+    ]
+    min_p: Annotated[
+        float | None, _sampling("Drop tokens below this share of the top probability.", 0, 1, default=0.0)
+    ]
+    typical_p: Annotated[
+        float | None,
+        _sampling("The mass for typical sampling.", 0, 1, above=True, default=1.0, aliases="typ_p"),
+    ]
+    repetition_penalty: Annotated[
+        float | None,
+        _sampling("Above 1, penalize tokens already seen.", 0.01, 100, default=1.0, aliases="repeat_penalty"),
+    ]
+    presence_penalty: Annotated[
+        float | None, _sampling("Subtracted from the logit of each token in the reply.", -2, 2, default=0.0)
+    ]
+    frequency_penalty: Annotated[
+        float | None, _sampling("Subtracted from a token's logit for each use of it.", -2, 2, default=0.0)
+    ]
+    logit_bias: Annotated[
+        Mapping[int, float] | None,
+        _decoding("Added to a token's logit.", default={}, check=checked_biases, form="ID=BIAS"),
+    ]
+    stop: Annotated[
+        str | Sequence[str] | None,
+        _decoding(
+            "End the reply before this text.",
+            default=(),
+            check=checked_stop,
+            form="STRING",
+            aliases="stop_sequences",
+            config_name="stop_strings",
+        ),
+    ]
+    stop_token_ids: Annotated[
+        Sequence[int] | None,
+        _decoding("End the reply at this token.", default=(), check=checked_ids, form="ID"),
+    ]
+    include_stop_str_in_output: Annotated[
+        bool | None, _decoding("Keep the stop string in the text.", default=False, commands=_MOST)
+    ]
+    ignore_eos: Annotated[bool | None, _decoding("Go on past end tokens.", default=False, commands=_MOST)]
+    skip_special_tokens: Annotated[
+        bool | None, _decoding("By default, the text leaves them out.", default=True, commands=_MOST)
+    ]
+    seed: Annotated[
+        int | None,
+        _decoding("The same seed gives the same reply.", -(2**63), 2**64 - 1, aliases="random_seed"),
+    ]
+    logprobs: Annotated[bool | None, _output("Put log-probabilities in the JSON.", default=False)]
+    top_logprobs: Annotated[
+        int | None, _output("Those of this many best tokens too.", 0, 100, default=0, places=CHATS)
+    ]
+    raw: Annotated[
+        bool | None,
+        _chat(
+            "Skip the chat template.", default=False, commands={"generate", "batch"}, places={"line"}, off=()
+        ),
+    ]
+    chat_template_kwargs: Annotated[
+        Mapping[str, Any] | None,
+        _chat("The chat template's variables.", default={}, commands=COMMANDS, form="JSON|FILE"),
+    ]
+    continue_final_message: Annotated[
+        bool | None, _chat("Continue the last message.", default=False, commands=frozenset())
+    ]
+    schema: Annotated[
+        Mapping[str, Any] | type | None,
+        _chat("A JSON Schema for the answer.", check=checked_schema, form="JSON|FILE", places=REQUESTS),
+    ]
+    tools: Annotated[
+        Sequence[Mapping[str, Any]] | None,
+        _chat("A list of OpenAI's tools.", default=(), check=checked_tools, form="JSON|FILE"),
+    ]
+    tool_choice: Annotated[
+        Literal["auto", "none", "required"] | Mapping[str, Any] | None,
+        _chat(
+            "auto (the default), none, required or a tool's name.",
+            default="auto",
+            check=checked_tool_choice,
+            form="TOOL",
+            off=("none", "auto"),
+        ),
+    ]
+    parallel_tool_calls: Annotated[
+        bool | None, _chat("Whether a reply may have several calls.", default=True, off=(True, False))
+    ]
+    thinking: Annotated[
+        bool | None, _chat("The chat template's switch for thinking.", aliases="enable_thinking think")
+    ]
+    reasoning_effort: Annotated[
+        Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None,
+        _chat("How much the model thinks."),
+    ]
+    speculate: Annotated[
+        bool | None,
+        _speculation(
+            "--no-speculate decodes plainly, and loads no drafter.",
+            default=True,
+            commands=COMMANDS - {"bench", "analyze"},
+            shows_default=True,
+        ),
+    ]
+    rule: Annotated[
+        Literal["coupled", "rejection"] | None,
+        _speculation("How draft tokens are verified. By default, coupled.", default="coupled"),
+    ]
+    draft_tokens: Annotated[int | None, _speculation("A fixed chain of this many tokens.", 0, MAX_GUESSES)]
+    prediction: Annotated[
+        str | None, _speculation("Text that the reply will resemble.", default="", form="TEXT|FILE")
+    ]
+    lenience: Annotated[
+        float | None,
+        _speculation("Below 1, rejection accepts more, and is not exact.", 0, 1, above=True, default=1.0),
+    ]
+    num_beams: Annotated[int | None, _sampling("The width of beam search.", 1, 32, default=1, commands=_MOST)]
+    audio: Annotated[
+        Audio | None,
+        Setting(
+            "A sound file of up to 30 seconds, for Whisper.",
+            check=lambda name, value, vocab_size: value,
+            commands={"generate"},
+            form="SOUND",
+            places={"line"},
+        ),
+    ]
 
 
-@dataclass(frozen=True)
+SETTINGS = declared(Settings)
+
+
+@dataclass(frozen=True, kw_only=True)
 class Options:
-    """`Settings`, settled."""
+    """`Settings` with every default filled in. The types are repeated for mypy, and a test compares them."""
 
     sampling: Sampling
+    max_tokens: int | None
+    min_tokens: int | None
+    stop: Sequence[str]
+    stop_token_ids: Sequence[int]
+    include_stop_str_in_output: bool
+    ignore_eos: bool
+    skip_special_tokens: bool
     seed: int
+    logprobs: bool
+    top_logprobs: int
+    raw: bool
     chat_template_kwargs: Mapping[str, Any]
-    max_tokens: int | None = None
-    min_tokens: int | None = None
-    stop: Sequence[str] = ()
-    stop_token_ids: Sequence[int] = ()
-    include_stop_str_in_output: bool = False
-    ignore_eos: bool = False
-    skip_special_tokens: bool = True
-    logprobs: bool = False
-    top_logprobs: int = 0
-    raw: bool = False
-    continue_final_message: bool = False
-    schema: Mapping[str, Any] | None = None
-    tools: Sequence[Mapping[str, Any]] = ()
-    tool_choice: object = "auto"
-    parallel_tool_calls: bool = True
-    thinking: bool | None = None
-    reasoning_effort: str | None = None
-    speculate: bool = True
+    continue_final_message: bool
+    schema: Mapping[str, Any] | None
+    tools: Sequence[Mapping[str, Any]]
+    tool_choice: object
+    parallel_tool_calls: bool
+    thinking: bool | None
+    reasoning_effort: str | None
+    speculate: bool
+    rule: str
+    draft_tokens: int | None
+    prediction: str
+    lenience: float
+    num_beams: int
+    audio: object
     asks_to_speculate: bool = False  # the call itself has a setting of speculation
-    rule: str = "coupled"
-    draft_tokens: int | None = None
-    prediction: str = ""
-    lenience: float = 1.0
-    num_beams: int = 1
-    audio: object = None
     # Only the server sets these.
-    choice: int = 0  # for `n`
-    salt: str | None = None  # clients with another one share no prefix
+    choice: int = 0  # the index among a request's `n` choices
+    salt: str | None = None  # only requests with the same salt share the prefix cache
     # Only a checkpoint sets these.
     processor_config: ProcessorConfig | None = None
     max_length: int | None = None  # of the prompt and the reply, where nothing sets max_tokens
@@ -126,115 +241,17 @@ class Options:
         }
 
 
-def whole_number(name: str, value: object, low: float = 1, high: float = math.inf) -> int:
-    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
-        bounds = f" from {low} to {high}" if high < math.inf else f" of at least {low}" * (low > -math.inf)
-        raise must_be(name, value, f"a whole number{bounds}")
-    return int(value)
-
-
-def real_number(name: str, value: object, low: float, high: float, *, above: bool = False) -> float:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Real)
-        or value < low
-        or not value <= high
-        or (above and value == low)
-    ):
-        raise must_be(
-            name, value, f"a number {'above' if above else 'from'} {low} {'up to' if above else 'to'} {high}"
-        )
-    return float(value)
-
-
-def _of_type(name: str, value: object, kind: type, expected: str) -> object:
-    if not isinstance(value, kind):
-        raise must_be(name, value, expected)
-    return value
-
-
-def _one_of(name: str, value: object, words: Sequence[str]) -> object:
-    if not isinstance(value, str) or value not in words:
-        raise must_be(name, value, f"{', '.join(map(repr, words[:-1]))} or {words[-1]!r}")
-    return value
-
-
-def _stop(name: str, value: object) -> tuple[str, ...]:
-    strings = [value] if isinstance(value, str) else value
-    if not isinstance(strings, Sequence) or not all(isinstance(each, str) and each for each in strings):
-        raise must_be(name, value, "a string or a list of strings, none of them empty")
-    if len(strings) > _MAX_STOPS or any(len(each) > _MAX_STOP_LENGTH for each in strings):
-        raise ForerunError(f"{name} takes up to {_MAX_STOPS} strings of up to {_MAX_STOP_LENGTH} characters.")
-    return tuple(strings)
-
-
-def _stop_tokens(name: str, value: object, vocab_size: int) -> tuple[int, ...]:
-    if not isinstance(value, list | tuple | set | frozenset) or len(value) > _MAX_STOPS:
-        raise must_be(name, value, f"a list of up to {_MAX_STOPS} token ids")
-    return tuple(whole_number(f"A token id in {name}", token, 0, vocab_size - 1) for token in value)
-
-
-def _logit_bias(name: str, value: object, vocab_size: int) -> dict[int, float]:
-    """False bans its token."""
-    if not isinstance(value, Mapping):
-        raise must_be(name, value, "a mapping from token ids to numbers")
-    return {
-        whole_number(f"A token id in {name}", token, 0, vocab_size - 1): (
-            -math.inf if bias is False else real_number(f"{name}[{token}]", bias, -100, 100)
-        )
-        for token, bias in value.items()
-    }
-
-
-def _checks(vocab_size: int) -> dict[str, Callable[[str, object], Any]]:
-    flag = partial(_of_type, kind=bool, expected="True or False")
-    return {
-        "max_tokens": whole_number,
-        "min_tokens": partial(whole_number, low=0),
-        "temperature": partial(real_number, low=0, high=100),
-        "top_k": partial(whole_number, low=0),
-        "top_p": partial(real_number, low=0, high=1, above=True),
-        "min_p": partial(real_number, low=0, high=1),
-        "typical_p": partial(real_number, low=0, high=1, above=True),
-        "repetition_penalty": partial(real_number, low=0.01, high=100),
-        "presence_penalty": partial(real_number, low=-2, high=2),
-        "frequency_penalty": partial(real_number, low=-2, high=2),
-        "logit_bias": partial(_logit_bias, vocab_size=vocab_size),
-        "stop": _stop,
-        "stop_token_ids": partial(_stop_tokens, vocab_size=vocab_size),
-        "include_stop_str_in_output": flag,
-        "ignore_eos": flag,
-        "skip_special_tokens": flag,
-        "seed": partial(whole_number, low=-(2**63), high=2**64 - 1),
-        "logprobs": flag,
-        "top_logprobs": partial(whole_number, low=0, high=100),
-        "raw": flag,
-        "chat_template_kwargs": partial(_of_type, kind=Mapping, expected="a mapping"),
-        "continue_final_message": flag,
-        "schema": checked_schema,
-        "tools": checked_tools,
-        "tool_choice": checked_tool_choice,
-        "parallel_tool_calls": flag,
-        "thinking": flag,
-        "reasoning_effort": partial(_one_of, words=_EFFORTS),
-        "speculate": flag,
-        "rule": partial(_one_of, words=("coupled", "rejection")),
-        "draft_tokens": partial(whole_number, low=0, high=MAX_GUESSES),
-        "prediction": partial(_of_type, kind=str, expected="a string"),
-        "lenience": partial(real_number, low=0, high=1, above=True),
-        "num_beams": partial(whole_number, high=_MAX_BEAMS),
-        "audio": lambda name, value: value,
-    }
-
-
-def checked(settings: Mapping[str, object], vocab_size: int) -> dict[str, Any]:
-    """Without the settings that are None."""
-    checks = _checks(vocab_size)
-    for name in settings.keys() - checks.keys():
-        similar = difflib.get_close_matches(name, checks, 1)
-        way_out = f"did you mean {similar[0]}?" if similar else f"the settings are {', '.join(checks)}."
+def checked(settings: Mapping[str, object], vocab_size: int = ANY_VOCABULARY) -> dict[str, Any]:
+    """Each setting in a plain type, without those that are None."""
+    for name in settings.keys() - SETTINGS.keys():
+        similar = difflib.get_close_matches(name, SETTINGS, 1)
+        way_out = f"did you mean {similar[0]}?" if similar else f"the settings are {', '.join(SETTINGS)}."
         raise ForerunError(f"There is no setting {name!r}; {way_out}")
-    given = {name: checks[name](name, value) for name, value in settings.items() if value is not None}
+    given = {
+        name: SETTINGS[name].checked(name, value, vocab_size)
+        for name, value in settings.items()
+        if value is not None
+    }
     if given.get("lenience", 1) < 1 and given.get("rule") != "rejection":
         raise ForerunError("lenience belongs to the paper's rule; pass rule='rejection' with it.")
     require_chosen_tool(given.get("tools", []), given.get("tool_choice"))
@@ -246,19 +263,14 @@ def checked(settings: Mapping[str, object], vocab_size: int) -> dict[str, Any]:
     return given
 
 
-def checked_as(name: str, setting: str, value: object, vocab_size: int) -> Any:
-    """One setting's value, which an error calls by the `name` that it came under."""
-    return _checks(vocab_size)[setting](name, value)
-
-
 def _against_beams(settings: Mapping[str, Any]) -> list[str]:
     clashes = [name for name in ("temperature", "stop", "tools") if settings.get(name)]
-    clashes += ["schema"] * ("schema" in settings)
+    clashes += ["schema"] * (settings.get("schema") is not None)
     return clashes + ["rule='rejection'"] * (settings.get("rule") == "rejection")
 
 
 def _implied(given: Mapping[str, Any]) -> dict[str, Any]:
-    """What a call says without naming it. That overrules the checkpoint too."""
+    """The settings that follow from those of the call. They too overrule the generation config."""
     asks = given.get("speculate") or given.keys() & {"draft_tokens", "prediction", "rule"}
     implied: dict[str, Any] = {"asks_to_speculate": bool(asks)}
     if given.get("num_beams", 1) > 1:
@@ -273,13 +285,13 @@ def _implied(given: Mapping[str, Any]) -> dict[str, Any]:
 def settle(settings: Mapping[str, object], defaults: Mapping[str, Any], vocab_size: int) -> Options:
     given = checked(settings, vocab_size)
     values = {
+        **{name: setting.default for name, setting in SETTINGS.items()},
         "seed": secrets.randbits(32),
-        "chat_template_kwargs": {},
         **defaults,
         **_implied(given),
         **given,
     }
-    if values.get("num_beams", 1) > 1:
+    if values["num_beams"] > 1:
         for name in _against_beams(values):
             way_out = "stop=[]" if name == "stop" else "temperature"
             raise ForerunError(
@@ -290,5 +302,5 @@ def settle(settings: Mapping[str, object], defaults: Mapping[str, Any], vocab_si
             f"The checkpoint samples with {cutoffs[0]}, which Forerun lacks; pass temperature=0, "
             "or take that field out of a copy's generation config."
         )
-    sampling = {field.name: values.pop(field.name) for field in fields(Sampling) if field.name in values}
-    return Options(Sampling(**sampling), **values)
+    sampling = {field.name: values.pop(field.name) for field in fields(Sampling)}
+    return Options(sampling=Sampling(**sampling), **values)

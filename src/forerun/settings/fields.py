@@ -1,21 +1,18 @@
 """The one table of fields: what a request, a batch's line or a generation config may hold.
 
 A field that changes the result is honoured, or else refused by name. Only metadata is ignored.
+The fields of the library's settings come from their declarations, and all others are listed here.
 """
 
-from collections.abc import Mapping, Set
+from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Literal
 
 from forerun.errors import ForerunError
+from forerun.settings.call import SETTINGS
+from forerun.settings.declaration import ANYWHERE, CHATS, EMPTY, REQUESTS, Place
 
-Place: TypeAlias = Literal["chat", "completions", "line", "checkpoint"]
-
-_CHATS: Set[Place] = {"chat", "line"}
-_CALLS: Set[Place] = {"chat", "completions", "line"}
 _CHECKPOINT: Set[Place] = {"checkpoint"}
-_ANYWHERE = _CALLS | _CHECKPOINT
-_EMPTY: tuple[object, ...] = (0, "", [], {})  # 0 equals False
 _PLACES: Mapping[Place, str] = {
     "chat": "in a chat",
     "completions": "in a completion",
@@ -30,39 +27,39 @@ class Field:
 
     verdict: Literal["honoured", "refused", "metadata"]
     places: Set[Place]
-    off: tuple[object, ...] = _EMPTY
-    setting: str | None = None  # the library's setting that it is another name for
+    off: tuple[object, ...] = EMPTY
+    setting: str | None = None  # the library's setting that it sets
     instead: str | None = None  # the field to send in its place
 
 
-def _honoured(names: str, places: Set[Place] = _CALLS, off: tuple[object, ...] = _EMPTY) -> dict[str, Field]:
+def _honoured(names: str, places: Set[Place] = REQUESTS, off: tuple[object, ...] = EMPTY) -> dict[str, Field]:
     return dict.fromkeys(names.split(), Field("honoured", places, off))
 
 
-def _aliases(places: Set[Place] = _CALLS, **settings: str) -> dict[str, Field]:
-    return {name: Field("honoured", places, setting=setting) for name, setting in settings.items()}
+def _settings() -> Iterator[tuple[str, Field]]:
+    for name, setting in SETTINGS.items():
+        yield name, Field("honoured", setting.places, setting.off, name)
+        for alias in setting.aliases.split():
+            yield alias, Field("honoured", setting.places - _CHECKPOINT, setting.off, name)
+        if setting.config_name is not None:
+            yield setting.config_name, Field("honoured", setting.places | _CHECKPOINT, setting.off, name)
 
 
-def _refused(names: str, off: tuple[object, ...] = _EMPTY, instead: str | None = None) -> dict[str, Field]:
+def _refused(names: str, off: tuple[object, ...] = EMPTY, instead: str | None = None) -> dict[str, Field]:
     return dict.fromkeys(names.split(), Field("refused", frozenset(), off, instead=instead))
 
 
 def _metadata(names: str) -> dict[str, Field]:
     """Also the fields that only tune a refused one, and those that change nothing but speed."""
-    return dict.fromkeys(names.split(), Field("metadata", _ANYWHERE))
+    return dict.fromkeys(names.split(), Field("metadata", ANYWHERE))
 
 
+_SETTINGS = dict(_settings())
 _OPENAI = {
-    **_honoured(
-        "max_tokens n seed stop logit_bias logprobs response_format prediction stream stream_options"
-    ),
-    **_honoured("user safety_identifier prompt_cache_key"),
-    **_honoured("messages tools top_logprobs reasoning_effort", _CHATS),
-    **_honoured("tool_choice", _CHATS, ("none", "auto")),
-    **_honoured("parallel_tool_calls", _CHATS, (True, False)),
+    **_honoured("n response_format stream stream_options user safety_identifier prompt_cache_key"),
+    **_honoured("messages", CHATS),
     **_honoured("prompt", {"completions", "line"}),
     **_honoured("echo", {"completions"}),
-    **_aliases(max_completion_tokens="max_tokens"),
     **_refused("functions", instead="tools"),
     **_refused("function_call", ("none", "auto"), instead="tool_choice"),
     **_refused("modalities", ([], ["text"])),
@@ -73,10 +70,9 @@ _OPENAI = {
     **_metadata("model metadata store service_tier prompt_cache_options prompt_cache_retention"),
 }
 _VLLM = {
-    **_honoured("min_tokens stop_token_ids include_stop_str_in_output ignore_eos skip_special_tokens"),
     **_honoured("structured_outputs guided_json cache_salt"),
-    **_honoured("chat_template_kwargs continue_final_message documents", _CHATS),
-    **_honoured("add_generation_prompt", _CHATS, (True, False)),
+    **_honoured("documents", CHATS),
+    **_honoured("add_generation_prompt", CHATS, (True, False)),
     # Only the route's own value: a chat's template writes the special tokens, and a completion gets them.
     **_refused("add_special_tokens", ()),
     **_refused("use_beam_search", instead="num_beams"),
@@ -93,8 +89,7 @@ _VLLM = {
     **_metadata("media_io_kwargs mm_processor_kwargs mm_payload return_mm_kwargs"),
 }
 _LLAMA_CPP = {
-    **_honoured("json_schema cache_prompt"),
-    **_aliases(n_predict="max_tokens", n_cmpl="n", repeat_penalty="repetition_penalty", typ_p="typical_p"),
+    **_honoured("n_cmpl json_schema cache_prompt"),
     **_refused("repeat_last_n", (-1,)),
     **_refused("grammar", instead="response_format"),
     **_refused("n_probs", instead="logprobs"),
@@ -114,10 +109,8 @@ _LLAMA_CPP = {
     **_metadata("reasoning_budget_end_tag reasoning_budget_end_tags reasoning_control"),
 }
 GENERATION_CONFIG = {
-    **_honoured("do_sample temperature top_k top_p min_p typical_p num_beams", _ANYWHERE),
-    **_honoured("repetition_penalty presence_penalty frequency_penalty", _ANYWHERE),
-    **_aliases(_ANYWHERE, max_new_tokens="max_tokens", min_new_tokens="min_tokens", stop_strings="stop"),
-    **_aliases(_ANYWHERE, num_return_sequences="n"),
+    **{name: field for name, field in _SETTINGS.items() if "checkpoint" in field.places},
+    **_honoured("do_sample num_return_sequences", ANYWHERE),
     **_honoured("max_length min_length no_repeat_ngram_size encoder_no_repeat_ngram_size", _CHECKPOINT),
     **_honoured("suppress_tokens begin_suppress_tokens bad_words_ids early_stopping", _CHECKPOINT),
     **_honoured("eos_token_id forced_bos_token_id forced_eos_token_id", _CHECKPOINT, ([],)),
@@ -136,25 +129,18 @@ GENERATION_CONFIG = {
     **_metadata("assistant_confidence_threshold assistant_early_exit assistant_ensemble_weight"),
     **_metadata("assistant_lookbehind target_lookbehind prompt_lookup_num_tokens max_matching_ngram_size"),
 }
-_OURS = {
-    **_honoured("schema speculate rule draft_tokens lenience"),
-    **_honoured("thinking", _CHATS),
-    **_honoured("system audio", {"line"}),
-    **_honoured("raw", {"line"}, ()),
-}
-_OTHER_SERVERS = {
-    **_aliases(max_output_tokens="max_tokens", stop_sequences="stop", random_seed="seed"),
-    **_aliases(_CHATS, enable_thinking="thinking", think="thinking"),
-    **_honoured("reasoning", _CHATS),
+_OTHERS = {
+    **_honoured("system", {"line"}),
+    **_honoured("reasoning", CHATS),
     **_refused("format regex ebnf", instead="response_format"),
     **_refused("options top_a mirostat_mode"),
     **_refused("tfs_z", (1,)),
 }
-FIELDS = {**_OPENAI, **_VLLM, **_LLAMA_CPP, **GENERATION_CONFIG, **_OURS, **_OTHER_SERVERS}
+FIELDS = {**_OPENAI, **_VLLM, **_LLAMA_CPP, **GENERATION_CONFIG, **_OTHERS, **_SETTINGS}
 
 
 def unmet(fields: Mapping[str, object], place: Place) -> list[str]:
-    """The names of those that ask for something that we cannot give there."""
+    """The names of the fields that ask for something which is not supported in `place`."""
     return [
         name
         for name, value in fields.items()

@@ -12,7 +12,7 @@ MAX_TOOLS = 512
 MAX_NESTING = 64
 
 
-def checked_schema(name: str, value: Any) -> dict[str, Any]:
+def checked_schema(name: str, value: Any, vocab_size: int) -> dict[str, Any]:
     if hasattr(value, "model_json_schema"):
         value = value.model_json_schema()
     if not isinstance(value, Mapping):
@@ -20,7 +20,7 @@ def checked_schema(name: str, value: Any) -> dict[str, Any]:
     return dict(_copied(name, dict(value), MAX_SCHEMA_BYTES))
 
 
-def checked_tools(name: str, value: object) -> list[dict[str, Any]]:
+def checked_tools(name: str, value: object, vocab_size: int) -> list[dict[str, Any]]:
     if not isinstance(value, list | tuple):
         raise must_be(name, value, "a list of tools")
     if len(value) > MAX_TOOLS:
@@ -38,7 +38,7 @@ def checked_tools(name: str, value: object) -> list[dict[str, Any]]:
     return list(tools)
 
 
-def checked_tool_choice(name: str, value: object) -> object:
+def checked_tool_choice(name: str, value: object, vocab_size: int) -> object:
     if called := named(value):
         return {"type": "function", "function": {"name": called}}
     if not isinstance(value, str) or value not in ("auto", "none", "required"):

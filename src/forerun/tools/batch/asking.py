@@ -9,14 +9,8 @@ from typing import Any
 from forerun.errors import ForerunError, must_be
 from forerun.protocols.bodies import optional, plain_number, required
 from forerun.protocols.routes import CHAT, COMPLETIONS, count_choices
-from forerun.protocols.settings import (
-    ANY_VOCABULARY,
-    choice_count,
-    line_settings,
-    over_defaults,
-    request_settings,
-)
-from forerun.settings.call import checked, whole_number
+from forerun.protocols.settings import choice_count, line_settings, over_defaults, request_settings
+from forerun.settings.call import SETTINGS, checked
 from forerun.text.chat.messages import read_messages
 from forerun.tools.batch.columns import require_no_misplaced_setting, require_no_setting_beside
 
@@ -74,13 +68,13 @@ def sound_settings(asked: Prompted | Posted, defaults: Defaults) -> Mapping[str,
     settings = over_defaults(own, defaults.settings)
     if asked.url == CHAT:
         _require_messages(required(body, "messages", list))
-        return checked(settings, ANY_VOCABULARY)
+        return checked(settings)
     # A completion's logprobs is a count, and its echo may ask for no token.
     if (top := settings.pop("logprobs", False)) is not False and "logprobs" in own:
-        whole_number("logprobs", top, 0, 100)
+        SETTINGS["top_logprobs"].checked("logprobs", top)
     if optional(body, "echo", bool) and settings.get("max_tokens") == 0:
         del settings["max_tokens"]
-    return checked(settings, ANY_VOCABULARY)
+    return checked(settings)
 
 
 def _require_messages(messages: list[Any]) -> None:
@@ -144,7 +138,7 @@ def _settings(row: Mapping[str, Any], defaults: Defaults) -> dict[str, Any]:
     if isinstance(own.get("audio"), str):
         own["audio"] = defaults.folder / own["audio"]
     settings = over_defaults(own, defaults.settings)
-    checked(settings, ANY_VOCABULARY)
+    checked(settings)
     return settings
 
 

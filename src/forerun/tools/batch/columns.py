@@ -7,10 +7,10 @@ from typing import Any
 
 from forerun.errors import ForerunError
 from forerun.protocols.settings import is_field
-from forerun.settings.call import Settings
+from forerun.settings.call import SETTINGS
 from forerun.settings.fields import FIELDS
 
-_OURS = ("prompt", "messages", *Settings.__annotations__)
+_OURS = ("prompt", "messages", *SETTINGS)
 # A single word of another server's, such as user or documents, is too like a column.
 _COMPOUNDS = [name for name, field in FIELDS.items() if "_" in name and field.verdict != "metadata"]
 _SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")

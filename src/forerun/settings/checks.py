@@ -1,0 +1,53 @@
+"""Checks of single values. Each returns the value in a plain type, or raises an error that names it."""
+
+import math
+from collections.abc import Mapping, Sequence
+from numbers import Integral, Real
+from typing import Any
+
+from forerun.errors import ForerunError, must_be
+
+ANY_VOCABULARY = 2**24  # the bound of token ids until a model is loaded
+_MAX_STOPS, _MAX_STOP_LENGTH = 256, 1024
+
+
+def whole_number(name: str, value: object, low: float = 1, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral) or not low <= int(value) <= high:
+        bounds = f"from {low} to {high}" if high < math.inf else f"of at least {low}"
+        raise must_be(name, value, f"a whole number {bounds}")
+    return int(value)
+
+
+def real_number(name: str, value: Any, low: float, high: float, *, above: bool = False) -> float:
+    is_number = isinstance(value, Real) and not isinstance(value, bool)
+    if not is_number or not low <= value <= high or (above and value == low):
+        bounds = f"above {low} up to {high}" if above else f"from {low} to {high}"
+        raise must_be(name, value, f"a number {bounds}")
+    return float(value)
+
+
+def checked_stop(name: str, value: object, vocab_size: int) -> tuple[str, ...]:
+    strings = [value] if isinstance(value, str) else value
+    if not isinstance(strings, Sequence) or not all(isinstance(each, str) and each for each in strings):
+        raise must_be(name, value, "a string or a list of strings, none of them empty")
+    if len(strings) > _MAX_STOPS or any(len(each) > _MAX_STOP_LENGTH for each in strings):
+        raise ForerunError(f"{name} takes up to {_MAX_STOPS} strings of up to {_MAX_STOP_LENGTH} characters.")
+    return tuple(strings)
+
+
+def checked_ids(name: str, value: object, vocab_size: int) -> tuple[int, ...]:
+    if not isinstance(value, list | tuple | set | frozenset) or len(value) > _MAX_STOPS:
+        raise must_be(name, value, f"a list of up to {_MAX_STOPS} token ids")
+    return tuple(whole_number(f"A token id in {name}", token, 0, vocab_size - 1) for token in value)
+
+
+def checked_biases(name: str, value: object, vocab_size: int) -> dict[int, float]:
+    """False bans its token."""
+    if not isinstance(value, Mapping):
+        raise must_be(name, value, "a mapping from token ids to numbers")
+    return {
+        whole_number(f"A token id in {name}", token, 0, vocab_size - 1): (
+            -math.inf if bias is False else real_number(f"{name}[{token}]", bias, -100, 100)
+        )
+        for token, bias in value.items()
+    }
