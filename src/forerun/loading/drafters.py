@@ -21,7 +21,7 @@ from forerun.loading.ngram_text import NgramText, count_ngrams, read_ngram_text
 from forerun.loading.progress import Progress
 from forerun.models.graph import Bits, Graph
 from forerun.models.siblings import sibling
-from forerun.settings.load import LoadedModel, LoadOptions, Name, is_loaded
+from forerun.settings.load import EngineName, LoadedModel, LoadOptions, Name, is_loaded
 
 _NAMED_BITS: Bits = 8
 _SIBLING_BITS: Bits = 5  # against 8, a third less time for 2% fewer tokens in a round
@@ -96,7 +96,7 @@ def start_draft(draft: FoundDraft, target: Started, hardware: Hardware, progress
 
 
 def _drafter_options(model: Name | LoadedModel, options: LoadOptions, hardware: Hardware) -> LoadOptions:
-    engine = "auto" if hardware.gpu is None or is_loaded(model) else "cuda"
+    engine: EngineName = "auto" if hardware.gpu is None or is_loaded(model) else "cuda"
     return replace(options, model=model, engine=engine, revision=None, context_length=None, quantize=None)
 
 
