@@ -3,6 +3,7 @@
 import hashlib
 import json
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import urlsplit
 
@@ -60,10 +61,11 @@ class HubHandler(BaseHTTPRequestHandler):
             return self.reply(*hub.failures[file])
         if file not in files:
             return self.reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-        if span := self.headers.get("Range"):
-            first, last = map(int, span.removeprefix("bytes=").split("-"))
-            return self.reply(206, {}, files[file][first : last + 1])
-        if self.command == "GET":
+        # A download asks for the file's metadata first, and a look at its first bytes does not.
+        if self.command == "HEAD":
+            hub.asked.add(file)
+        elif file in hub.asked:
+            hub.asked.remove(file)
             hub.fetched.append(file)
         etag = hashlib.sha256(files[file]).hexdigest()
         return self.reply(200, {"X-Repo-Commit": commit, "ETag": etag}, files[file])
@@ -77,7 +79,9 @@ class HubHandler(BaseHTTPRequestHandler):
             self.send_header(key, value)
         self.end_headers()
         if self.command == "GET":
-            self.wfile.write(body)
+            with suppress(ConnectionError):
+                self.wfile.write(body)
+                self.server.sent += len(body)
 
     def log_message(self, *args):
         pass
@@ -89,7 +93,8 @@ class Hub(ThreadingHTTPServer):
         self.commits = {MAIN: SINGLE | UNWANTED, TAGGED: SHARDED | UNWANTED}
         self.branches = {"main": MAIN, "v1": TAGGED}
         self.claimed_sizes, self.failures = {}, {}
-        self.requests, self.fetched = [], []
+        self.requests, self.fetched, self.asked = [], [], set()
+        self.sent = 0  # the bytes of the replies that were taken whole
         self.url = f"http://127.0.0.1:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
 

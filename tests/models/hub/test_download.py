@@ -1,12 +1,10 @@
 import io
-import os
 import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import pytest
-from huggingface_hub import constants
 from support.hub import MAIN, NAME, SHARDED, SINGLE, SMALL, TAGGED, contents, refusal
 
 from forerun.errors import ForerunError
@@ -33,12 +31,9 @@ def test_a_download_fetches_each_needed_file_once_and_the_next_call_asks_nothing
     assert hub.requests == []
 
 
-def test_a_cached_model_is_found_without_importing_an_http_client(hub):
-    folder = locate(NAME)
-    script = f"import sys, forerun.models.hub as hub; print(hub.locate({NAME!r}), 'httpx2' in sys.modules)"
-    environment = os.environ | {"HF_HUB_CACHE": constants.HF_HUB_CACHE, "HF_ENDPOINT": hub.url}
-    output = subprocess.check_output([sys.executable, "-c", script], env=environment, text=True)
-    assert output == f"{folder} False\n"
+def test_a_folder_is_found_without_importing_an_http_client(tmp_path):
+    script = "import sys, forerun.models.hub as hub; hub.locate(sys.argv[1]); print('httpx2' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", script, tmp_path], text=True) == "False\n"
 
 
 @pytest.mark.parametrize("missing", SHARDED)

@@ -54,12 +54,18 @@ def test_a_tagged_model_loads_as_target_and_drafter(hub, target, tmp_path):
 
 def test_an_unknown_architecture_is_refused_before_the_download(hub, target, tmp_path):
     path = gguf_files.save(tmp_path / "file", target, metadata={"general.architecture": "mamba"})
-    hub.commits[MAIN] = {"tiny-F32.gguf": path.read_bytes()}
+    hub.commits[MAIN] = {"tiny-F32.gguf": path.read_bytes() + bytes(2**26)}
     with pytest.raises(ForerunError, match=f"{NAME}:F32 has the architecture 'mamba'"):
         locate_gguf(f"{NAME}:F32", announce=pytest.fail)
-    assert hub.fetched == []
+    assert (hub.fetched, hub.sent < 2**26) == ([], True)
 
 
 def test_a_folder_of_gguf_files_without_a_tag_lists_those_on_offer(tmp_path):
     (tmp_path / "tiny-Q4_0.gguf").touch()
     assert f"name one as {tmp_path}:TAG, with one of Q4_0" in refusal(tmp_path)
+
+
+def test_a_gated_file_says_how_to_log_in(hub):
+    hub.commits[MAIN], hub.failures["tiny-Q4_K_M.gguf"] = GGUF, (401, {"X-Error-Code": "GatedRepo"})
+    with pytest.raises(ForerunError, match=r"is gated.*hf auth login"):
+        locate_gguf(f"{NAME}:Q4_K_M", announce=pytest.fail)

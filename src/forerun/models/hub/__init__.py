@@ -8,9 +8,9 @@ from pathlib import Path
 from forerun.errors import ForerunError
 from forerun.models.checkpoint import CONFIG_FILE
 from forerun.models.gguf.naming import tags
-from forerun.models.hub.cache import cached_snapshot, has_weights, is_whole, lacking
+from forerun.models.hub.cache import Snapshot, cached_snapshot
 from forerun.models.hub.failures import explained
-from forerun.models.hub.files import NATIVE, Files, transformers_files, weight_files
+from forerun.models.hub.files import GRAPH_FILES, Files, transformers_files, weight_files
 from forerun.models.hub.remote import announce_download, list_sizes, no_bar
 from forerun.models.weights import files_in, no_weights_error
 
@@ -25,7 +25,7 @@ def locate(
     revision: str | None = None,
     announce: Callable[[str], None] = lambda message: None,
     vet: Callable[[Path], None] = lambda folder: None,
-    files: Files = NATIVE,
+    files: Files = GRAPH_FILES,
 ) -> Path:
     """Return the folder that `model` names, downloading from Hugging Face only what the cache lacks.
 
@@ -52,15 +52,14 @@ def locate(
         raise ForerunError(f"There is no folder {name!r}; check the path, or give a Hugging Face name.")
     revision = revision or "main"
     if snapshot := cached_snapshot(name, revision):
-        folder, listed = snapshot
-        weighted = has_weights(folder, files)
-        if weighted and is_whole(folder, listed, files):
-            return folder
-        # A model that is another engine's must not go to the network for this one's files.
-        if (folder / CONFIG_FILE).is_file():
-            vet(folder)
-        if weighted:
-            return _complete(name, folder, listed, announce, files)
+        has_weights = snapshot.has_weights(files)
+        if has_weights and snapshot.is_whole(files):
+            return snapshot.folder
+        # A model that only another engine can run must not go to the network for this engine's files.
+        if (snapshot.folder / CONFIG_FILE).is_file():
+            vet(snapshot.folder)
+        if has_weights:
+            return _complete(snapshot, announce, files)
     return _download(name, revision, announce, vet, files)
 
 
@@ -76,19 +75,18 @@ def _refuse_untagged(name: str, files: Iterable[str]) -> None:
         )
 
 
-def _complete(
-    name: str, folder: Path, listed: list[str] | None, announce: Callable[[str], None], files: Files
-) -> Path:
-    """From the cached commit, whose weights we have, wherever the branch has moved since."""
+def _complete(snapshot: Snapshot, announce: Callable[[str], None], files: Files) -> Path:
+    """Fetches the missing small files from the commit of the cached weights, even if its branch has moved."""
     from huggingface_hub import snapshot_download
 
+    name, folder = snapshot.name, snapshot.folder
     try:
         with explained(name, folder.name):
             sizes = list_sizes(name, folder.name)
     except ForerunError as error:
-        if not (doubts := lacking(folder, listed, files, offline=True)):
+        if not (doubts := snapshot.lacking(files, offline=True)):
             return folder
-        way_out = "" if listed else f" If the repository has no such file, give the folder {folder}."
+        way_out = "" if snapshot.listed else f" If the repository has no such file, give the folder {folder}."
         raise ForerunError(f"{error} The cache lacks {' and '.join(doubts)}.{way_out}") from error
     small = files.small_files(sizes)
     whole = all((folder / file).is_file() for file in small)

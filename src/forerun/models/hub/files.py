@@ -30,7 +30,8 @@ class Files:
         return next((file for pair in self.weights for file in pair if file in offered), None)
 
 
-NATIVE = Files(
+# For the cpu and cuda engines.
+GRAPH_FILES = Files(
     (
         CONFIG_FILE,
         GENERATION_CONFIG_FILE,
@@ -48,9 +49,9 @@ NATIVE = Files(
 def transformers_files(with_code: bool) -> Files:
     vocabularies = "vocab*", "merges.txt", "*.model", "*.spm", "*.tiktoken"
     return Files(
-        (*NATIVE.small, "added_tokens.json", *vocabularies, *["*.py"] * with_code),
+        (*GRAPH_FILES.small, "added_tokens.json", *vocabularies, *["*.py"] * with_code),
         vocabularies,
-        weights=(*NATIVE.weights, PICKLED_FILES),
+        weights=(*GRAPH_FILES.weights, PICKLED_FILES),
     )
 
 

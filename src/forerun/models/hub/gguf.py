@@ -56,10 +56,10 @@ def locate_gguf(
 
 def _find_cached(name: str, tag: str, revision: str) -> Path | None:
     if snapshot := cached_snapshot(name, revision):
-        folder, listed = snapshot
+        folder = snapshot.folder
         # The repository may have gained the tag since it was listed.
         with suppress(ForerunError):
-            parts = [folder / file for file in choose(name, tag, listed or files_in(folder))]
+            parts = [folder / file for file in choose(name, tag, snapshot.listed or files_in(folder))]
             if all(part.is_file() for part in parts):
                 return parts[0]
     return None

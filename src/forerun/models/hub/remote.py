@@ -20,16 +20,11 @@ def list_sizes(name: str, revision: str) -> dict[str, int]:
 
 
 def first_bytes(name: str, revision: str, file: str, count: int) -> bytes:
-    from huggingface_hub import constants, get_session, hf_hub_url
-    from huggingface_hub.utils import build_hf_headers, hf_raise_for_status  # type: ignore[attr-defined]
+    from huggingface_hub import HfFileSystem
 
-    url, headers = hf_hub_url(name, file, revision=revision), build_hf_headers()
-    headers["Range"] = f"bytes=0-{count - 1}"
-    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-    # Streamed, since a mirror may ignore the range.
-    with get_session().stream("GET", url, headers=headers, follow_redirects=True, timeout=timeout) as answer:
-        hf_raise_for_status(answer)
-        return next(answer.iter_bytes(count), b"")
+    # With no block size it streams. A ranged read would fetch all from a mirror that ignores ranges.
+    with HfFileSystem().open(f"{name}/{file}", revision=revision, block_size=0) as remote:
+        return bytes(remote.read(count))
 
 
 def no_bar() -> Any:
@@ -42,7 +37,7 @@ def no_bar() -> Any:
 def announce_download(
     name: str, folder: Path, sizes: Mapping[str, int], announce: Callable[[str], None]
 ) -> None:
-    """Of those files that the folder lacks, provided that the disk has room for them."""
+    """Announces the size of those files that the folder lacks, or refuses if the disk has no room."""
     size = sum(size for file, size in sizes.items() if not (folder / file).is_file())
     if size > (free := shutil.disk_usage(folder).free):
         raise ForerunError(
