@@ -13,11 +13,11 @@ MAX_CHARACTERS = 2**24
 _MAX_JSON_BYTES = 2**28  # several times the largest tokenizers
 
 
-def read_text(source: Path | BinaryIO, name: object, most: int = MAX_CHARACTERS) -> str:
-    """From a path, or a stream that it closes. A byte-order mark and the kind of line ends change nothing."""
+def read_text(file: Path | BinaryIO, name: object, most: int = MAX_CHARACTERS) -> str:
+    """Reads a path, or a stream, which it closes. It drops a byte-order mark, and ends lines with LF."""
     try:
-        with io.TextIOWrapper(source.open("rb") if isinstance(source, Path) else source, "utf-8-sig") as file:
-            text = file.read(most + 1)
+        with io.TextIOWrapper(file.open("rb") if isinstance(file, Path) else file, "utf-8-sig") as reader:
+            text = reader.read(most + 1)
     except UnicodeDecodeError as error:
         raise ForerunError(f"{name} is not UTF-8 text ({error}); save it as UTF-8.") from error
     except (OSError, ValueError) as error:

@@ -36,7 +36,7 @@ class Started:
 
 @dataclass(frozen=True)
 class Draft:
-    """What `draft=` came to, besides lookup."""
+    """The drafter that `draft=` chose. Lookup drafts beside it."""
 
     name: str
     engine: Engine | None = None
@@ -54,12 +54,12 @@ class Pair:
     draft: Draft
     defaults: Mapping[str, Any]  # the settings of the checkpoint's generation config
     kv_cache_limit: int  # in bytes
-    context_length: int  # the engine's, or less if that limit holds less
+    context_length: int  # the engine's, or less if the KV cache's limit holds fewer tokens
     handovers: Set[Callable[[], None]]  # run in a caller's thread before the loop's thread takes the cores
 
 
 def kv_cache_bytes(target: Engine, draft: Draft, slots: int, rows: int) -> int:
-    """Of one sequence in both models. A self-draft owns only the pages that it writes to."""
+    """What one sequence needs in both models. A self-draft owns only the pages that it writes to."""
     own = min(slots, rows and rows + 2 * PAGE) if draft.self_draft else slots
     return target.cache_bytes(slots, rows) + (
         draft.engine.cache_bytes(own, rows) if draft.engine and own else 0

@@ -48,7 +48,7 @@ def read_checkpoint(folder: Path) -> Checkpoint:
 
 
 def read_generation_config(folder: Path, config: Mapping[str, Any]) -> dict[str, Any]:
-    """As in transformers, config.json counts only without the other file. It may still supply the end."""
+    """As in transformers, config.json counts only without the other file. It may still supply the EOS."""
     path, fallback = folder / GENERATION_CONFIG_FILE, generation_fields(config)
     if not os.path.lexists(path):
         end_token_ids(fallback, folder / CONFIG_FILE)
@@ -60,7 +60,7 @@ def read_generation_config(folder: Path, config: Mapping[str, Any]) -> dict[str,
 
 
 def generation_fields(config: Mapping[str, Any]) -> dict[str, Any]:
-    """Of a model's config. Those of its text model fill the gaps."""
+    """The generation settings in a model's config. Those of its text model fill the gaps."""
     inner = next(filter(None, map(config.get, ("decoder", "generator", "text_config"))), None)
     parts = (inner, config) if isinstance(inner, Mapping) else (config,)
     return {

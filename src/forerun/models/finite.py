@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from forerun.errors import ForerunError
 from forerun.models import graph as op
 
-_CHUNK = 2**17  # elements, which stay in the cache between two reductions
+_CHUNK = 2**17  # elements, which stay in the CPU's cache between two reductions
 _WORTH_A_THREAD = 2**22
 _BF16_INFINITY, _F16_INFINITY, _F32_INFINITY = 0x7F80, 0x7C00, 0x7F800000
 
@@ -30,7 +30,7 @@ def require_finite(weights: Iterable[op.Weight], threads: int) -> None:
 
 
 def is_finite(stored: NDArray[Any], dtype: str, threads: int) -> bool:
-    """Of what a weight's `read` gives."""
+    """`stored` is what a weight's `read` returns."""
     bits, infinity = _bits(stored.reshape(-1), dtype)
     shares = np.array_split(bits, min(threads, 1 + len(bits) // _WORTH_A_THREAD))
     with ThreadPoolExecutor(len(shares)) as pool:
@@ -38,7 +38,7 @@ def is_finite(stored: NDArray[Any], dtype: str, threads: int) -> bool:
 
 
 def saturating(graph: op.Graph) -> list[op.Weight]:
-    """The matrices whose outputs meet a sigmoid, a cap or a choice of experts, and come out finite."""
+    """The matrices whose outputs meet a sigmoid, a soft cap or a choice of experts, and come out finite."""
     buffers = set()
     for operation in graph.operations:
         match operation:
@@ -50,7 +50,7 @@ def saturating(graph: op.Graph) -> list[op.Weight]:
 
 
 def _bits(array: NDArray[Any], dtype: str) -> tuple[NDArray[Any], int]:
-    """Of its floats, which in blocks are the scales, and those of infinity in their type."""
+    """The bits of its floats, which in quantized blocks are the scales, and the bits of infinity."""
     if dtype == "F32":
         return array.view(np.uint32), _F32_INFINITY
     halves = array.view(np.uint16)

@@ -1,15 +1,15 @@
-"""The small model that `draft="auto"` takes for each known target."""
+"""The draft model that `draft="auto"` takes for each known target."""
 
 from collections.abc import Mapping
 from typing import Any
 
-# Tables are padded differently from size to size, and fine-tunes add a few tokens.
+# Embedding tables are padded differently from size to size, and fine-tunes add a few tokens.
 _LLAMA3, _QWEN = range(128256, 128512), range(151643, 152320)
 _QWEN3_5, _GEMMA = range(248044, 248576), range(262144, 262656)
 
 # By shape and not by name, so that a local copy or a fine-tune finds its sibling too. The first row that
 # fits counts. The least size is the width times the depth of the smallest published model that reads,
-# in a pass, several times its sibling's weights.
+# in a pass, several times as many weights as its sibling.
 _SIBLINGS: list[tuple[str, range, int, str | None]] = [
     ("llama", _LLAMA3, 4096 * 32, "meta-llama/Llama-3.2-1B-Instruct"),  # 8B
     ("llama", range(49152, 49153), 2560 * 32, None),  # past SmolLM2's sizes, the tokens are StarCoder's

@@ -16,7 +16,7 @@ from forerun.files import read_object
 SINGLE_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 PICKLED_FILES = "pytorch_model.bin", "pytorch_model.bin.index.json"
-# Tensors that are no part of the text model: those for images and sound, and heads that draft or train.
+# Tensors that are no part of the text model: those for images and sound, draft heads and value heads.
 OTHER_PARTS = re.compile(
     r"(^|\.)((embed_)?(vision|visual|audio|image|video|speech)\w*|\w*multi_?modal\w*|mm_\w+|mtp|v_head)(\.|$)"
 )
@@ -90,26 +90,26 @@ def read_index(folder: Path, name: str = INDEX_FILE) -> dict[str, str]:
         spelling = PureWindowsPath(shard)
         if spelling.anchor or ".." in spelling.parts or not shard.isprintable():
             raise ForerunError(
-                f"{path} names {shard!r}, which is not inside its folder; get the model from another source."
+                f"{path} names {shard!r}, which is not inside its folder; get the model elsewhere."
             )
     return index
 
 
 def files_in(folder: Path) -> list[str]:
-    """And in the folders directly below it, where large GGUF models lie."""
+    """Also lists the folders directly below it, where large GGUF models lie."""
     return [file.relative_to(folder).as_posix() for pattern in ("*", "*/*") for file in folder.glob(pattern)]
 
 
-def no_weights_error(source: str, files: list[str]) -> ForerunError:
+def no_weights_error(origin: str, files: list[str]) -> ForerunError:
     """Explain why a folder or repository that holds these files has nothing to load."""
     if any(file.endswith(".safetensors") for file in files):
         return ForerunError(
-            f"{source} has safetensors files, but neither {SINGLE_FILE} nor {INDEX_FILE}; "
+            f"{origin} has safetensors files, but neither {SINGLE_FILE} nor {INDEX_FILE}; "
             "use a whole model as transformers saves it."
         )
     if any(file in PICKLED_FILES for file in files):
-        return UnsupportedError(f"{source} has only .bin weights, which the cpu engine cannot read")
-    return ForerunError(f"{source} has no weights; use a model with {SINGLE_FILE} or {INDEX_FILE}.")
+        return UnsupportedError(f"{origin} has only .bin weights, which the cpu engine cannot read")
+    return ForerunError(f"{origin} has no weights; use a model with {SINGLE_FILE} or {INDEX_FILE}.")
 
 
 def refuse_pointer(path: Path, file: BinaryIO) -> None:

@@ -25,9 +25,9 @@ from forerun.models.weights import FLOAT_TYPES, OTHER_PARTS, Tensor
 # A file gets about this many probes, though they are never further apart than the widest stride.
 _PROBES, _PROBE_BYTES, _LEAST_STRIDE, _WIDEST_STRIDE = 4096, 32, 256, 2**20
 _PAGE, _LONGEST_READ = 4096, 2**20
-# More zeros on end than chance gives a row with this share of other values. Quantized rows have more.
+# A dense row has this many zeros in a run only if it is torn. Quantized rows have longer runs by chance.
 _TORN_FLOATS, _TORN_BYTES, _DENSE = 3, 16, 0.97
-_MOST_MATRICES = 3  # an MLP that is off may end a file
+_MOST_MATRICES = 3  # a file may end with an MLP that is switched off by zeros
 _MOST_SPARE_TOKENS, _SAMPLED_ROWS = 16, 64
 _TABLE = re.compile(r"(.*\.)?(embed_tokens|embed_in|embed_out|word_embeddings|wte|shared|lm_head)\.weight")
 _GGUF_TABLES = ("token_embd.weight", "output.weight")
@@ -101,7 +101,7 @@ def _holes(
 
 
 def _is_sparse(table: Tensor) -> bool:
-    """Training leaves a token's row dense, and a hole leaves it empty. Only a hand makes it half zeros."""
+    """Training leaves a token's row dense, and a hole empty. Only a hand-built model's is half zeros."""
     row = _row_bytes(table)
     places = range(0, table.nbytes, row * math.ceil(table.nbytes / row / _SAMPLED_ROWS))
     with reading(table.file), table.file.open("rb") as file:

@@ -49,7 +49,10 @@ def _performance_cores(root: Path) -> int:
 
 
 def usable_cores(root: Path = Path("/")) -> int:
-    """Physical performance cores, within the affinity mask and the container's quota."""
+    """Physical performance cores, within the affinity mask and the container's quota.
+
+    joblib's count will not do: it includes efficiency cores, and under any mask or quota also SMT threads.
+    """
     limits = [_performance_cores(root)]
     for group in _groups(root):
         files = group / "cpu.max", group / "cpu/cpu.cfs_quota_us", group / "cpu/cpu.cfs_period_us"

@@ -31,22 +31,22 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
 _GEMMA3_27B_LAYERS = 62
 
 
-def require_known(architecture: str, source: str) -> None:
+def require_known(architecture: str, origin: str) -> None:
     if architecture not in _ARCHITECTURES:
         raise ForerunError(
-            f"{source} has the architecture {architecture!r:.60}, which Forerun does not know; "
+            f"{origin} has the architecture {architecture!r:.60}, which Forerun does not know; "
             "use another model, or this one's safetensors version."
         )
 
 
-def read_config(architecture: str, metadata: Mapping[str, Any], stored: Stored, source: str) -> Config:
-    require_known(architecture, source)
+def read_config(architecture: str, metadata: Mapping[str, Any], stored: Stored, origin: str) -> Config:
+    require_known(architecture, origin)
     if EMBEDDING not in stored:
-        raise ForerunError(f"{source} has no tensor {EMBEDDING}; give a file that holds a whole model.")
+        raise ForerunError(f"{origin} has no tensor {EMBEDDING}; give a file that holds a whole model.")
     prefix = f"{architecture}."
     own = {key.removeprefix(prefix): value for key, value in metadata.items() if key.startswith(prefix)}
     keys = Fields(
-        {key: value for key, value in own.items() if value not in _NEUTRAL.get(key, ())}, source, prefix
+        {key: value for key, value in own.items() if value not in _NEUTRAL.get(key, ())}, origin, prefix
     )
     keys.ignore("vocab_size", "rope.scaling.finetuned")
     kind, translate = _ARCHITECTURES[architecture]
@@ -85,7 +85,7 @@ def _shared(keys: Fields, stored: Stored) -> Config:
 
 
 def _uniform(keys: Fields, stored: Stored) -> Config:
-    """Of a model whose attention layers all have one shape."""
+    """The config of a model whose attention layers all have one shape."""
     config = _shared(keys, stored)
     return config | {
         "num_key_value_heads": keys.size("attention.head_count_kv", config["num_attention_heads"]),
@@ -189,7 +189,7 @@ def _gemma(keys: Fields, layers: int, rope: Config) -> Config:
 
 
 def _marks(keys: Fields, name: str, layers: int, period: int) -> list[bool]:
-    """One for each layer, as the file lists them, or else for all but the last of each period."""
+    """A flag for each layer: the file's list, or else true for all but the last layer of each period."""
     usual = [(layer + 1) % period > 0 for layer in range(layers)]
     return keys.listed(name, [False, True], usual) if keys.is_list(name) else usual
 

@@ -15,20 +15,20 @@ from forerun.models.weights import FLOAT_TYPES
 _Q3_K_BYTES, _Q6_K_BYTES = 110, 210  # of a block
 
 
-def expand(tensors: Mapping[str, Weight], source: str) -> dict[str, Weight]:
+def expand(tensors: Mapping[str, Weight], origin: str) -> dict[str, Weight]:
     tensors = {name: _widened(each) if each.dtype == "Q3_K" else each for name, each in tensors.items()}
     foreign = {name: each for name, each in tensors.items() if each.dtype not in (*FLOAT_TYPES, *BLOCK_TYPES)}
     kinds = sorted({each.dtype for each in foreign.values()})
     if unreadable := [kind for kind in kinds if not _expandable(kind)]:
         raise ForerunError(
-            f"{source} has weights in {', '.join(unreadable)}, which Forerun cannot read; "
+            f"{origin} has weights in {', '.join(unreadable)}, which Forerun cannot read; "
             "use another quantization, such as Q4_K_M."
         )
     expanded = {name: _expanded(each) for name, each in foreign.items()}
     if expanded:
         before, after = (sum(each.nbytes for each in group.values()) / 1e9 for group in (foreign, expanded))
         warnings.warn(
-            f"{source} has weights in {', '.join(kinds)}, which are expanded to float32: they take "
+            f"{origin} has weights in {', '.join(kinds)}, which are expanded to float32: they take "
             f"{after:.3g} GB of memory in place of {before:.3g} GB. A Q4_K_M or Q8_0 file runs as it is.",
             stacklevel=1,
         )

@@ -62,7 +62,7 @@ def read_header(path: Path) -> Header:
 
 
 def peek_architecture(start: bytes) -> str | None:
-    """From a file's first bytes. Writers put this key first, though the format does not demand that."""
+    """Reads a file's first bytes. Writers put this key first, though the format does not demand that."""
     found = _ARCHITECTURE.search(start)
     return None if found is None else found[2][: ord(found[1])].decode("utf-8", "replace")
 

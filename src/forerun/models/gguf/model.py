@@ -29,7 +29,7 @@ class GgufModel:
 
 
 def read_gguf(path: Path) -> GgufModel:
-    parts, source = read_parts(path), str(path)
+    parts, origin = read_parts(path), str(path)
     metadata, stored = (
         parts[0].metadata,
         {name: each for part in parts for name, each in part.tensors.items()},
@@ -38,10 +38,10 @@ def read_gguf(path: Path) -> GgufModel:
     if side := _SIDE_FILES.get("mmproj" if architecture == "clip" else str(metadata.get("general.type"))):
         raise ForerunError(f"{path} is {side}, and no model; give the file of a whole model.")
     try:
-        config = read_config(architecture, metadata, stored, source)
-        tensors = Tensors(expand(named_tensors(stored, config), source), source, converted=True)
+        config = read_config(architecture, metadata, stored, origin)
+        tensors = Tensors(expand(named_tensors(stored, config), origin), origin, converted=True)
         graph = build_graph(config, tensors)
     except UnsupportedError as error:
         # No other engine reads these files.
         raise ForerunError(f"{error}; use another model, or this one's safetensors version.") from error
-    return GgufModel(config, generation_config(metadata, source), metadata, graph, list(stored.values()))
+    return GgufModel(config, generation_config(metadata, origin), metadata, graph, list(stored.values()))

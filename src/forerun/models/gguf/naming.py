@@ -11,18 +11,18 @@ _PART = re.compile(r"-([0-9]{5})-of-([0-9]{5})(?=\.gguf$)", re.IGNORECASE)
 _TAG = re.compile(
     r"(?<![A-Z0-9])(?:UD-)?(?:[IT]?Q[0-9](?:_[A-Z0-9]{1,3})*|B?FP?(?:16|32)|(?:MX|NV)FP4(?:_MOE)?)(?![A-Z0-9])"
 )
-# Projectors for images and sound, and heads that draft.
+# Projectors for images and sound, and draft heads.
 _SIDE_FILE = re.compile(r"mmproj|^(mtp|eagle3|dflash|dspark)-", re.IGNORECASE)
 
 
 def part_names(file: str) -> list[str]:
-    """Of all the parts of the model that this file belongs to, in order."""
+    """The names of all parts of the model that this file belongs to, in order."""
     if (match := _PART.search(file)) is None or not 0 < int(match[1]) <= int(match[2]):
         return [file]
     return [_PART.sub(f"-{part + 1:05}-of-{match[2]}", file) for part in range(int(match[2]))]
 
 
-def choose(source: str, tag: str, files: Iterable[str]) -> list[str]:
+def choose(origin: str, tag: str, files: Iterable[str]) -> list[str]:
     """The parts of the one model that has this tag, or this file name."""
     files = sorted(files)
     models, wanted = _models(files), tag.upper()
@@ -33,16 +33,18 @@ def choose(source: str, tag: str, files: Iterable[str]) -> list[str]:
         or [first for first in models.values() if _tag(first) == f"UD-{wanted}"]
     )
     if not models:
-        raise ForerunError(f"{source} has no GGUF model; leave out {':' + tag!r}, or name another source.")
+        raise ForerunError(
+            f"{origin} has no GGUF model; leave out {':' + tag!r}, or name another repository."
+        )
     if not found:
-        raise ForerunError(f"{source} has no GGUF file tagged {tag!r}; give one of {', '.join(tags(files))}.")
+        raise ForerunError(f"{origin} has no GGUF file tagged {tag!r}; give one of {', '.join(tags(files))}.")
     if len(found) > 1:
         raise ForerunError(
-            f"{source} has several files tagged {tag!r}; after the colon, give one of {', '.join(found)}."
+            f"{origin} has several files tagged {tag!r}; after the colon, give one of {', '.join(found)}."
         )
     parts = part_names(found[0])
     if absent := sorted(set(parts) - set(files)):
-        raise ForerunError(f"{source} lacks the part {absent[0]}; give another tag, or another source.")
+        raise ForerunError(f"{origin} lacks the part {absent[0]}; give another tag, or another repository.")
     return parts
 
 
@@ -63,5 +65,5 @@ def _models(files: Iterable[str]) -> dict[str, str]:
 
 
 def _tag(file: str) -> str | None:
-    """The last one counts, so a folder's serves where the file's name has none."""
+    """The last tag in the path counts, so the folder's tag serves if the file's name has none."""
     return next(reversed(_TAG.findall(file.upper())), None)

@@ -14,7 +14,7 @@ _LLAMA3_1_ROPE = {"rope_type": "llama3", "factor": 8.0, "original_max_position_e
 
 
 def omitted(config: Mapping[str, Any], metadata: Mapping[str, Any]) -> dict[str, Any]:
-    """The fields that make the config whole. Where only a doubt is known, the context ends before it."""
+    """The fields that the config lacks. If a sliding window is only suspected, the context ends there."""
     rope, context = config["rope_parameters"], config["max_position_embeddings"]
     if window := config["sliding_window"]:
         return _windowed(window)

@@ -8,7 +8,7 @@ from forerun.models.gguf.naming import part_names
 
 
 def read_parts(path: Path) -> list[Header]:
-    """All of them in order, from any one."""
+    """The headers of all parts in order, given the path of any one."""
     named = read_header(path)
     if (count := named.metadata.get("split.count", 0)) in (0, 1):  # merging leaves a zero
         return [named]
@@ -26,6 +26,6 @@ def read_parts(path: Path) -> list[Header]:
         place = [part.metadata.get(f"split.{key}") for key in ("no", "count", "tensors.count")]
         if place != [number, count, len(names)] or len(set(names)) < len(names):
             raise ForerunError(
-                f"{part.path} does not fit the other parts; download all {count} again, from one source."
+                f"{part.path} does not fit the other parts; download all {count} again, from one repository."
             )
     return parts

@@ -16,7 +16,7 @@ _SAMPLERS = (
 _PREFIX = "general.sampling."
 
 
-def generation_config(metadata: Mapping[str, Any], source: str) -> dict[str, Any]:
+def generation_config(metadata: Mapping[str, Any], origin: str) -> dict[str, Any]:
     """The format has no switch for sampling, so a file asks for it by giving one of its settings.
 
     What the file leaves out is off, where transformers would take a `top_k` of its own.
@@ -34,7 +34,7 @@ def generation_config(metadata: Mapping[str, Any], source: str) -> dict[str, Any
         given["top_k"] = max(given["top_k"], 0)
     if key := _unsupported(given):
         raise ForerunError(
-            f"{source} sets {_PREFIX}{key} to {given[key]!r:.80}, which Forerun does not support; "
+            f"{origin} sets {_PREFIX}{key} to {given[key]!r:.80}, which Forerun does not support; "
             "take that key out of a copy with the gguf package's gguf-new-metadata, or use another file."
         )
     return {field: given.get(key, off) for key, field, _, off in _SAMPLERS} | {

@@ -56,7 +56,7 @@ _STACK = re.compile(r"(blk\.[0-9]+)\.ffn_(gate|up|down|gate_up)_exps\.weight")
 
 
 def named_tensors(stored: Stored, config: Mapping[str, Any]) -> dict[str, Weight]:
-    """One that fits no rule keeps its name, so that the family refuses it."""
+    """A tensor that fits no rule keeps its name, so that the family refuses it."""
     kind, layers = config["model_type"], config.get("num_hidden_layers", 0)
     names, root = _NAMES.get(kind, _USUAL), "h" if kind == "gpt2" else "model.layers"
     drafting = range(layers, layers + config.get("mtp_num_hidden_layers", 0))
@@ -79,7 +79,7 @@ def _renamed(name: str, names: Mapping[str, str]) -> str | None:
 
 
 def _separate(stored: Stored, config: Mapping[str, Any]) -> Iterator[tuple[str, Weight]]:
-    """With each projection and each expert on its own."""
+    """Splits fused projections and stacked experts into a tensor each."""
     for name, weight in stored.items():
         at, fused, end = name.partition(".attn_qkv.")
         output = stored.get(f"{at}.attn_output.weight")
@@ -117,5 +117,5 @@ def _restored(name: str, weight: Weight, config: Mapping[str, Any]) -> Weight:
 
 
 def _halves(head_size: int, array: Array) -> Array:
-    """The file has the two rows that turn together side by side, where we have them half a head apart."""
+    """The file interleaves the two rows of each RoPE pair, and our RoPE wants them half a head apart."""
     return array.reshape(len(array) // head_size, head_size // 2, 2, -1).swapaxes(1, 2)

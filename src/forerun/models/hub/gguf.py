@@ -42,16 +42,20 @@ def locate_gguf(
     name, path = os.fspath(model), os.path.expanduser(model)  # noqa: PTH111
     with needs_extra("gguf", name):
         import gguf  # noqa: F401
-    source, _, tag = path.rpartition(":")
+    repository, _, tag = path.rpartition(":")
     is_file = os.path.isfile(path)  # noqa: PTH113
-    if is_file or os.path.isdir(source):  # noqa: PTH112
+    if is_file or os.path.isdir(repository):  # noqa: PTH112
         if revision is not None:
             raise ForerunError(f"{name} is on the disk, which has no revisions; leave the revision out.")
-        return Path(path) if is_file else Path(source, choose(source, tag, files_in(Path(source)))[0])
-    if not source or not isinstance(model, str) or is_path(source):
+        return (
+            Path(path)
+            if is_file
+            else Path(repository, choose(repository, tag, files_in(Path(repository)))[0])
+        )
+    if not repository or not isinstance(model, str) or is_path(repository):
         raise ForerunError(f"There is no file {name!r}; check the path, or give owner/model:Q4_K_M.")
     revision = revision or "main"
-    return _find_cached(source, tag, revision) or _download(source, tag, revision, announce)
+    return _find_cached(repository, tag, revision) or _download(repository, tag, revision, announce)
 
 
 def _find_cached(name: str, tag: str, revision: str) -> Path | None:

@@ -35,8 +35,8 @@ _NODE = "ray.io/node-id"
 
 def answer_on_cluster(job: RayJob, say: Callable[[str], None]) -> Generator[Answered]:
     """Runs in the driver."""
-    source, loading, target = job.source, job.loading, job.target
-    if not (chunks := [{"spans": pickle.dumps(chunk)} for chunk in _chunks(source, job.spans)]):
+    input_path, loading, target = job.input_path, job.loading, job.target
+    if not (chunks := [{"spans": pickle.dumps(chunk)} for chunk in _chunks(input_path, job.spans)]):
         return  # The input has been emptied, which the output's last check tells.
     with _connected(job.address, loading["threads"]):
         nodes = ray.nodes()  # type: ignore[no-untyped-call]
@@ -58,7 +58,7 @@ def answer_on_cluster(job: RayJob, say: Callable[[str], None]) -> Generator[Answ
             ray.data.from_items(chunks, override_num_blocks=len(chunks))
             # Only this node need see the file. The actors hold every CPU.
             .map(
-                partial(read_chunk, source=source.absolute()),
+                partial(read_chunk, input_path=input_path.absolute()),
                 compute=ray.data.TaskPoolStrategy(size=1),
                 num_cpus=0,
                 label_selector={_NODE: ray.get_runtime_context().get_node_id()},
@@ -84,9 +84,9 @@ def answer_on_cluster(job: RayJob, say: Callable[[str], None]) -> Generator[Answ
             yield outcome
 
 
-def _chunks(source: Path, spans: Sequence[Span]) -> Iterator[list[Span]]:
+def _chunks(input_path: Path, spans: Sequence[Span]) -> Iterator[list[Span]]:
     size = max(_CHUNK_LINES, -(-sum(each.count for each in spans) // _MAX_CHUNKS))
-    lines = ((each, line) for each in spans for line in read_spans(source, [each]))
+    lines = ((each, line) for each in spans for line in read_spans(input_path, [each]))
     while chunk := [span(line for _, line in run) for _, run in groupby(islice(lines, size), itemgetter(0))]:
         yield chunk
 

@@ -1,7 +1,7 @@
-"""The job file's format, and whether an output is the one that it tells of.
+"""The job file's format, and whether an output is the one that it describes.
 
-Its first line is the job's header, and each later line tells of one record. That line is on the disk
-before its record is written, so after any kill the output is a prefix of what it tells of.
+Its first line is the job's header, and each later line describes one record. That line is on the disk
+before its record is written, so after any kill the output is a prefix of what it describes.
 """
 
 import json

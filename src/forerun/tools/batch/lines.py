@@ -40,7 +40,7 @@ class Span:
 
 
 def spans_of(lines: Iterable[Line], wanted: Callable[[int], bool]) -> list[Span]:
-    """Of those whose index is wanted."""
+    """The runs of lines whose indices are wanted."""
     runs = groupby(enumerate(lines), lambda each: wanted(each[0]))
     return [span(line for _, line in run) for taken, run in runs if taken]
 
@@ -71,10 +71,11 @@ def digest(data: bytes) -> str:
 
 
 def read_lines(path: Path, start: Place = _START) -> Iterator[Line]:
-    """Those that are not empty, less the white space around them."""
+    """The lines that are not empty, stripped of the white space around them."""
     most = MAX_BODY_BYTES + len(codecs.BOM_UTF8 + b"\r\n")
     try:
-        # Latin-1 keeps every byte, so that one line that is not UTF-8 spoils no other.
+        # A binary readline would miss the lines that end in CR alone. Latin-1 maps each byte to one
+        # character, so offsets stay exact, and a line that is not UTF-8 spoils no other.
         with path.open(encoding="latin-1", newline="") as file:
             if start.offset:  # a pipe cannot seek
                 file.seek(start.offset)

@@ -21,7 +21,7 @@ from forerun.tools.batch.lines import Span, digest, read_lines, spans_of
 from forerun.tools.batch.records import Record, cut_replies, gist
 from forerun.tools.batch.survey import Survey
 
-# Replacing records copies the output. They wait for each other, so that this takes a twentieth of the time.
+# Replacing records copies the output. They are batched, so that this takes a twentieth of the time.
 _PATIENCE = 20
 _WAITING_BYTES = 64 * 2**20
 
@@ -37,9 +37,9 @@ class _Retry(NamedTuple):
 class Output:
     """`done` and `failed` count the records of earlier runs too."""
 
-    def __init__(self, records: HeldFile, job: HeldFile, source: Survey, identity: Identity) -> None:
+    def __init__(self, records: HeldFile, job: HeldFile, survey: Survey, identity: Identity) -> None:
         """Reads what earlier runs have left, and changes no file."""
-        self._records, self._job, self._source = records, job, source
+        self._records, self._job, self._input = records, job, survey
         self._header = Header(identity)
         self.done = self.failed = 0
         self._ends: tuple[int, int] | None = (0, 0)  # where both files are cut before they are written
@@ -54,7 +54,7 @@ class Output:
 
     @property
     def context(self) -> int | None:
-        """That of the run that began the job."""
+        """The context length of the run that began the job."""
         return self._header.context
 
     @property
@@ -64,17 +64,17 @@ class Output:
     def left(self) -> list[Span]:
         """The lines whose records `add` expects, in order."""
         again = {retry.line for retry in self._retries}
-        if not again and self.done == self._source.lines:
+        if not again and self.done == self._input.lines:
             return []
-        lines = islice(read_lines(self._source.path), self._source.lines)
+        lines = islice(read_lines(self._input.path), self._input.lines)
         return spans_of(lines, lambda index: index in again or index >= self.done)
 
     def add(self, records: Sequence[Record], context: int) -> None:
-        """`context` is that of the model that made them."""
+        """`context` is the context length of the model that made them."""
         retried = min(len(records), self.retries)
         for record in records[:retried]:
             retry = self._retries.popleft()
-            self._source.require(retry.line, record.asked)
+            self._input.require(retry.line, record.asked)
             if gist(record) != retry.gist:
                 self._waiting[retry.line] = record
                 self._replaced.add(retry.digest)
@@ -97,22 +97,22 @@ class Output:
         with self._reading() as reading:
             for record in reading:
                 found, cut = found + 1, cut + cut_replies(record)
-        self._source.require_unchanged()
+        self._input.require_unchanged()
         self._make_ready()
-        if self._retries or found != self._source.lines:
-            raise self._source.changed
+        if self._retries or found != self._input.lines:
+            raise self._input.changed
         return cut
 
     def _resume(self) -> None:
-        path, source = self._records.path, self._source
+        path, survey = self._records.path, self._input
         if not self._job.size:
             raise ForerunError(f"{path} exists, but has no {self._job.path.name} to resume by; {OTHERWISE}.")
         with self._reading() as reading:
             difference = self._header.identity.difference(reading.header.identity)
             for index, record in enumerate(reading):
-                same = source.has(index, record.asked)
+                same = survey.has(index, record.asked)
                 if record.failed:
-                    if not (same and source.is_bad(index)):
+                    if not (same and survey.is_bad(index)):
                         self._retries.append(_Retry(index, digest(record.data), gist(record)))
                 elif difference:
                     raise ForerunError(f"{path} was made {difference}, or another -o.")
@@ -123,16 +123,16 @@ class Output:
             # Errors alone are no work to keep, and must not stand in the way of a mended command.
             self.done = self.failed = 0
             self._retries.clear()
-        elif self.done > source.lines:
-            raise self._another_input(source.lines)
+        elif self.done > survey.lines:
+            raise self._another_input(survey.lines)
         else:
             self._header, self._ends = reading.header, (reading.records_end, reading.job_end)
 
     def _another_input(self, index: int) -> ForerunError:
-        line = next(islice(read_lines(self._source.path), index, None), None)
+        line = next(islice(read_lines(self._input.path), index, None), None)
         what = "it has fewer lines" if line is None else f"line {line.place.number} differs"
         return ForerunError(
-            f"{self._records.path} answers another input than {self._source.path} ({what}); {OTHERWISE}."
+            f"{self._records.path} answers another input than {self._input.path} ({what}); {OTHERWISE}."
         )
 
     def _make_ready(self) -> None:
@@ -146,7 +146,7 @@ class Output:
 
     def _append(self, records: Sequence[Record], context: int) -> None:
         for index, record in enumerate(records, self.done):
-            self._source.require(index, record.asked)
+            self._input.require(index, record.asked)
         self._make_ready()
         if not self.done:
             self._header = replace(self._header, context=context, opening=opening(records[0]))
@@ -163,7 +163,7 @@ class Output:
         self._header = replace(self._header, replaced=frozenset(self._replaced))
         if 0 in self._waiting:
             self._header = replace(self._header, opening=opening(self._waiting[0]))
-        # The new job file takes its place first, and tells of both outputs.
+        # The new job file takes its place first, and describes both the old output and the new.
         with self._records.replacement() as records, self._job.replacement() as job, self._reading() as old:
             job.write(self._header.line())
             for index, former in enumerate(old):
@@ -181,12 +181,12 @@ class Output:
 
 
 @contextmanager
-def hold_files(path: Path, source: Path) -> Iterator[tuple[HeldFile, HeldFile]]:
+def hold_files(path: Path, input_path: Path) -> Iterator[tuple[HeldFile, HeldFile]]:
     """The output and its job file."""
     job_path = Path(f"{path}.job")
     for ours in (path, job_path):
-        if ours.exists() and ours.samefile(source):
-            raise ForerunError(f"The output would overwrite the input {source}; give another -o.")
+        if ours.exists() and ours.samefile(input_path):
+            raise ForerunError(f"The output would overwrite the input {input_path}; give another -o.")
         if str(path) == "-" or (ours.exists() and not ours.is_file()):
             raise ForerunError(f"{ours} is not a regular file, which resuming needs; give -o a file's name.")
     with ExitStack() as stack:

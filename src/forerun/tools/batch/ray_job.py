@@ -27,7 +27,7 @@ _SECONDS_TO_END = 30
 @dataclass(frozen=True)
 class RayJob:
     address: str
-    source: Path
+    input_path: Path
     spans: Sequence[Span]
     defaults: Defaults
     loading: Mapping[str, Any]

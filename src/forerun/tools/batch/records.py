@@ -53,7 +53,7 @@ def error_record(line: Line, row: Mapping[str, Any], error: BaseException) -> Re
 
 
 def gist(record: Record) -> str:
-    """A digest of it and its line, less the random ids of an OpenAI record."""
+    """A digest of the record and its input line, without the random ids of an OpenAI record."""
     fields = json.loads(record.data)
     said = fields["response"]["body"] if "response" in fields else fields
     return digest(json.dumps([record.asked, said]).encode())

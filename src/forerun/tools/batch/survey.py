@@ -20,7 +20,7 @@ class Survey:
     digests: bytes  # each line's, end to end
     bad: bytes  # for each line, whether it fails whatever the model and the machine
     first_fault: str
-    unread: list[str]  # some of the user's own columns
+    ignored: list[str]  # some of the user's own columns
     rejection: bool  # whether the drafter may reach any line's tokens
 
     @property
@@ -58,12 +58,12 @@ class Survey:
             raise ForerunError(f"No line of {self.path} can be answered. {self.first_fault}")
 
     def warn(self) -> None:
-        """While stopping is still cheap."""
+        """Called before the model loads, while stopping is still cheap."""
         if bad := sum(self.bad):
             message = f"{bad} of {self.lines} lines will get an error record. {self.first_fault}"
             warnings.warn(message, stacklevel=1)
-        if self.unread:
-            names = ", ".join(f"{name!r:.40}" for name in self.unread)
+        if self.ignored:
+            names = ", ".join(f"{name!r:.40}" for name in self.ignored)
             warnings.warn(f"These fields are no settings, and are ignored: {names}.", stacklevel=1)
 
 
@@ -73,7 +73,7 @@ def survey(path: Path, defaults: Defaults) -> Survey:
         raise ForerunError(f"{path} is not a regular file, and is read twice; save it to a JSONL file first.")
     digests, bad = bytearray(), bytearray()
     objects, first_fault = 0, ""
-    unread: list[str] = []
+    ignored: list[str] = []
     rejection = defaults.settings.get("rule") == "rejection"
     for line in read_lines(path):
         digests += bytes.fromhex(line.digest)
@@ -90,10 +90,10 @@ def survey(path: Path, defaults: Defaults) -> Survey:
             continue
         bad.append(False)
         if not is_posted(row):
-            unread = list(dict.fromkeys([*unread, *columns(row)]))[:_NAMED_FIELDS]
+            ignored = list(dict.fromkeys([*ignored, *columns(row)]))[:_NAMED_FIELDS]
         rejection |= settings.get("rule") == "rejection"
     if not bad:
         raise ForerunError(f'{path} is empty; write one {{"prompt": "..."}} on each line.')
     if not objects:
         raise ForerunError(f"No line of {path} is a JSON object. {first_fault}")
-    return Survey(path, bytes(digests), bytes(bad), first_fault, unread, rejection)
+    return Survey(path, bytes(digests), bytes(bad), first_fault, ignored, rejection)

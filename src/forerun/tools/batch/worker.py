@@ -16,9 +16,9 @@ from forerun.tools.batch.identity import Target, find_target, load_options
 from forerun.tools.batch.lines import Line, read_spans
 
 
-def read_chunk(row: Mapping[str, bytes], source: Path) -> dict[str, bytes]:
+def read_chunk(row: Mapping[str, bytes], input_path: Path) -> dict[str, bytes]:
     try:
-        return {"lines": pickle.dumps(list(read_spans(source, pickle.loads(row["spans"]))))}
+        return {"lines": pickle.dumps(list(read_spans(input_path, pickle.loads(row["spans"]))))}
     except ForerunError as error:
         return {"lines": pickle.dumps(error)}
 
