@@ -10,7 +10,7 @@ import argparse
 from pathlib import Path
 
 from forerun.cli import terminal
-from forerun.cli.flags import TargetFlags
+from forerun.cli.flags import ModelFlags
 from forerun.engines.cpu.host import cpu_name
 from forerun.tools.analyze.analysis import analyze, steps
 from forerun.tools.bench.prompts import BUILT_IN, Case, read_cases
@@ -49,7 +49,7 @@ def main() -> None:
     print("| --- " * 9 + "|")
     for task, cases in tasks.items():
         for temperature in (0, 1) if cases else ():
-            [frontend] = TargetFlags(TARGET).load_each([DRAFTER])
+            [frontend] = ModelFlags(TARGET).load_each([DRAFTER])
             settings = {"max_tokens": 128, "temperature": temperature, "seed": 1}
             with terminal.bars() as add_bar:
                 advance = add_bar(task, steps(1, len(cases[: arguments.limit])))

@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import soundfile
 import transformers
-import typer
 from markdown_it import MarkdownIt
 from support import architectures, families, gguf_files, tiny
 from support.server import serving
@@ -161,7 +160,7 @@ def test_commands_that_do_not_run_name_real_flags_extras_and_scripts():
     assert all(any(re.match(pattern, " ".join(words)) for words in left_out) for pattern in NOT_RUN)
     for program, *words in left_out:
         if program == "forerun":
-            typer.main.get_command(app).commands[words[0]].make_context(words[0], words[1:])
+            app.commands[words[0]].make_context(words[0], words[1:])
         elif program == "python":
             assert (ROOT / words[0]).is_file()
     extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]

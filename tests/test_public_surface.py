@@ -12,11 +12,10 @@ import typing
 from collections import defaultdict
 from pathlib import Path
 
-import typer
+from click.testing import CliRunner
 from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 from support import scripted
-from typer.testing import CliRunner
 
 import forerun
 from forerun.cli.main import app
@@ -85,15 +84,15 @@ def variables():
 
 
 def commands():
-    group = typer.main.get_command(app)
-    named = {"forerun": group} | {f"forerun {name}": command for name, command in group.commands.items()}
+    named = {"forerun": app} | {f"forerun {name}": command for name, command in app.commands.items()}
     return {f"flags of {name}": flags(command) for name, command in named.items()}
 
 
 def flags(command):
     def line(each):
         names = [*each.opts, *each.secondary_opts] if each.opts[0].startswith("-") else ["(argument)"]
-        usual = f"= {each.default}" if each.default not in (None, False) else ""
+        default = each.to_info_dict()["default"]
+        usual = f"= {default}" if default not in (None, False) else ""
         return " ".join([*names, usual, "(required)" * each.required, "(repeats)" * each.multiple]).split()
 
     return sorted(" ".join(line(each)) for each in command.params)

@@ -3,15 +3,15 @@ import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
 import pytest
+from click.testing import CliRunner
 from support import tiny
 from support.command import forerun
-from typer.testing import CliRunner
 
 import forerun as library
-from forerun.cli.flags import PromptFlags
 from forerun.cli.main import app
 from forerun.decoding import rules
 from forerun.errors import ForerunError
+from forerun.tools.bench.prompts import read_cases
 
 
 @pytest.fixture
@@ -82,9 +82,9 @@ def test_json_holds_each_task_and_a_servers_column(target, prompts, server):
 
 def test_the_limit_takes_the_start_of_a_file_that_is_too_long(tmp_path):
     (path := tmp_path / "long.jsonl").write_text('{"prompt": "a"}\n' * 10_001)
-    assert len(PromptFlags(path, limit=2).cases()) == 2
+    assert len(read_cases(path, limit=2)) == 2
     with pytest.raises(ForerunError, match="--limit"):
-        PromptFlags(path).cases()
+        read_cases(path)
 
 
 def test_a_changed_reply_fails_the_benchmark(target, prompts, monkeypatch):

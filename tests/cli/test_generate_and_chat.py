@@ -12,7 +12,7 @@ from support import tiny
 from support.command import COMMAND, forerun
 
 import forerun as library
-from forerun.cli.flags import SettingFlags
+from forerun.cli.values import READERS
 
 LETTERS = dict.fromkeys(range(64, 90), 100)
 LETTER_FLAGS = [f"--logit-bias={token}={bias}" for token, bias in LETTERS.items()]
@@ -167,7 +167,7 @@ def test_a_prediction_is_a_text_or_a_file_of_it(tmp_path):
     text = "a line\n" * 1000
     (path := tmp_path / "old.txt").write_text(text, "utf-8-sig", newline="\r\n")
     for given, read in ((text, text), (path, text), (tmp_path, str(tmp_path))):
-        assert SettingFlags(prediction=str(given)).settings()["prediction"] == read
+        assert READERS["TEXT|FILE"]("--prediction", str(given)) == read
 
 
 def test_a_models_escape_character_stays_text_in_a_terminal(target, model):

@@ -2,46 +2,36 @@
 
 import json
 from dataclasses import asdict
-from pathlib import Path
-from typing import Annotated
+from typing import Any
 
+import click
 from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
-from typer import Option
 
 from forerun.cli import terminal
-from forerun.cli.flags import TIMING_DEFAULTS, PromptFlags, SamplingFlags, TargetFlags
+from forerun.cli.flags import Command, ModelFlags
+from forerun.cli.timing import TIMING_FLAGS, read_workload
 from forerun.engines.cpu.host import cpu_name
 from forerun.tools.analyze import analysis
 from forerun.tools.analyze.analysis import Analysis, Verdict
 from forerun.tools.analyze.plot import plot
-from forerun.tools.bench.plot import check_plot
 
 _BAR_WIDTH = 40
 _WORTHWHILE = 1.05  # less is within the noise of one run
 
 
-def analyze(
-    loading: TargetFlags,
-    sampling: SamplingFlags,
-    reading: PromptFlags,
-    draft: Annotated[
-        list[str] | None, Option(help="A drafter, as for generate. May be repeated. By default, auto.")
-    ] = None,
-    plot_path: Annotated[Path | None, Option("--plot", help="Draw the curves in this file.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print every figure as JSON.")] = False,
-) -> None:
-    """Measure how often each drafter is right and what it costs, and predict and measure its gain.
+@click.command(cls=Command, params=[*TIMING_FLAGS])
+@click.option("--draft", "drafts", multiple=True, help="As for generate. May be repeated. By default, auto.")
+def analyze(drafts: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+    """Measure each drafter's acceptance rate, cost and speed-up.
 
-    By default it decodes 128 tokens greedily.
+    It also predicts the speed-up from the other two. By default it decodes 128 tokens greedily.
     """
-    settings, cases = TIMING_DEFAULTS | sampling.settings(), reading.cases()
-    if plot_path is not None:
-        check_plot(plot_path)
-    names = list(dict.fromkeys(draft or ["auto"]))
-    drafters = dict(zip(names, loading.load_each(names), strict=True))
+    settings, cases = read_workload(flags)
+    names = list(dict.fromkeys(drafts or ["auto"]))
+    drafters = dict(zip(names, ModelFlags.read(flags).load_each(names), strict=True))
     try:
         with terminal.bars() as add_bar:
             advance = add_bar("Measuring", analysis.steps(len(drafters), len(cases)))
@@ -59,8 +49,8 @@ def analyze(
         if "auto" in drafters:
             print(terminal.inert(f"auto is {drafters['auto'].speculation.name}"))
         _print(found)
-    if plot_path is not None:
-        plot(found, setup.replace("; ", "\n"), plot_path)
+    if flags["plot_path"] is not None:
+        plot(found, setup.replace("; ", "\n"), flags["plot_path"])
 
 
 def _times(ratio: float | None) -> str:

@@ -8,14 +8,12 @@ from contextlib import closing
 from dataclasses import asdict, replace
 from itertools import zip_longest
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
-import typer
-from typer import Argument, Option
-from typer.core import TyperCommand
+import click
 
 from forerun.cli import terminal
-from forerun.cli.flags import AskedToSpeculate, Logprobs, ModelFlags, Raw, SettingFlags, TopLogprobs
+from forerun.cli.flags import Command, ModelFlags, read_settings
 from forerun.errors import ForerunError
 from forerun.tools.batch.answering import Answered, answer, require_context
 from forerun.tools.batch.asking import Defaults
@@ -29,10 +27,10 @@ _ADDRESS = re.compile(rf"{LOCAL}|auto|[^-].*:\d+")
 _SECONDS_BETWEEN_NOTES = 30
 
 
-class BatchCommand(TyperCommand):
-    """typer has no flag whose value may be left out."""
+class _BatchCommand(Command):
+    """--ray takes the next word only if that is an address, where click would take the input file too."""
 
-    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         filled = [
             f"--ray={LOCAL}" if word == "--ray" and not _ADDRESS.fullmatch(following) else word
             for word, following in zip_longest(args, args[1:], fillvalue="")
@@ -40,30 +38,17 @@ class BatchCommand(TyperCommand):
         return super().parse_args(ctx, filled)
 
 
-def batch(
-    source: Annotated[Path, Argument(metavar="IN", help="A JSONL file of prompts, or an OpenAI batch file.")],
-    path: Annotated[Path, Option("--output", "-o", metavar="OUT", help="The JSONL file to write or resume.")],
-    loading: ModelFlags,
-    sampling: SettingFlags,
-    system: Annotated[str | None, Option(help="A system message, for chats that have none.")] = None,
-    raw: Raw = False,
-    speculate: AskedToSpeculate = True,
-    logprobs: Logprobs = False,
-    top_logprobs: TopLogprobs = None,
-    ray: Annotated[
-        str | None,
-        Option(metavar="[ADDRESS]", help="Run on the Ray at HOST:PORT, or else start a local one."),
-    ] = None,
-) -> None:
+@click.command(cls=_BatchCommand)
+@click.argument("source", metavar="IN", type=Path, help="A JSONL file of prompts, or an OpenAI batch file.")
+@click.option("--output", "-o", "path", type=Path, required=True, help="The JSONL file to write or resume.")
+@click.option("--system", help="A system message, for chats that have none.")
+@click.option("--ray", metavar="[ADDRESS]", help="Run on the Ray at HOST:PORT, or else start a local one.")
+def batch(source: Path, path: Path, system: str | None, ray: str | None, **flags: Any) -> None:
     """Answer each line of a file, in order. After a stop, the same command goes on where it was.
 
     The flags apply to what a line leaves unset. The exit status is 1 if any line got an error record.
     """
-    settings = sampling.settings(
-        raw=raw or None, logprobs=logprobs or None, top_logprobs=top_logprobs, speculate=speculate
-    )
-    if speculate is False:
-        loading = replace(loading, draft="lookup")
+    settings, loading = read_settings(flags), ModelFlags.read(flags)
     if ray is not None:
         if loading.engine == "cuda":
             raise ForerunError("Ray's actors get no GPU; leave out --ray, or --engine cuda.")
@@ -107,7 +92,7 @@ def batch(
     errors = f", {output.failed} of them with an error" if output.failed else ""
     terminal.note(f"{path} {'has' if spans else 'already has'} all {output.done} lines{errors}.")
     if output.failed:
-        raise typer.Exit(1)
+        raise click.exceptions.Exit(1)
 
 
 def _answer_here(

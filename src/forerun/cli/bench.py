@@ -3,52 +3,43 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict
-from pathlib import Path
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
-from typer import Option
 
 from forerun.cli import terminal
-from forerun.cli.flags import TIMING_DEFAULTS, ModelFlags, PromptFlags, SettingFlags
+from forerun.cli.flags import Command, ModelFlags
+from forerun.cli.timing import TIMING_FLAGS, read_workload
 from forerun.engines.cpu.host import cpu_name
 from forerun.tools.bench.passes import Passes, measure_passes
-from forerun.tools.bench.plot import check_plot, plot
+from forerun.tools.bench.plot import plot
 from forerun.tools.bench.runs import PLAIN, SPECULATIVE, Column, interleave, own_columns
 from forerun.tools.bench.server import Server
 from forerun.tools.bench.summary import Figures, Round, summarize
 
 
-def bench(
-    loading: ModelFlags,
-    sampling: SettingFlags,
-    reading: PromptFlags,
-    repeats: Annotated[int, Option(min=1, help="Take each prompt's median of so many runs.")] = 1,
-    server: Annotated[str | None, Option(help="Also time the OpenAI server at this base URL.")] = None,
-    server_model: Annotated[str | None, Option(help="The model's name there, if it is another.")] = None,
-    server_key: Annotated[str | None, Option(help="Its API key, if it needs one.")] = None,
-    plot_path: Annotated[Path | None, Option("--plot", help="Draw a chart in this file.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print every figure as JSON.")] = False,
-) -> None:
-    """Time plain and speculative decoding in turns, and check that their tokens are equal.
+@click.command(cls=Command, params=[*TIMING_FLAGS])
+@click.option("--repeats", type=click.IntRange(1), default=1, help="Take the median of so many runs.")
+@click.option("--server", help="Also time the OpenAI server at this base URL.")
+@click.option("--server-model", help="The model's name there, if it is another.")
+@click.option("--server-key", help="Its API key, if it needs one.")
+def bench(repeats: int, server: str | None, as_json: bool, **flags: Any) -> None:
+    """Time plain and speculative decoding. The runs take turns, and their tokens are compared.
 
     By default it decodes 128 tokens greedily. The exit status is 1 if the coupled rule changed a reply.
     """
-    settings = TIMING_DEFAULTS | sampling.settings()
-    cases = reading.cases()
-    if plot_path is not None:
-        check_plot(plot_path)
-    peers = (
-        {}
-        if server is None
-        else {"server": Server(server, server_model or loading.model, settings, server_key)}
-    )
-    for peer in peers.values():
-        peer.warm_up()
+    settings, cases = read_workload(flags)
+    loading = ModelFlags.read(flags)
+    peers = {}
+    if server is not None:
+        peers["server"] = Server(
+            server, flags["server_model"] or loading.model, settings, flags["server_key"]
+        )
+        peers["server"].warm_up()
     frontend = loading.load()
     columns: dict[str, Column] = {**own_columns(frontend, settings, cases), **peers}
     with terminal.bars() as add_bar:
@@ -68,11 +59,11 @@ def bench(
         print_table(groups)
         for line in (*_machine_lines(passes), *_round_lines(summary.round)):
             print(line)
-    if plot_path is not None:
-        plot(groups, setup.replace("; ", "\n"), plot_path)
+    if flags["plot_path"] is not None:
+        plot(groups, setup.replace("; ", "\n"), flags["plot_path"])
     if not equal and frontend.engine.traits.bit_exact and settings.get("rule") != "rejection":
         terminal.fail("Speculation changed a reply. That is a fault in Forerun; please report it.")
-        raise typer.Exit(1)
+        raise click.exceptions.Exit(1)
 
 
 def print_table(groups: Mapping[str, Mapping[str, Figures]]) -> None:

@@ -1,33 +1,32 @@
 """`forerun chat`"""
 
 import sys
-from dataclasses import replace
 from typing import Any
 
+import click
+
 from forerun.cli import terminal
-from forerun.cli.flags import ModelFlags, ModelName, ReplyFlags, SettingFlags
+from forerun.cli.flags import Command, ModelFlags, model_argument, read_settings
 from forerun.cli.keyboard import CLEAR, read_turns
-from forerun.cli.replies import print_reply
+from forerun.cli.replies import REPLY_FLAGS, opening, print_reply, require_printable
 from forerun.errors import ForerunError
 from forerun.model import Model
 
 
-def chat(
-    loading: ModelFlags,
-    sampling: SettingFlags,
-    output: ReplyFlags,
-    name: ModelName = None,
-) -> None:
+@click.command(cls=Command, params=[*REPLY_FLAGS])
+@model_argument
+def chat(name: str | None, system: str | None, **flags: Any) -> None:
     """Talk with a model. Ctrl-C stops a reply, /clear starts over, and Ctrl-D or /exit leaves."""
-    settings = sampling.settings(**output.settings())
-    frontend = replace(loading, model=name or loading.model).load(speculate=output.speculate)
+    require_printable(flags)
+    settings = read_settings(flags)
+    frontend = ModelFlags.read(flags, name).load()
     if frontend.tokenizer.chat_template is None:
         raise ForerunError("The model has no chat template; use `forerun generate`, or a chat model.")
-    messages: list[dict[str, Any]] = output.opening()
+    messages = opening(system)
     with Model(frontend) as model:
         for line in read_turns():
             if line == CLEAR:
-                messages = output.opening()
+                messages = opening(system)
                 continue
             if waiting := _unanswered(messages):
                 turn = [*messages, {"role": "tool", "tool_call_id": waiting[0]["id"], "content": line}]
@@ -38,9 +37,7 @@ def chat(
             else:
                 turn = [*messages, {"role": "user", "content": line}]
             try:
-                message, whole = print_reply(
-                    model.stream(turn, **settings), output, tools="tools" in settings
-                )
+                message, whole = print_reply(model.stream(turn, **settings), flags)
             except ForerunError as error:
                 if not sys.stdin.isatty():
                     raise

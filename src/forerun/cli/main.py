@@ -3,41 +3,29 @@
 import sys
 import traceback
 import warnings
-from importlib.metadata import version
-from typing import Annotated
 
-import typer
+import click
 
 from forerun.cli import streams, terminal
 from forerun.cli.analyze import analyze
-from forerun.cli.batch import BatchCommand, batch
+from forerun.cli.batch import batch
 from forerun.cli.bench import bench
 from forerun.cli.chat import chat
 from forerun.cli.generate import generate
-from forerun.cli.groups import with_groups
 from forerun.cli.serve import serve
 from forerun.errors import ForerunError
 
-app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
-for _command in (generate, chat, serve, batch, bench, analyze):
-    app.command(cls=BatchCommand if _command is batch else None)(with_groups(_command))
+_HELP = {"show_default": True, "max_content_width": 120}
 
 
-def _show_version(asked: bool) -> None:
-    if asked:
-        print(f"forerun {version('forerun')}")
-        raise typer.Exit
-
-
-@app.callback()
-def _forerun(
-    _: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
-) -> None:
+@click.group(commands=[generate, chat, serve, batch, bench, analyze], context_settings=_HELP)
+@click.version_option(package_name="forerun", message="forerun %(version)s", help="Print the version.")
+def app() -> None:
     """Run open language models faster, with exactly the same tokens."""
 
 
 def main() -> None:
-    """Python ends with 1 or 120 for many a fault. Here a fault is 2, since a command gives 1 a meaning."""
+    """Every failure exits with 2, where Python would give 1 or 120, since `batch` and `bench` report by 1."""
     streams.prepare()
     warnings.showwarning = lambda message, *_, **__: terminal.note(f"warning: {message}")
     status = _run()
@@ -52,10 +40,17 @@ def main() -> None:
 
 def _run() -> int:
     try:
-        return app(sys.argv[1:] or ["--help"], standalone_mode=False) or 0
+        # Not `app.main`, which answers Ctrl-C with an empty line, and a broken pipe with status 1.
+        with app.make_context("forerun", sys.argv[1:] or ["--help"]) as context:
+            app.invoke(context)
+        return 0
+    except click.exceptions.Exit as ended:
+        return ended.exit_code
+    except BrokenPipeError:
+        pass  # stdout's reader has left
     except (ForerunError, OSError) as error:
         terminal.fail(str(error))
-    except typer.TyperException as error:
+    except click.ClickException as error:
         message = error.format_message().rstrip(".")
         stray = "extra argument" in message
         terminal.fail(
@@ -63,7 +58,7 @@ def _run() -> int:
         )
     except KeyboardInterrupt:
         return 130
-    except SystemExit as ended:  # typer and rich give 1 when stdout's reader has left
+    except SystemExit as ended:  # rich gives 1 when stdout's reader has left
         if isinstance(status := ended.code or 0, int) and status != 1:
             return status
     except MemoryError:

@@ -2,32 +2,50 @@
 
 import json
 import sys
+from collections.abc import Mapping
 from dataclasses import asdict
 from typing import Any
 
+import click
+
 from forerun.cli import terminal
-from forerun.cli.flags import ReplyFlags
 from forerun.decoding.request import Stats
+from forerun.errors import ForerunError
 from forerun.frontend.reply import Piece
 from forerun.frontend.stream import Stream
 
 _GREEN, _YELLOW = "32", "33"
+REPLY_FLAGS = (
+    click.Option(["--system"], help="A system message."),
+    click.Option(["--show-drafts"], is_flag=True, help="Colour the accepted draft tokens."),
+    click.Option(["--json", "as_json"], is_flag=True, help="Print the whole reply as JSON."),
+)
 
 
-def print_reply(stream: Stream, flags: ReplyFlags, *, tools: bool) -> tuple[dict[str, Any], bool]:
+def opening(system: str | None) -> list[dict[str, Any]]:
+    return [] if system is None else [{"role": "system", "content": system}]
+
+
+def require_printable(flags: Mapping[str, Any]) -> None:
+    if (flags["logprobs"] or flags["top_logprobs"]) and not flags["as_json"]:
+        raise ForerunError("Log-probabilities are printed only in JSON; add --json.")
+
+
+def print_reply(stream: Stream, flags: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
     """Returns the assistant's message, and whether it is whole: Ctrl-C cuts it short."""
+    as_json, show_drafts, tools = flags["as_json"], flags["show_drafts"], flags["tools"] is not None
     pieces: list[Piece] = []
     whole = thinking = False
     with stream:
         try:
             for piece in stream:
                 pieces.append(piece)
-                if not flags.as_json:
+                if not as_json:
                     if piece.reasoning or (thinking and piece.text):
                         thinking = not piece.text
                         _show_thought(piece.reasoning + "\n" * (not thinking))
                     colour = _GREEN if piece.guessed else _YELLOW
-                    terminal.show(piece.text, colour if flags.show_drafts else "")
+                    terminal.show(piece.text, colour if show_drafts else "")
             whole = True
         except KeyboardInterrupt:
             pass
@@ -35,20 +53,20 @@ def print_reply(stream: Stream, flags: ReplyFlags, *, tools: bool) -> tuple[dict
             text = "".join(piece.text for piece in pieces)
             if thinking:
                 _show_thought("\n")
-            if not flags.as_json and pieces and (text or not any(piece.tool_calls for piece in pieces)):
+            if not as_json and pieces and (text or not any(piece.tool_calls for piece in pieces)):
                 terminal.show("\n")
     calls = stream.reply.tool_calls if whole else []
-    for call in () if flags.as_json else calls:
+    for call in () if as_json else calls:
         terminal.show(json.dumps(call, ensure_ascii=False) + "\n")
-    if whole and flags.as_json:
+    if whole and as_json:
         print(json.dumps(asdict(stream.reply)), flush=True)
     notes = [_summary(stream.reply.stats) if whole else f"stopped after {len(pieces)} tokens"]
     if whole and stream.reply.finish_reason == "length":
         notes.append("cut off by --max-tokens or the context" + ", or ended inside a tool call" * tools)
     if whole and not stream.reply.exact:
         notes.append("not exact, because of --lenience")
-    if flags.show_drafts:
-        notes.append("green was guessed, yellow the target supplied")
+    if show_drafts:
+        notes.append("green tokens are accepted draft tokens, and yellow ones came from the target")
     terminal.note("; ".join(notes))
     finished = calls if whole and stream.reply.finish_reason == "tool_calls" else []
     reasoning = "".join(piece.reasoning for piece in pieces) or None

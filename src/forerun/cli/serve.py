@@ -3,60 +3,50 @@
 import os
 import signal
 import socket
-from dataclasses import replace
-from typing import Annotated
+from typing import Any
 
-import typer
+import click
 
 from forerun.cli import terminal
-from forerun.cli.flags import AskedToSpeculate, ModelFlags, ModelName, SamplingFlags
+from forerun.cli.flags import Command, ModelFlags, model_argument, read_settings
 from forerun.errors import ForerunError, needs_extra, one_line
 from forerun.frontend.frontend import Frontend
 
 _DRAIN_SECONDS = 600
 
 
-def serve(
-    loading: ModelFlags,
-    sampling: SamplingFlags,
-    name: ModelName = None,
-    host: Annotated[str, typer.Option(help="0.0.0.0 lets other machines in, and needs a key.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
-    api_key: Annotated[
-        str | None, typer.Option(envvar="FORERUN_API_KEY", help="What clients must send.")
-    ] = None,
-    no_api_key: Annotated[
-        bool, typer.Option("--no-api-key", help="Answer anyone who can connect, under any host name.")
-    ] = False,
-    cors_origin: Annotated[
-        list[str] | None, typer.Option(help="Let the pages of this origin call. May be repeated.")
-    ] = None,
-    max_queue: Annotated[int, typer.Option(min=1, help="The most sequences that run or wait.")] = 2048,
-    speculate: AskedToSpeculate = True,
-) -> None:
+@click.command(cls=Command)
+@model_argument
+@click.option("--host", default="127.0.0.1", help="0.0.0.0 lets other machines in, and needs a key.")
+@click.option("--port", type=click.IntRange(0, 65535), default=8000, help="0 takes a free one.")
+@click.option("--api-key", help="What clients must send. By default, FORERUN_API_KEY.")
+@click.option("--no-api-key", is_flag=True, help="Answer anyone who can connect, under any host name.")
+@click.option("--cors-origin", multiple=True, help="Let the pages of this origin call. May be repeated.")
+@click.option("--max-queue", type=click.IntRange(1), default=2048, help="The most sequences in flight.")
+def serve(name: str | None, host: str, port: int, max_queue: int, **flags: Any) -> None:
     """Serve OpenAI clients, with a playground at /. The sampling flags are defaults for the requests."""
     with needs_extra("server", "The server"):
         import uvicorn
 
         from forerun.server.app import Access, create_app
         from forerun.server.hosts import is_loopback
-    key = _key(api_key, no_api_key)
-    local = key is None and not no_api_key
-    defaults, name = sampling.settings(speculate=speculate), name or loading.model
+    key = _key(flags["api_key"], flags["no_api_key"])
+    local = key is None and not flags["no_api_key"]
+    defaults, loading = read_settings(flags), ModelFlags.read(flags, name)
 
-    # Before the model loads, so that a taken port is told at once.
+    # Before the model loads, so that a port in use is reported at once.
     with _listen(host, port) as listener:
         if local and not is_loopback(listener.getsockname()[0]):
             raise ForerunError(
                 f"Other machines could use a server on {host!r}; set --api-key or FORERUN_API_KEY, "
                 "or pass --no-api-key to let anyone in."
             )
-        frontend = replace(loading, model=name).load(speculate=speculate)
+        frontend = loading.load()
         if frontend.engine.traits.encoder == "audio":
             raise ForerunError("The server takes only text; use `forerun generate --audio` for Whisper.")
         frontend.settle(defaults)
-        access = Access(key, cors_origin or (), max_queue, host if local else None)
-        app = create_app(Frontend(frontend.pair, name), defaults, access)
+        access = Access(key, flags["cors_origin"], max_queue, host if local else None)
+        app = create_app(Frontend(frontend.pair, loading.model), defaults, access)
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
         # uvicorn drains, and then raises the signal again.
         server = uvicorn.Server(
@@ -69,7 +59,7 @@ def serve(
 
 
 def _key(given: str | None, unwanted: bool) -> str | None:
-    # typer takes an empty variable for an unset one, but it is more likely a secret that failed to arrive.
+    # click's envvar would take an empty variable as unset, but it is more likely a secret that is missing.
     key = os.environ.get("FORERUN_API_KEY") if given is None else given
     if unwanted and key and key.strip():
         raise ForerunError("--no-api-key contradicts --api-key or FORERUN_API_KEY; drop one of them.")

@@ -1,26 +1,26 @@
-"""Reading the values of flags that typer has no type for."""
+"""From a flag's text to a setting's value, by the form that the setting declares."""
 
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 from forerun.errors import ForerunError
 from forerun.files import read_text
+from forerun.frontend.audio import read_audio
 
 _MAX_JSON_BYTES = 2**24
 
 
-def text_or_file(flag: str, given: str | None) -> str | None:
+def _text_or_file(flag: str, given: str) -> str:
     # Unlike Path's, this test takes a text that is too long for a name.
-    if given is None or not os.path.exists(given) or os.path.isdir(given):  # noqa: PTH110, PTH112
+    if not os.path.exists(given) or os.path.isdir(given):  # noqa: PTH110, PTH112
         return given
     return read_text(Path(given), f"{flag} {given}")
 
 
-def json_or_file(flag: str, given: str | None) -> object:
-    if given is None:
-        return None
+def _json_or_file(flag: str, given: str) -> object:
     inline = given.lstrip().startswith(("{", "["))
     try:
         value = json.loads(given if inline else _read_bytes(flag, given))
@@ -47,8 +47,23 @@ def _read_bytes(flag: str, name: str) -> bytes:
     return data
 
 
-def biases(pairs: Iterable[str]) -> dict[int, float]:
+def _biases(flag: str, pairs: Iterable[str]) -> dict[int, float]:
     try:
         return {int(token): float(bias) for token, bias in (pair.split("=") for pair in pairs)}
     except ValueError as error:
-        raise ForerunError("--logit-bias takes a token id and a number, as in 198=-5.") from error
+        raise ForerunError(f"{flag} takes a token id and a number, as in 198=-5.") from error
+
+
+def _tool_choice(flag: str, name: str) -> object:
+    return name if name in ("auto", "none", "required") else {"type": "function", "function": {"name": name}}
+
+
+# The forms whose flags may be repeated, with the type of one value.
+REPEATED: Mapping[str | None, type] = {"ID": int, "ID=BIAS": str, "STRING": str}
+READERS: Mapping[str | None, Callable[[str, Any], object]] = {
+    "ID=BIAS": _biases,
+    "JSON|FILE": _json_or_file,
+    "TEXT|FILE": _text_or_file,
+    "TOOL": _tool_choice,
+    "SOUND": lambda flag, path: read_audio(path),
+}

@@ -15,7 +15,7 @@ from forerun.models.checkpoint import CONFIG_FILE
 from forerun.models.hub import locate, transformers_files
 from forerun.models.hub.files import weight_files
 from forerun.models.hub.gguf import locate_gguf, names_gguf
-from forerun.settings.load import LoadOptions
+from forerun.settings.load import EngineName, LoadOptions
 from forerun.tools.batch.asking import Defaults
 
 _SPECULATION = ("speculate", "draft_tokens", "prediction")
@@ -40,7 +40,7 @@ _WEIGHTS = replace(transformers_files(with_code=False), small=(CONFIG_FILE,))
 @dataclass(frozen=True)
 class Target:
     model: str  # a digest of its files, so that a folder may move
-    engine: str
+    engine: EngineName
     instruction_set: str | None  # the GPU's name. An older job may name a CPU's set, which decides nothing
 
 
