@@ -8,10 +8,10 @@ find_package(nanobind CONFIG REQUIRED)
 find_package(Threads REQUIRED)
 
 nanobind_add_module(_native NOMINSIZE NB_SUPPRESS_WARNINGS
-  native/bindings.cpp native/blocks.cpp native/cache.cpp native/machine.cpp native/matrix.cpp native/memory.cpp
-  native/pages.cpp native/pool.cpp native/program.cpp native/states.cpp native/isa/portable.cpp
-  native/operations/attention.cpp native/operations/products.cpp native/operations/recurrent.cpp
-  native/operations/rowwise.cpp)
+  native/bindings.cpp native/blocks.cpp native/kv_cache.cpp native/machine.cpp native/matrix.cpp native/memory.cpp
+  native/operation.cpp native/pages.cpp native/pool.cpp native/program.cpp native/states.cpp
+  native/isa/portable.cpp native/operations/attention.cpp native/operations/products.cpp
+  native/operations/recurrent.cpp native/operations/rowwise.cpp)
 target_include_directories(_native PRIVATE native)
 target_link_libraries(_native PRIVATE Threads::Threads)
 # The standard headers take most of the time, so the files without kernels are compiled as one.
@@ -57,5 +57,14 @@ nanobind_add_module(_numerics NOMINSIZE NB_SUPPRESS_WARNINGS native/numerics_bin
 # Without traps, the exponential's choices become vector operations. That changes no result.
 target_compile_options(_numerics PRIVATE -O3 -ffp-contract=off -fno-trapping-math -Wall -Wextra)
 
-install(TARGETS _native LIBRARY DESTINATION forerun/engines/cpu)
-install(TARGETS _numerics LIBRARY DESTINATION forerun/numerics)
+function(install_module module package)
+  install(TARGETS ${module} LIBRARY DESTINATION ${package})
+  # mypy reads the types from build/stubs. Making them imports the module, which a build for another CPU cannot.
+  if(SKBUILD AND NOT CMAKE_CROSSCOMPILING AND processor STREQUAL CMAKE_HOST_SYSTEM_PROCESSOR)
+    file(MAKE_DIRECTORY ${CMAKE_SOURCE_DIR}/build/stubs/${package})
+    nanobind_add_stub(${module}_stub MODULE ${module} DEPENDS ${module} PYTHON_PATH $<TARGET_FILE_DIR:${module}>
+      OUTPUT ${CMAKE_SOURCE_DIR}/build/stubs/${package}/${module}.pyi)
+  endif()
+endfunction()
+install_module(_native forerun/engines/cpu)
+install_module(_numerics forerun/numerics)

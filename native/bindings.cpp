@@ -1,17 +1,19 @@
-// The only file that knows Python. engines/cpu/_native.pyi gives these names their types.
+// The only file that knows Python.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/map.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
+#include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 #include <unistd.h>
 
 #include "blocks.h"
 #include "check.h"
 #include "numerics.h"
-#include "program.h"
+#include "operation.h"
 #include "top.h"
 
 namespace nb = nanobind;
@@ -39,16 +41,45 @@ struct WithoutGil {
   }
 };
 
-void make_matrix(Matrix* self, std::shared_ptr<Machine> machine, Array<const uint8_t, 2> bytes, Format stored,
-                 Format format) {
-  const BlockSize size = block_size(stored);
-  require(bytes.shape(1) % size.bytes == 0, "the source's rows hold no whole number of floats or blocks");
-  const Source source{
-      reinterpret_cast<const char*>(bytes.data()), stored, bytes.shape(1),
+Format named_format(Name name) {
+  for (int i = 0; i < kFormats; ++i)
+    if (name == format_name(Format(i))) return Format(i);
+  throw std::invalid_argument("the cpu engine has no such format");
+}
+
+void make_matrix(Matrix* self, std::shared_ptr<Machine> machine, Array<const uint8_t, 2> bytes,
+                 Name stored_as, Name packed_as) {
+  const Format from = named_format(stored_as), to = named_format(packed_as);
+  const BlockSize size = block_size(from);
+  require(bytes.shape(1) % size.bytes == 0, "the stored rows hold no whole number of floats or blocks");
+  const StoredMatrix stored{
+      reinterpret_cast<const char*>(bytes.data()), from, bytes.shape(1),
       checked_size(bytes.shape(0), "a matrix has no outputs, or too many"),
       checked_size(bytes.shape(1) / size.bytes * size.weights, "a matrix has no inputs, or too many")};
   const WithoutGil released;
-  new (self) Matrix(machine, source, format);
+  new (self) Matrix(machine, stored, to);
+}
+
+// Each has the index of a share, a name, and [row, element].
+template <class T>
+using NamedArrays =
+    std::vector<std::tuple<size_t, std::string, nb::ndarray<T, nb::ndim<2>, nb::device::cpu>>>;
+
+template <class T>
+std::vector<Binding> bindings(const NamedArrays<T>& arrays) {
+  std::vector<Binding> found;
+  for (const auto& [share, name, array] : arrays) {
+    require(array.size() == 0 || array.shape(1) == 1 || array.stride(1) == 1, "an array's rows have gaps");
+    found.push_back(
+        {share, name, {const_cast<float*>(array.data()), array.stride(0)}, array.shape(0), array.shape(1)});
+  }
+  return found;
+}
+
+void run(Program& program, const std::vector<Share>& batch, const NamedArrays<const float>& inputs,
+         const NamedArrays<float>& outputs) {
+  const WithoutGil released;
+  program.run(batch, bindings(inputs), bindings(outputs));
 }
 
 float top(const Machine& machine, Array<const float, 1> logits, Array<int32_t, 1> ids, Array<float, 1> best) {
@@ -70,26 +101,17 @@ NB_MODULE(_native, module) {
     return names;
   });
 
-  nb::enum_<Format>(module, "Format")
-      .value("F32", Format::f32)
-      .value("F16", Format::f16)
-      .value("BF16", Format::bf16)
-      .value("Q8_0", Format::q8_0)
-      .value("Q4_0", Format::q4_0)
-      .value("Q4_1", Format::q4_1)
-      .value("Q5_0", Format::q5_0)
-      .value("Q5_1", Format::q5_1)
-      .value("Q4_K", Format::q4_k)
-      .value("Q5_K", Format::q5_k)
-      .value("Q6_K", Format::q6_k)
-      .value("IQ4_NL", Format::iq4_nl)
-      .value("IQ4_XS", Format::iq4_xs);
-
-  nb::enum_<Activation>(module, "Activation")
-      .value("SILU", Activation::silu)
-      .value("GELU", Activation::gelu)
-      .value("SIGMOID", Activation::sigmoid)
-      .value("TANH", Activation::tanh);
+  module.def(
+      "block_sizes",
+      [] {
+        std::map<std::string, std::tuple<int, int>> sizes;
+        for (int i = 0; i < kFormats; ++i) {
+          const auto [weights, bytes] = block_size(Format(i));
+          sizes[format_name(Format(i))] = {weights, bytes};
+        }
+        return sizes;
+      },
+      "Each format's weights and bytes in a block.");
 
   nb::class_<Machine>(module, "Machine")
       .def(nb::init<const std::string&, int, bool, bool>(), "instruction_set"_a, "threads"_a,
@@ -100,39 +122,19 @@ NB_MODULE(_native, module) {
 
   nb::class_<Matrix>(module, "Matrix", nb::is_weak_referenceable()).def("__init__", &make_matrix);
 
-  nb::class_<Cache>(module, "Cache")
-      .def_prop_ro("length", &Cache::length)
-      .def("keep", &Cache::keep, Released())
-      .def("reach", &Cache::reach, Released())
-      .def("fork", &Cache::fork, Released())
-      .def("close", &Cache::close, Released());
+  nb::class_<KVCache>(module, "KVCache")
+      .def_prop_ro("length", &KVCache::length)
+      .def("keep", &KVCache::keep, Released())
+      .def("reach", &KVCache::reach, Released())
+      .def("fork", &KVCache::fork, Released())
+      .def("close", &KVCache::close, Released());
 
   nb::class_<Program>(module, "Program")
       .def(nb::init<std::shared_ptr<Machine>, int>())
-      .def("embed", &Program::embed)
-      .def("norm", &Program::norm)
-      .def("add_bias", &Program::add_bias)
-      .def("scale", &Program::scale)
-      .def("add", &Program::add, "x"_a, "times"_a.none(), "to"_a)
-      .def("slice", &Program::slice)
-      .def("activate", &Program::activate, "function"_a, "x"_a, "times"_a.none(), "out"_a)
-      .def("narrow", &Program::narrow)
-      .def("linear", &Program::linear)
-      .def("experts", &Program::experts)
-      .def("angles", &Program::angles)
-      .def("rotate", &Program::rotate)
-      .def("remember", &Program::remember, "layer"_a, "keys"_a, "values"_a, "head_size"_a, "window"_a.none())
-      .def("attend", &Program::attend)
-      .def("convolve", &Program::convolve)
-      .def("delta_rule", &Program::delta_rule)
+      .def("append", &append_operation)
+      .def("output_width", &Program::output_width)
       .def("cache_bytes", &Program::cache_bytes)
       .def("read_weights", &Program::read_weights, Released())
       .def("open", &Program::open)
-      .def(
-          "run",
-          [](Program& self, const std::vector<Rows>& batch, Array<float, 2> logits) {
-            const WithoutGil released;
-            self.run(batch, logits.data(), logits.shape(0), logits.shape(1));
-          },
-          "batch"_a, "logits"_a.noconvert());
+      .def("run", &run, "batch"_a, "inputs"_a, "outputs"_a.noconvert());
 }

@@ -26,25 +26,31 @@ void add_bits(const uint8_t* __restrict bytes, int shift, int mask, int place, S
   for (int i = 0; i < kGroup; ++i) group.levels[i] |= (bytes[i] >> shift & mask) << place;
 }
 
+void read_q8_0(const uint8_t* block, int, StoredGroup& group) {
+  group.halves[0] = field<uint16_t>(block), std::memcpy(group.levels, block + 2, kGroup);
+}
+
 // A scale, perhaps a bias, perhaps each level's fifth bit, and the nibbles.
-void read_small_block(const uint8_t* block, bool biased, bool five, StoredGroup& group) {
-  std::memcpy(group.halves, block, biased ? 4 : 2);
-  block += biased ? 4 : 2;
-  read_nibbles(five ? block + 4 : block, group);
-  if (five)
+template <int kBits, bool kHasBias>
+void read_small_block(const uint8_t* block, int, StoredGroup& group) {
+  std::memcpy(group.halves, block, kHasBias ? 4 : 2);
+  block += kHasBias ? 4 : 2;
+  read_nibbles(kBits == 5 ? block + 4 : block, group);
+  if (kBits == 5)
     for (uint32_t bits = field<uint32_t>(block), i = 0; i < kGroup; ++i)
       group.levels[i] |= (bits >> i & 1) << 4;
 }
 
 // Two scales, twelve bytes for 16 factors of six bits, perhaps the fifth bits, and the nibbles.
-void read_k_block(const uint8_t* block, int index, bool five, StoredGroup& group) {
+template <int kBits>
+void read_k_block(const uint8_t* block, int index, StoredGroup& group) {
   group.halves[0] = field<uint16_t>(block), group.halves[1] = field<uint16_t>(block + 2) ^ kSign;
   for (int which = 0; which < 2; ++which) {
     const int shared = block[4 + 4 * which + index % 4], low = block[12 + index % 4] >> 4 * which & 15;
     group.factors[which] = index < 4 ? shared & 63 : low | shared >> 6 << 4;
   }
-  add_bits(block + (five ? 48 : 16) + index / 2 * kGroup, index % 2 * 4, 15, 0, group);
-  if (five) add_bits(block + 16, index, 1, 4, group);
+  add_bits(block + (kBits == 5 ? 48 : 16) + index / 2 * kGroup, index % 2 * 4, 15, 0, group);
+  if (kBits == 5) add_bits(block + 16, index, 1, 4, group);
 }
 
 // The nibbles, the upper two bits, a factor for every 16 weights, and the scale.
@@ -63,32 +69,27 @@ void read_iq4_xs(const uint8_t* block, int index, StoredGroup& group) {
   read_nibbles(block + 8 + index * kHalfGroup, group);
 }
 
+struct Layout {
+  const char* name;
+  BlockSize size;
+  void (*read_group)(const uint8_t* block, int index, StoredGroup& group);
+};
+
+#define FORERUN_ROW(name, weights, bytes, reader, ...) {#name, {weights, bytes}, reader},
+constexpr Layout kLayouts[] = {FORERUN_FORMATS(FORERUN_ROW)};
+#undef FORERUN_ROW
+
 }  // namespace
 
-BlockSize block_size(Format format) {
-  constexpr BlockSize kSizes[kFormats] = {{1, 4},     {1, 2},   {1, 2},    {32, 34},   {32, 18},
-                                          {32, 20},   {32, 22}, {32, 24},  {256, 144}, {256, 176},
-                                          {256, 210}, {32, 18}, {256, 136}};
-  return kSizes[int(format)];
-}
+BlockSize block_size(Format format) { return kLayouts[int(format)].size; }
+const char* format_name(Format format) { return kLayouts[int(format)].name; }
 
 void read_groups(Format format, const char* blocks, int count, StoredGroup* groups) {
   const BlockSize size = block_size(format);
   const int each = size.weights / kGroup;
   const uint8_t* block = reinterpret_cast<const uint8_t*>(blocks);
   for (int done = 0, index = 0; done < count; ++done) {
-    StoredGroup& group = groups[done] = {};
-    if (format == Format::q8_0)
-      group.halves[0] = field<uint16_t>(block), std::memcpy(group.levels, block + 2, kGroup);
-    else if (format == Format::q4_k || format == Format::q5_k)
-      read_k_block(block, index, format == Format::q5_k, group);
-    else if (format == Format::q6_k)
-      read_q6_k(block, index, group);
-    else if (format == Format::iq4_xs)
-      read_iq4_xs(block, index, group);
-    else
-      read_small_block(block, format == Format::q4_1 || format == Format::q5_1,
-                       format == Format::q5_0 || format == Format::q5_1, group);
+    kLayouts[int(format)].read_group(block, index, groups[done] = {});
     if (++index == each) index = 0, block += size.bytes;
   }
 }

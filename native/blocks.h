@@ -9,6 +9,7 @@ struct BlockSize {
   int weights, bytes;
 };
 BlockSize block_size(Format format);
+const char* format_name(Format format);
 
 // One output's group of a quantized format, in the terms of kernels/scales.h.
 struct StoredGroup {

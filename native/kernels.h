@@ -5,10 +5,10 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "formats.h"
+
 namespace forerun {
 
-enum class Format { f32, f16, bf16, q8_0, q4_0, q4_1, q5_0, q5_1, q4_k, q5_k, q6_k, iq4_nl, iq4_xs };
-constexpr int kFormats = 13;
 constexpr int kCacheLine = 64;
 
 // A matrix is cut into panels of outputs, and a panel into groups of 32 inputs. A group is eight
@@ -47,7 +47,7 @@ struct Multiplication {
 };
 
 // Rows of a checkpoint's tensor.
-struct Source {
+struct StoredMatrix {
   const char* data;
   Format format;
   size_t stride;
@@ -59,8 +59,8 @@ struct FormatKernels {
   int quad_bytes;
   int group_scale_bytes, span_scale_bytes;  // a span's scales take the latter, and the former for each group
   int input_bytes;                          // of one row's span
-  void (*pack_weights)(const Source& source, Panel panel);
-  void (*round_weights)(const Source& floats, Panel panel);  // only to Q8_0, Q5_0 and Q4_0
+  void (*pack_weights)(const StoredMatrix& stored, Panel panel);
+  void (*round_weights)(const StoredMatrix& floats, Panel panel);  // only to Q8_0, Q5_0 and Q4_0
   void (*read_output)(Panel panel, int output, int inputs, float* out);
   void (*pack_input)(const float* x, int inputs, char* packed, ptrdiff_t span_stride);
   void (*multiply)(int rows, const Multiplication& task);
@@ -106,11 +106,11 @@ struct Kernels {
   const char* name;
   int panel_width;
   FormatKernels formats[kFormats];
-  FormatKernels packed_bf16;  // in 12 bits, or without kernels where the set cannot unpack them quickly
+  FormatKernels packed_bf16;  // 12-bit packing, or no kernels where the set cannot unpack them quickly
   void (*norm)(const float* x, const float* gain, int size, float epsilon, bool centered, float* out);
   // These rows are padded to whole groups. `times` may be null.
   void (*activate)(Activation function, const float* x, const float* times, int size, float* out);
-  void (*rotate)(float* x, int size, int head_size, const float* angles, int pairs);
+  void (*apply_rope)(float* x, int size, int head_size, const float* table, int pairs);
   float (*total_of_exponentials)(const float* logits, int size, float largest);
 
   void (*write_slot)(Head head, int slot, const float* key, const float* value);

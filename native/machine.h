@@ -17,7 +17,7 @@ std::vector<const Kernels*> instruction_sets();
 // Whether this CPU reads weights faster from stripes that lie apart than from a single stream.
 bool prefers_stripes();
 
-// Whether it has the arithmetic to spare for bf16 weights in twelve bits.
+// Whether it has the arithmetic to spare for the 12-bit packing of bf16 weights.
 bool prefers_packing();
 
 class Machine {
@@ -26,7 +26,7 @@ class Machine {
   Machine(const std::string& instruction_set, int threads, bool striped, bool packed);
   ~Machine();
 
-  // Hold this while using the pool or the arena, running a program, or changing a cache.
+  // Hold this while using the pool or the arena, running a program, or changing a KV cache.
   // A fork waits for it, so its holder must never wait for Python's lock.
   [[nodiscard]] std::unique_lock<std::mutex> use();
 

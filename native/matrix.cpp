@@ -19,18 +19,18 @@ ptrdiff_t fetch_ahead(bool striped, ptrdiff_t step, size_t rows) {
 
 }  // namespace
 
-Matrix::Matrix(std::shared_ptr<Machine> owner, const Source& source, Format format)
+Matrix::Matrix(std::shared_ptr<Machine> owner, const StoredMatrix& stored, Format format)
     : machine(std::move(owner)),
       format(format),
-      outputs(source.outputs),
-      inputs(source.inputs),
-      kernels_(format == Format::bf16 && machine->packed ? machine->kernels.packed_bf16
+      outputs(stored.outputs),
+      inputs(stored.inputs),
+      kernels_(format == Format::BF16 && machine->packed ? machine->kernels.packed_bf16
                                                          : machine->kernels.formats[int(format)]),
       panels_(divide_up(outputs, machine->kernels.panel_width)),
       groups_(divide_up(inputs, kGroup)),
       blocks_(divide_up(groups_, kBlockGroups)),
       block_groups_(round_up(divide_up(groups_, blocks_), kSpanGroups)) {
-  require(format == source.format || (kernels_.round_weights && block_size(source.format).weights == 1),
+  require(format == stored.format || (kernels_.round_weights && block_size(stored.format).weights == 1),
           "weights are either kept as they are or rounded from floats");
   const auto lock = machine->use();
   const size_t count = size_t(panels_) * groups_;
@@ -40,17 +40,17 @@ Matrix::Matrix(std::shared_ptr<Machine> owner, const Source& source, Format form
   step_ = machine->striped ? kernels_.quad_bytes : kernels_.stripes * kernels_.quad_bytes;
   memory_ = machine->arena.take(kernels_.stripes * apart + panels_ * scale_bytes(groups_));
   scales_ = memory_.get() + kernels_.stripes * apart;
-  const auto pack = format == source.format ? kernels_.pack_weights : kernels_.round_weights;
+  const auto pack = format == stored.format ? kernels_.pack_weights : kernels_.round_weights;
   machine->pool.each(panels_, [&](int index, int) {
-    for (int block = 0; block < blocks_; ++block) pack(part(source, block, index), panel(block, index));
+    for (int block = 0; block < blocks_; ++block) pack(part(stored, block, index), panel(block, index));
   });
 }
 
-Source Matrix::part(const Source& source, int block, int index) const {
-  const BlockSize size = block_size(source.format);
+StoredMatrix Matrix::part(const StoredMatrix& stored, int block, int index) const {
+  const BlockSize size = block_size(stored.format);
   const int skipped = index * machine->kernels.panel_width, first = first_group(block) * kGroup;
-  return {source.data + skipped * source.stride + size_t(first) / size.weights * size.bytes, source.format,
-          source.stride, outputs - skipped, std::min(inputs - first, block_groups(block) * kGroup)};
+  return {stored.data + skipped * stored.stride + size_t(first) / size.weights * size.bytes, stored.format,
+          stored.stride, outputs - skipped, std::min(inputs - first, block_groups(block) * kGroup)};
 }
 
 Panel Matrix::panel(int block, int index) const {

@@ -19,7 +19,7 @@ struct View {
 
 class Matrix {
  public:
-  Matrix(std::shared_ptr<Machine> machine, const Source& source, Format format);
+  Matrix(std::shared_ptr<Machine> machine, const StoredMatrix& stored, Format format);
 
   // One output's weights as floats: an embedding.
   void read_output(int output, float* out) const;
@@ -48,7 +48,7 @@ class Matrix {
   int first_group(int block) const { return std::min(groups_, block * block_groups_); }
   int block_groups(int block) const { return first_group(block + 1) - first_group(block); }
   Panel panel(int block, int index) const;
-  Source part(const Source& source, int block, int index) const;
+  StoredMatrix part(const StoredMatrix& stored, int block, int index) const;
   size_t scale_bytes(int groups) const {
     return groups * kernels_.group_scale_bytes + divide_up(groups, kSpanGroups) * kernels_.span_scale_bytes;
   }

@@ -1,4 +1,4 @@
-// numerics.h over NumPy's arrays. src/forerun/numerics/ says why, and has the types.
+// numerics.h over NumPy's arrays. src/forerun/numerics/ says why.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 

@@ -1,99 +1,152 @@
 #include "program.h"
 
 #include <algorithm>
+#include <numeric>
+#include <set>
 
 #include "check.h"
 
 namespace forerun {
 
-Program::Program(std::shared_ptr<Machine> machine, int context_length)
-    : machine_(std::move(machine)),
-      kernels_(machine_->kernels),
-      shape_(std::make_shared<CacheShape>(
-          CacheShape{checked_size(context_length, "the context is out of range")})) {}
-
-std::vector<const float*> Program::Buffer::rows(int count) const {
+std::vector<const float*> Buffer::rows(int count) const {
   std::vector<const float*> found(count);
   for (int row = 0; row < count; ++row) found[row] = view()[row];
   return found;
 }
 
-Program::Buffer& Program::read(Name name) {
+Program::Program(std::shared_ptr<Machine> owner, int context_length)
+    : machine(std::move(owner)),
+      kernels(machine->kernels),
+      shape(std::make_shared<CacheShape>(
+          CacheShape{checked_size(context_length, "the context is out of range")})) {}
+
+Buffer& Program::read(Name name) {
   const auto found = buffers_.find(name);
   require(found != buffers_.end(), "an operation reads a buffer that none has written");
   return found->second;
 }
 
-Program::Buffer& Program::write(Name name, int width, int copies) {
-  Buffer& buffer =
-      buffers_.try_emplace(name, Buffer{checked_size(width, "a width is out of range"), narrowed_, copies})
-          .first->second;
+Buffer& Program::write(Name name, int width, int copies) {
+  checked_size(width, "a width is out of range");
+  Buffer& buffer = buffers_.try_emplace(name, Buffer{width, copies, steps.size()}).first->second;
   require(buffer.width == width && buffer.copies == copies, "an operation changes a buffer's width");
-  last_written_ = &buffer;
   return buffer;
 }
 
-CacheShape& Program::grow_shape() {
-  require(!narrowed_, "every row must be remembered");
-  return *(shape_ = std::make_shared<CacheShape>(*shape_));
+void Program::add_input(Name name, int width) {
+  require(!inputs_.contains(name), "two inputs have one name");
+  const Port* port = &(inputs_[name] = {&write(name, width), steps.size()});
+  steps.push_back([=, this] {
+    for (const auto& [row, from] : port->bound)
+      if (row < rows.size()) std::copy_n(from, width, port->buffer->view()[row]);
+  });
+}
+
+void Program::add_output(Name x, Name name) {
+  require(!outputs_.contains(name), "two outputs have one name");
+  const Port* port = &(outputs_[name] = {&read(x), steps.size()});
+  steps.push_back([=, this] {
+    if (port->bound.empty()) return;
+    machine->pool.each(port->bound.size(), [&](int i, int) {
+      std::copy_n(port->buffer->view()[port->bound[i].first], port->buffer->width, port->bound[i].second);
+    });
+  });
+}
+
+int Program::output_width(Name name) const {
+  require(outputs_.contains(name), "the graph has no such output");
+  return outputs_.at(name).buffer->width;
 }
 
 size_t Program::read_weights() const {
-  const auto lock = machine_->use();
+  const auto lock = machine->use();
   size_t bytes = 0;
-  for (const auto& matrix : matrices_) bytes += matrix->read();
+  for (const auto& matrix : matrices) bytes += matrix->read();
   return bytes;
 }
 
-void Program::arrange(const std::vector<Rows>& batch) {
-  std::vector<Row> others;
-  rows_.clear();
-  for (const auto& [cache, tokens, parents, wanted] : batch) {
-    const int before = cache->parents().size(), count = tokens.size();
-    cache->extend(parents);
-    for (int i = 0; i < count; ++i)
-      (i < count - wanted ? others : rows_).push_back({cache, tokens[i], before + i});
+void Program::check(const std::vector<Share>& batch, const std::vector<Binding>& bindings,
+                    const Ports& ports) {
+  for (const Binding& each : bindings) {
+    require(ports.contains(each.name), "the graph has no such input or output");
+    require(each.share < batch.size() && each.rows <= std::get<1>(batch[each.share]).size(),
+            "more rows are given or wanted than there are");
+    require(each.width == size_t(ports.at(each.name).buffer->width), "an array has the wrong width");
   }
-  wanted_ = rows_.size();
-  rows_.insert(rows_.end(), others.begin(), others.end());
+}
+
+void Program::arrange(const std::vector<Share>& batch, const std::vector<Binding>& inputs,
+                      const std::vector<Binding>& outputs) {
+  std::vector<Row> given;
+  std::vector<size_t> ends;  // of each share among them
+  for (const auto& [cache, tokens, parents] : batch) {
+    int index = cache->parents().size();
+    cache->extend(parents);
+    for (int token : tokens) given.push_back({cache, token, index++, cache_steps});
+    ends.push_back(given.size());
+  }
+  for (const Binding& each : outputs)
+    for (Row& row : std::span(given).first(ends[each.share]).last(each.rows))
+      row.steps = std::max(row.steps, outputs_.at(each.name).step + 1);
+
+  std::vector<size_t> order(given.size()), places(given.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](size_t i) { return given[i].steps; });
+  rows.clear();
+  for (size_t i : order) places[i] = rows.size(), rows.push_back(given[i]);
+
+  const auto bind = [&](const std::vector<Binding>& bindings, Ports& ports) {
+    for (auto& [name, port] : ports) port.bound.clear();
+    for (const Binding& each : bindings)
+      for (size_t i = 0; i < each.rows; ++i)
+        ports.at(each.name).bound.emplace_back(places[ends[each.share] - each.rows + i], each.view[i]);
+  };
+  bind(inputs, inputs_), bind(outputs, outputs_);
+  for (const auto& [name, port] : inputs_) {
+    std::set<size_t> covered;
+    for (const auto& [row, from] : port.bound) covered.insert(row);
+    require(covered.size() == rows.size(), "a row lacks one of the graph's inputs");
+  }
 }
 
 void Program::execute() {
+  const auto rows_at = [&](size_t step) {
+    return std::ranges::partition_point(rows, [=](const Row& row) { return row.steps > step; }) -
+           rows.begin();
+  };
   for (auto& [name, buffer] : buffers_) {
-    const size_t rows = buffer.copies * (buffer.narrow ? wanted_ : rows_.size());
-    buffer.memory.reserve(rows * buffer.view().stride * sizeof(float));
+    const size_t count = buffer.copies * rows_at(buffer.first_step);
+    buffer.memory.reserve(count * buffer.view().stride * sizeof(float));
     // A row of an earlier pass may have left NaN in the padding.
-    for (size_t row = 0; row < rows; ++row)
+    for (size_t row = 0; row < count; ++row)
       std::fill(buffer.view()[row] + buffer.width, buffer.view()[row] + round_up(buffer.width, kGroup), 0.f);
   }
-  for (const auto& step : steps_)
-    if (!rows_.empty()) step();
+  for (size_t step = 0; step < steps.size(); ++step) {
+    rows.resize(rows_at(step));
+    if (!rows.empty()) steps[step]();
+  }
 }
 
-void Program::run(const std::vector<Rows>& batch, float* logits, size_t rows, size_t width) {
-  const auto lock = machine_->use();
-  std::map<Cache*, size_t> before;
-  size_t total = 0;
-  for (const auto& [cache, tokens, parents, wanted] : batch) {
-    require(cache && cache->machine == machine_ && *cache->shape == *shape_,
-            "the cache belongs to another model");
-    require(before.emplace(cache, cache->parents().size()).second, "a cache comes twice in one pass");
+void Program::run(const std::vector<Share>& batch, const std::vector<Binding>& inputs,
+                  const std::vector<Binding>& outputs) {
+  const auto lock = machine->use();
+  std::map<KVCache*, size_t> before;
+  for (const auto& [cache, tokens, parents] : batch) {
+    require(cache && cache->machine == machine && *cache->shape == *shape,
+            "the KV cache belongs to another model");
+    require(before.emplace(cache, cache->parents().size()).second, "a KV cache comes twice in one pass");
     require(tokens.size() == parents.size(), "each row needs a token and a parent");
-    require(wanted >= 0 && size_t(wanted) <= tokens.size(), "more rows are wanted than there are");
-    for (int token : tokens) require(token >= 0 && token < vocabulary_, "a token id is out of range");
-    total += wanted;
+    for (int token : tokens)
+      require(token >= 0 && (token < vocabulary || vocabulary == 0), "a token id is out of range");
   }
-  require(last_written_ && rows == total && width == size_t(last_written_->width),
-          "the logits have the wrong shape");
+  check(batch, inputs, inputs_), check(batch, outputs, outputs_);
   try {
-    arrange(batch);
+    arrange(batch, inputs, outputs);
     execute();
   } catch (...) {
     for (const auto& [cache, count] : before) cache->shorten(count);
     throw;
   }
-  machine_->pool.each(
-      rows, [&](int row, int) { std::copy_n(last_written_->view()[row], width, logits + row * width); });
 }
 
 }  // namespace forerun

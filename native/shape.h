@@ -1,4 +1,4 @@
-// Where each layer's share of a cache lies. A program's operations add their layers as they come.
+// Where each layer's share of a KV cache lies. A program's operations add their layers as they come.
 #pragma once
 
 #include <vector>

@@ -1,4 +1,4 @@
-// The recurrent layers' share of a cache. A pass only reads the state and writes records, so that
+// The recurrent layers' share of a KV cache. A pass only reads the state and writes records, so that
 // dropping a row costs nothing. Forks share the state until one of them keeps a row.
 #pragma once
 

@@ -88,7 +88,7 @@ inline bool mask(const Attention& tile, int query, Slots slots, float* scores) {
 }
 
 // The softmax's numerators, times the values' scales, as 16-bit integers. Returns their unit.
-inline float weigh(const Attention& tile, int query, Slots slots, const Work& work, Partial& partial) {
+inline float softmax(const Attention& tile, int query, Slots slots, const Work& work, Partial& partial) {
   float* scores = work.scores + query * work.width;
   const int size = slots.end - slots.first;
   const auto weights_at = [&](int i) {
@@ -112,9 +112,9 @@ inline float weigh(const Attention& tile, int query, Slots slots, const Work& wo
   for (int first = 0; first < size; first += kPageSlots) {
     const float* units = HeadPage(tile.head, slots.first + first).value_units();
     for (int i = first; i < at_most(size, first + kPageSlots); i += kLanes) {
-      const Floats chances = exponential(load<Floats>(scores + i) - peak),
-                   scaled = chances * load<Floats>(units + i - first);
-      totals += fixed(chances);
+      const Floats numerators = exponential(load<Floats>(scores + i) - peak),
+                   scaled = numerators * load<Floats>(units + i - first);
+      totals += fixed(numerators);
       heaviest = larger_magnitude(magnitude(scaled), heaviest);
       store(scores + i, scaled);
     }
@@ -158,7 +158,7 @@ void attend_page(const Attention& tile, int page, char* memory, Partial& partial
         tile.count, {HeadPage(tile.head, slots.first + i).keys(i % kPageSlots), size / kGroup, work.queries,
                      work.scores + i, work.width, false, fetch(next.keys(i % kPageSlots))});
   float units[kMaxQueries];
-  for (int query = 0; query < tile.count; ++query) units[query] = weigh(tile, query, slots, work, partial);
+  for (int query = 0; query < tile.count; ++query) units[query] = softmax(tile, query, slots, work, partial);
   const int tiles = (tile.count + kWideTileRows - 1) / kWideTileRows;
   for (int element = 0; element < size; element += kPanel) {
     Fetch ahead = fetch(next.values(element));

@@ -91,14 +91,14 @@ void write_slot(Head head, int slot, const float* key, const float* value) {
 }
 
 void move_slot(Head head, int from, int to) {
-  const HeadPage source(head, from), destination(head, to);
+  const HeadPage origin(head, from), destination(head, to);
   from %= kPageSlots, to %= kPageSlots;
   for (int i = 0; i < head.size; i += 2)
-    store(destination.key_pair(to, i), load<uint32_t>(source.key_pair(from, i)));
+    store(destination.key_pair(to, i), load<uint32_t>(origin.key_pair(from, i)));
   for (int span = 0; span < whole_spans(head.size); ++span)
-    destination.key_unit(to, span) = source.key_unit(from, span);
-  for (int i = 0; i < head.size; i += kLanes) destination.set_value(to, i, source.value(from, i));
-  destination.value_units()[to] = source.value_units()[from];
+    destination.key_unit(to, span) = origin.key_unit(from, span);
+  for (int i = 0; i < head.size; i += kLanes) destination.set_value(to, i, origin.value(from, i));
+  destination.value_units()[to] = origin.value_units()[from];
 }
 
 }  // namespace

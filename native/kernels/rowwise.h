@@ -50,10 +50,10 @@ void activate(Activation function, const float* x, const float* times, int size,
   }
 }
 
-void rotate(float* x, int size, int head_size, const float* angles, int pairs) {
+void apply_rope(float* x, int size, int head_size, const float* table, int pairs) {
   for (float* head = x; head < x + size; head += head_size)
     for (int i = 0; i < pairs; ++i) {
-      const float a = head[i], b = head[pairs + i], cosine = angles[i], sine = angles[pairs + i];
+      const float a = head[i], b = head[pairs + i], cosine = table[i], sine = table[pairs + i];
       head[i] = a * cosine - b * sine;
       head[pairs + i] = b * cosine + a * sine;
     }

@@ -47,39 +47,24 @@ constexpr FormatKernels small(decltype(FormatKernels::round_weights) round_weigh
 }
 
 constexpr Kernels table(const char* name, FormatKernels packed_bf16 = {}) {
-  constexpr bool kCentered = false, kBiased = true;
-  return {
-      .name = name,
-      .panel_width = kPanel,
-      .formats =
-          {
-              unquantized<F32>(),
-              unquantized<Wide<SixteenBits>>(),                                                     // F16
-              unquantized<Wide<SixteenBits>>(),                                                     // BF16
-              quantized<Quantized, ByteLevels, ByteSums, Flat>(pack_rounded<ByteLevels, ToBytes>),  // Q8_0
-              small<4, kCentered, Flat>(pack_rounded<SmallLevels<4>, ToSmall<4>>),                  // Q4_0
-              small<4, kBiased, Flat>(),                                                            // Q4_1
-              small<5, kCentered, Flat>(pack_rounded<SmallLevels<5>, ToSmall<5>>),                  // Q5_0
-              small<5, kBiased, Flat>(),                                                            // Q5_1
-              small<4, kBiased, Nested>(),                                                          // Q4_K
-              small<5, kBiased, Nested>(),                                                          // Q5_K
-              small<6, kCentered, Nested>(),                                                        // Q6_K
-              quantized<Narrow, TableLevels, ByteSums, Flat>(),                                     // IQ4_NL
-              quantized<Narrow, TableLevels, ByteSums, Nested>(),                                   // IQ4_XS
-          },
-      .packed_bf16 = packed_bf16,
-      .norm = norm,
-      .activate = activate,
-      .rotate = rotate,
-      .total_of_exponentials = total_of_exponentials,
-      .write_slot = write_slot,
-      .move_slot = move_slot,
-      .attention_bytes = attention_bytes,
-      .round_queries = round_queries,
-      .attend_page = attend_page,
-      .merge_page = merge_page,
-      .recall = recall,
-      .learn = learn};
+#define FORERUN_ROW(name, weights, bytes, reader, ...) __VA_ARGS__,
+  return {.name = name,
+          .panel_width = kPanel,
+          .formats = {FORERUN_FORMATS(FORERUN_ROW)},
+          .packed_bf16 = packed_bf16,
+          .norm = norm,
+          .activate = activate,
+          .apply_rope = apply_rope,
+          .total_of_exponentials = total_of_exponentials,
+          .write_slot = write_slot,
+          .move_slot = move_slot,
+          .attention_bytes = attention_bytes,
+          .round_queries = round_queries,
+          .attend_page = attend_page,
+          .merge_page = merge_page,
+          .recall = recall,
+          .learn = learn};
+#undef FORERUN_ROW
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// The integers of bf16 weights in twelve bits, with no loss: they have only eight significant bits.
+// 12-bit packing of bf16 weights' integers. It loses nothing, since they have only eight significant bits.
 // So each is an unsigned byte times a signed power of two, which a nibble picks. It needs `byte_pairs`.
 #pragma once
 

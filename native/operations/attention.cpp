@@ -4,7 +4,7 @@
 
 #include "check.h"
 #include "numerics.h"
-#include "program.h"
+#include "operation.h"
 
 namespace forerun {
 namespace {
@@ -76,12 +76,46 @@ void attend_by_page(Machine& machine, std::span<const Attention> tiles, Scratch&
   });
 }
 
+// A tile is some neighbouring queries of one KV cache and one head. Query q of a head is row q / sharing.
+std::vector<Attention> tile_queries(const Program* program, const AttentionLayer& layer,
+                                    const Buffer& queries, float scale, const Buffer& out) {
+  const int sharing = queries.width / layer.head_size / layer.heads;
+  std::vector<int> starts{0};
+  for (int first = 0, end = 0; first < int(program->rows.size()); first = end) {
+    while (end < int(program->rows.size()) && program->rows[end].cache == program->rows[first].cache) ++end;
+    const long count = long(end - first) * sharing, tiles = divide_up(count, kMaxQueries);
+    for (int tile = 1; tile <= tiles; ++tile) starts.push_back(first * sharing + count * tile / tiles);
+  }
+  std::vector<Attention> tiles(layer.heads * (starts.size() - 1));
+  for (int task = 0; Attention& tile : tiles) {
+    const int head = task / (starts.size() - 1), *bounds = &starts[task++ % (starts.size() - 1)];
+    const KVCache& cache = *program->rows[bounds[0] / sharing].cache;
+    tile.head = cache.head(layer, head), tile.kept = cache.length();
+    tile.window = program->shape->shelves[layer.shelf].window, tile.scale = scale;
+    tile.parents = cache.parents().data(), tile.positions = cache.positions().data();
+    tile.count = bounds[1] - bounds[0], tile.first_page = INT_MAX;
+    for (int i = 0; i < tile.count; ++i) {
+      const int query = bounds[0] + i, row = query / sharing,
+                column = (head * sharing + query % sharing) * layer.head_size;
+      tile.rows[i] = program->rows[row].index;
+      tile.slots = std::max(tile.slots, tile.kept + tile.rows[i] + 1);
+      tile.first_page =
+          std::min(tile.first_page, cache.pages(layer).first_seen(program->rows[row].position()));
+      tile.end_page = std::max(tile.end_page, program->rows[row].position() / kPageSlots + 1);
+      tile.queries[i] = queries.view()[row] + column;
+      tile.outs[i] = out.view()[row] + column;
+    }
+  }
+  return tiles;
+}
+
 }  // namespace
 
-void Program::angles(Vector frequencies, float gain, Name out) {
-  Buffer* to = &write(out, 2 * checked_size(frequencies.size(), "there are no frequencies, or too many"));
-  for_each_row([=, this](int row) {
-    const float position = rows_[row].position();
+FORERUN_OPERATION(RopeTable, Vector frequencies, float gain, Name out) {
+  Buffer* to =
+      &program->write(out, 2 * checked_size(frequencies.size(), "there are no frequencies, or too many"));
+  program->for_each_row([=](int row) {
+    const float position = program->rows[row].position();
     float* table = to->view()[row];
     for (size_t i = 0; i < frequencies.size(); ++i) {
       // The angle is rounded to a float first, as in training.
@@ -91,85 +125,54 @@ void Program::angles(Vector frequencies, float gain, Name out) {
   });
 }
 
-void Program::rotate(Name x, Name angles, int head_size) {
-  Buffer *heads = &read(x), *table = &read(angles);
+FORERUN_OPERATION(ApplyRope, Name x, Name rope_table, int head_size) {
+  Buffer *heads = &program->read(x), *table = &program->read(rope_table);
   require(table->width % 2 == 0 && table->width <= head_size && heads->width % head_size == 0,
-          "the angles do not fit the heads");
-  for_each_row([=, this](int row) {
-    kernels_.rotate(heads->view()[row], heads->width, head_size, table->view()[row], table->width / 2);
+          "the RoPE table does not fit the heads");
+  program->for_each_row([=](int row) {
+    program->kernels.apply_rope(heads->view()[row], heads->width, head_size, table->view()[row],
+                                table->width / 2);
   });
 }
 
-void Program::remember(int index, Name keys, Name values, int head_size, std::optional<int> window) {
-  Buffer *k = &read(keys), *v = &read(values);
-  require(!layers_.contains(index), "the layer is remembered twice");
+FORERUN_OPERATION(WriteKV, int index, Name keys, Name values, int head_size, std::optional<int> window) {
+  Buffer *k = &program->read(keys), *v = &program->read(values);
+  require(!program->layers.contains(index), "the layer writes the KV cache twice");
   require(head_size > 0 && k->width % head_size == 0 && v->width == k->width,
           "keys or values do not fit the heads");
   const int reach = window ? checked_size(*window, "the window is out of range") : kNoWindow;
-  CacheShape& shape = grow_shape();
+  CacheShape& shape = program->grow_shape();
   const int shelf = std::ranges::find(shape.shelves, reach, &Shelf::window) - shape.shelves.begin();
   if (shelf == int(shape.shelves.size())) shape.shelves.push_back({reach});
   const AttentionLayer layer{shelf, k->width / head_size, head_size, shape.shelves[shelf].page_bytes};
   shape.shelves[shelf].page_bytes += layer.heads * layer.head_bytes();
-  shape.attention.push_back(layers_[index] = layer);
+  shape.attention.push_back(program->layers[index] = layer);
 
-  steps_.push_back([=, this] {
-    machine_->pool.each(layer.heads, [&](int head, int) {
-      for (int i = 0; const Row& row : rows_) {
-        kernels_.write_slot(row.cache->head(layer, head), row.cache->length() + row.index,
-                            k->view()[i] + head * head_size, v->view()[i] + head * head_size);
+  program->steps.push_back([=] {
+    program->machine->pool.each(layer.heads, [&](int head, int) {
+      for (int i = 0; const Row& row : program->rows) {
+        program->kernels.write_slot(row.cache->head(layer, head), row.cache->length() + row.index,
+                                    k->view()[i] + head * head_size, v->view()[i] + head * head_size);
         ++i;
       }
     });
   });
 }
 
-// A tile is some neighbouring queries of one cache and one head. Query q of a head is row q / sharing.
-std::vector<Attention> Program::tile_queries(const AttentionLayer& layer, const Buffer& queries, float scale,
-                                             const Buffer& out) const {
-  const int sharing = queries.width / layer.head_size / layer.heads;
-  std::vector<int> starts{0};
-  for (int first = 0, end = 0; first < int(rows_.size()); first = end) {
-    while (end < int(rows_.size()) && rows_[end].cache == rows_[first].cache) ++end;
-    const long count = long(end - first) * sharing, tiles = divide_up(count, kMaxQueries);
-    for (int tile = 1; tile <= tiles; ++tile) starts.push_back(first * sharing + count * tile / tiles);
-  }
-  std::vector<Attention> tiles(layer.heads * (starts.size() - 1));
-  for (int task = 0; Attention& tile : tiles) {
-    const int head = task / (starts.size() - 1), *bounds = &starts[task++ % (starts.size() - 1)];
-    const Cache& cache = *rows_[bounds[0] / sharing].cache;
-    tile.head = cache.head(layer, head), tile.kept = cache.length();
-    tile.window = shape_->shelves[layer.shelf].window, tile.scale = scale;
-    tile.parents = cache.parents().data(), tile.positions = cache.positions().data();
-    tile.count = bounds[1] - bounds[0], tile.first_page = INT_MAX;
-    for (int i = 0; i < tile.count; ++i) {
-      const int query = bounds[0] + i, row = query / sharing,
-                column = (head * sharing + query % sharing) * layer.head_size;
-      tile.rows[i] = rows_[row].index;
-      tile.slots = std::max(tile.slots, tile.kept + tile.rows[i] + 1);
-      tile.first_page = std::min(tile.first_page, cache.pages(layer).first_seen(rows_[row].position()));
-      tile.end_page = std::max(tile.end_page, rows_[row].position() / kPageSlots + 1);
-      tile.queries[i] = queries.view()[row] + column;
-      tile.outs[i] = out.view()[row] + column;
-    }
-  }
-  return tiles;
-}
-
-void Program::attend(int index, Name queries, float scale, Name out) {
-  Buffer* from = &read(queries);
-  require(layers_.contains(index), "the layer has not been remembered");
-  const AttentionLayer layer = layers_[index];
-  require(from->width % (layer.heads * layer.head_size) == 0, "the queries do not fit the cache's heads");
-  Buffer* to = &write(out, from->width);
-  steps_.push_back([=, this] {
-    std::vector<Attention> tiles = tile_queries(layer, *from, scale, *to);
+FORERUN_OPERATION(Attend, int index, Name queries, float scale, Name out) {
+  Buffer* from = &program->read(queries);
+  require(program->layers.contains(index), "the layer has not written the KV cache");
+  const AttentionLayer layer = program->layers[index];
+  require(from->width % (layer.heads * layer.head_size) == 0, "the queries do not fit the KV cache's heads");
+  Buffer* to = &program->write(out, from->width);
+  program->steps.push_back([=] {
+    std::vector<Attention> tiles = tile_queries(program, layer, *from, scale, *to);
     // A few long tiles would leave threads idle, unless they divide evenly among them.
-    const int threads = machine_->pool.threads(), count = tiles.size();
+    const int threads = program->machine->pool.threads(), count = tiles.size();
     const bool few = count < 4 * threads && (count % threads || count > layer.heads);
     const bool long_ones =
         std::ranges::any_of(tiles, [](const Attention& tile) { return pages_of(tile) > 2; });
-    (few && long_ones ? attend_by_page : attend_by_tile)(*machine_, tiles, scratch_);
+    (few && long_ones ? attend_by_page : attend_by_tile)(*program->machine, tiles, program->scratch);
   });
 }
 

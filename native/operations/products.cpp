@@ -4,7 +4,7 @@
 
 #include "check.h"
 #include "numerics.h"
-#include "program.h"
+#include "operation.h"
 #include "top.h"
 
 namespace forerun {
@@ -27,8 +27,7 @@ struct Routes {
     starts.push_back(choices.size());
   }
 
-  void multiply(std::span<const float* const> x, const Program::Matrices& matrices, View out,
-                Scratch& packed) const {
+  void multiply(std::span<const float* const> x, const Matrices& matrices, View out, Scratch& packed) const {
     std::vector<Matrix::Product> products;
     for (int batch = 0; batch < int(experts.size()); ++batch)
       products.push_back({matrices[experts[batch]].get(), {out[starts[batch]], out.stride}, false, batch});
@@ -36,83 +35,87 @@ struct Routes {
   }
 };
 
-}  // namespace
-
-void Program::check(const std::shared_ptr<Matrix>& matrix, int inputs) const {
-  require(matrix && matrix->machine == machine_, "the matrix belongs to another machine");
+void check_matrix(const Program* program, const std::shared_ptr<Matrix>& matrix, int inputs) {
+  require(matrix && matrix->machine == program->machine, "the matrix belongs to another machine");
   require(matrix->inputs == inputs, "the matrix does not fit its input");
 }
 
-void Program::linear(Name x, const std::vector<Projection>& projections) {
-  Buffer* from = &read(x);
+}  // namespace
+
+FORERUN_OPERATION(Linear, Name x, std::vector<Projection> projections) {
+  Buffer* from = &program->read(x);
   // Matrices of one format share a step, and the packing of its input.
   std::map<Format, std::vector<std::tuple<const Matrix*, Buffer*, bool>>> by_format;
   std::vector<Buffer*> used{from};
-  for (const auto& [matrix, out, add] : projections) {
-    check(matrix, from->width);
-    if (add) read(out);
-    Buffer* to = &write(out, matrix->outputs);
+  for (const auto& [matrix, out, bias, add] : projections) {
+    check_matrix(program, matrix, from->width);
+    if (add) program->read(out);
+    Buffer* to = &program->write(out, matrix->outputs);
     require(std::count(used.begin(), used.end(), to) == 0, "a linear step uses a buffer twice");
     used.push_back(to);
-    matrices_.push_back(matrix);
+    program->matrices.push_back(matrix);
     by_format[matrix->format].emplace_back(matrix.get(), to, add);
   }
   for (const auto& entry : by_format)
-    steps_.push_back([this, from, parts = entry.second, products = std::vector<Matrix::Product>()]() mutable {
-      products.clear();
-      for (const auto& [matrix, to, add] : parts) products.push_back({matrix, to->view(), add, 0});
-      const int starts[] = {0, int(rows_.size())};
-      Matrix::multiply(from->rows(rows_.size()), starts, products, scratch_);
-    });
+    program->steps.push_back(
+        [program, from, parts = entry.second, products = std::vector<Matrix::Product>()]() mutable {
+          products.clear();
+          for (const auto& [matrix, to, add] : parts) products.push_back({matrix, to->view(), add, 0});
+          const int starts[] = {0, int(program->rows.size())};
+          Matrix::multiply(from->rows(program->rows.size()), starts, products, program->scratch);
+        });
+  for (const auto& [matrix, out, bias, add] : projections)
+    if (bias) append_operation(program, "AddBias", {out, *bias});
 }
 
 // A product gives a row the same bits in any batch, and a row sums its experts in the order of
 // its own scores. So no row depends on what the others chose.
-void Program::experts(Name x, Name scores, int chosen, bool normalize, Vector scales, Activation function,
-                      Matrices gates, Matrices ups, Matrices downs, Name out) {
-  Buffer *from = &read(x), *router = &read(scores);
+FORERUN_OPERATION(Experts, Name x, Name scores, int chosen, bool normalize, Vector scales,
+                  Activation function, Matrices gates, Matrices ups, Matrices downs, Name out) {
+  Buffer *from = &program->read(x), *router = &program->read(scores);
   for (size_t count : {scales.size(), gates.size(), ups.size(), downs.size()})
     require(count == size_t(router->width), "the scores do not fit the experts");
   require(chosen > 0 && chosen <= router->width, "the number of chosen experts is out of range");
-  check(gates[0], from->width);
+  check_matrix(program, gates[0], from->width);
   const int inner = gates[0]->outputs;
   const auto take = [&](const Matrices& all, int outputs, int inputs, const char* part) {
     for (const auto& matrix : all) {
-      check(matrix, inputs);
+      check_matrix(program, matrix, inputs);
       require(matrix->outputs == outputs && matrix->format == all[0]->format, "the experts are not alike");
     }
-    matrices_.insert(matrices_.end(), all.begin(), all.begin() + chosen);
-    return &write(std::to_string(chosen) + part + std::to_string(outputs), outputs, chosen);
+    program->matrices.insert(program->matrices.end(), all.begin(), all.begin() + chosen);
+    return &program->write(std::to_string(chosen) + part + std::to_string(outputs), outputs, chosen);
   };
   Buffer *gate = take(gates, inner, from->width, " gates of "),
          *up = take(ups, inner, from->width, " ups of "),
-         *down = take(downs, from->width, inner, " downs of "), *to = &write(out, from->width);
+         *down = take(downs, from->width, inner, " downs of "), *to = &program->write(out, from->width);
 
-  steps_.push_back([=, this] {
-    const int pairs = rows_.size() * chosen;
+  program->steps.push_back([=] {
+    const int pairs = program->rows.size() * chosen;
     std::vector<int32_t> choices(pairs);
     Vector shares(pairs);
-    machine_->pool.each(rows_.size(), [&](int row, int) {
+    program->machine->pool.each(program->rows.size(), [&](int row, int) {
       int32_t* ids = &choices[row * chosen];
       float* best = &shares[row * chosen];
       find_top(router->view()[row], router->width, chosen, ids, best);
-      const float peak = best[0], total = normalize ? kernels_.total_of_exponentials(best, chosen, peak)
-                                                    : kernels_.total_of_exponentials(router->view()[row],
-                                                                                     router->width, peak);
+      const float peak = best[0], total = normalize
+                                              ? program->kernels.total_of_exponentials(best, chosen, peak)
+                                              : program->kernels.total_of_exponentials(router->view()[row],
+                                                                                       router->width, peak);
       for (int i = 0; i < chosen; ++i) best[i] = numerics::exp(best[i] - peak) / total * scales[ids[i]];
     });
 
     const Routes routes(choices);
     std::vector<const float*> inputs(pairs);
     for (int pair = 0; pair < pairs; ++pair) inputs[routes.places[pair]] = from->view()[pair / chosen];
-    routes.multiply(inputs, gates, gate->view(), scratch_);
-    routes.multiply(inputs, ups, up->view(), scratch_);
-    machine_->pool.each(pairs, [&](int place, int) {
-      kernels_.activate(function, gate->view()[place], up->view()[place], inner, gate->view()[place]);
+    routes.multiply(inputs, gates, gate->view(), program->scratch);
+    routes.multiply(inputs, ups, up->view(), program->scratch);
+    program->machine->pool.each(pairs, [&](int place, int) {
+      program->kernels.activate(function, gate->view()[place], up->view()[place], inner, gate->view()[place]);
     });
-    routes.multiply(gate->rows(pairs), downs, down->view(), scratch_);
+    routes.multiply(gate->rows(pairs), downs, down->view(), program->scratch);
 
-    machine_->pool.each(rows_.size(), [&](int row, int) {
+    program->machine->pool.each(program->rows.size(), [&](int row, int) {
       float* sum = to->view()[row];
       std::fill_n(sum, to->width, 0.f);
       for (int pair = row * chosen; pair < (row + 1) * chosen; ++pair)

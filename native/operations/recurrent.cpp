@@ -5,7 +5,7 @@
 
 #include "check.h"
 #include "numerics.h"
-#include "program.h"
+#include "operation.h"
 
 namespace forerun {
 namespace {
@@ -20,12 +20,12 @@ struct Walk {
     int row;       // in the pass, or none
     int from, to;  // slots; none is the kept state, or a state that nothing needs
   };
-  const Cache* cache;
+  const KVCache* cache;
   std::vector<Step> steps;
   int slots = 0;
 
   // `rows` has the pass's row, or none, for each of the cache's.
-  Walk(const Cache* cache, const std::vector<int>& rows) : cache(cache) {
+  Walk(const KVCache* cache, const std::vector<int>& rows) : cache(cache) {
     const std::vector<int>& parents = cache->parents();
     std::vector<int> children(rows.size()), held(rows.size(), kNone), free;
     const auto needed = [&](int index) { return rows[index] != kNone || children[index] > 0; };
@@ -72,22 +72,23 @@ void follow(const Walk& walk, const DeltaLayer& layer, int task, const Kernels& 
 
 }  // namespace
 
-void Program::convolve(Name x, Vector weights) {
-  Buffer* buffer = &read(x);
+FORERUN_OPERATION(Convolve, Name x, Vector weights) {
+  Buffer* buffer = &program->read(x);
   const int width = buffer->width, taps = weights.size() / width;
   require(taps > 1 && weights.size() % width == 0, "the taps do not fit their input");
-  CacheShape& shape = grow_shape();
+  CacheShape& shape = program->grow_shape();
   const ConvolutionLayer layer{shape.reserve(weights.size() - width, width), width, taps};
   shape.convolutions.push_back(layer);
 
-  for_each_row([=, this](int row) {
-    std::copy_n(buffer->view()[row], width, rows_[row].cache->states().record(layer, rows_[row].index));
+  program->for_each_row([=](int row) {
+    std::copy_n(buffer->view()[row], width,
+                program->rows[row].cache->states().record(layer, program->rows[row].index));
   });
-  for_each_row([=, this](int row) {
-    const Cache& cache = *rows_[row].cache;
+  program->for_each_row([=](int row) {
+    const KVCache& cache = *program->rows[row].cache;
     float* sum = buffer->view()[row];
     std::fill_n(sum, width, 0.f);
-    for (int tap = taps - 1, index = rows_[row].index, held = taps - 1; tap >= 0; --tap) {
+    for (int tap = taps - 1, index = program->rows[row].index, held = taps - 1; tap >= 0; --tap) {
       const float* weight = &weights[size_t(tap) * width];
       const float* input = index == kNone ? cache.states().state(layer) + size_t(--held) * width
                                           : cache.states().record(layer, index);
@@ -97,21 +98,23 @@ void Program::convolve(Name x, Vector weights) {
   });
 }
 
-void Program::delta_rule(Name queries, Name keys, Name values, Name steps, Name strengths, Vector rates,
-                         int key_size, bool tiled, Name out) {
-  Buffer *q = &read(queries), *k = &read(keys), *v = &read(values), *a = &read(steps), *b = &read(strengths);
+FORERUN_OPERATION(DeltaRule, Name queries, Name keys, Name values, Name steps, Name strengths, Vector rates,
+                  int key_size, Name out, bool tiled) {
+  Buffer *q = &program->read(queries), *k = &program->read(keys), *v = &program->read(values),
+         *a = &program->read(steps), *b = &program->read(strengths);
   const int heads = a->width;
   require(b->width == heads && rates.size() == size_t(heads) && v->width % heads == 0 && key_size > 0 &&
               q->width == k->width && k->width % key_size == 0 && heads % (k->width / key_size) == 0,
           "the delta rule's inputs do not fit its heads");
-  Buffer* to = &write(out, v->width);
-  DeltaLayer layer{{}, k->width / key_size, key_size, heads, v->width / heads, kernels_.panel_width, tiled};
-  CacheShape& shape = grow_shape();
+  Buffer* to = &program->write(out, v->width);
+  DeltaLayer layer{{},   k->width / key_size, key_size, heads, v->width / heads, program->kernels.panel_width,
+                   tiled};
+  CacheShape& shape = program->grow_shape();
   static_cast<Recurrent&>(layer) = shape.reserve(layer.tasks() * layer.task_floats(), layer.record_floats());
   shape.deltas.push_back(layer);
 
-  for_each_row([=, this](int row) {
-    float* record = rows_[row].cache->states().record(layer, rows_[row].index);
+  program->for_each_row([=](int row) {
+    float* record = program->rows[row].cache->states().record(layer, program->rows[row].index);
     std::copy_n(k->view()[row], k->width, record + layer.key(0));
     for (int head = 0; head < layer.key_heads; ++head) {
       const float* key = record + layer.key(head);
@@ -124,17 +127,17 @@ void Program::delta_rule(Name queries, Name keys, Name values, Name steps, Name 
       record[layer.strength(head)] = 1 / (1 + numerics::exp(-b->view()[row][head]));
     }
   });
-  steps_.push_back([=, this] {
-    std::map<const Cache*, std::vector<int>> places;
-    for (int i = 0; const Row& row : rows_)
+  program->steps.push_back([=] {
+    std::map<const KVCache*, std::vector<int>> places;
+    for (int i = 0; const Row& row : program->rows)
       places.try_emplace(row.cache, row.cache->parents().size(), kNone).first->second[row.index] = i++;
     std::vector<Walk> walks;
     for (const auto& [cache, rows] : places) walks.emplace_back(cache, rows);
     const size_t room = std::ranges::max_element(walks, {}, &Walk::slots)->slots * layer.task_floats();
-    scratch_.reserve(machine_->pool.threads() * room * sizeof(float));
-    machine_->pool.each(walks.size() * layer.tasks(), [&](int task, int thread) {
-      follow(walks[task / layer.tasks()], layer, task % layer.tasks(), kernels_, q->view(), v->view(),
-             to->view(), scratch_.floats() + thread * room);
+    program->scratch.reserve(program->machine->pool.threads() * room * sizeof(float));
+    program->machine->pool.each(walks.size() * layer.tasks(), [&](int task, int thread) {
+      follow(walks[task / layer.tasks()], layer, task % layer.tasks(), program->kernels, q->view(), v->view(),
+             to->view(), program->scratch.floats() + thread * room);
     });
   });
 }

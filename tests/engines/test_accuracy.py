@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 import torch
 from support import tiny
+from support.graphs import ending_in
 from transformers import LlamaConfig, LlamaForCausalLM
 
 from forerun.decoding.engine import Rows, chain_parents
@@ -66,14 +67,10 @@ def test_quantized_logits_lose_what_their_bits_explain(tmp_path, isa, bits, low,
 def test_every_finite_half_survives_packing_among_those_of_its_size(isa):
     table = np.arange(2**16, dtype=np.uint16).view(np.float16)
     table = table[np.isfinite(table)].reshape(1, -1)
-    host = machine.start_machine(1)
-    program = _native.Program(host, 1)
-    program.embed(
-        _native.Matrix(host, table.view(np.uint8), _native.Format.F16, _native.Format.F16), False, "x"
-    )
-    out = np.empty(table.shape, np.float32)
-    program.run([(program.open(), [0], [-1], 1)], out)
-    assert np.array_equal(out, table)
+    graph = ending_in("x", [op.Embed(constant(table), "x")], table.size, 1)
+    engine = CpuEngine(graph, machine.start_machine(1))
+    [logits] = engine.run([Rows(engine.open(), [0], [-1], 1)])
+    assert np.array_equal(logits.rows, table)
 
 
 def test_top_gives_the_best_logits_and_the_rows_total(target, isa):
@@ -107,8 +104,9 @@ def test_each_set_passes_the_check_at_load(isa):
 
 def test_rope_is_the_true_turn_up_to_the_longest_context():
     frequencies = np.float32([1, 0.37, 1e-3, 16_384.7])
-    graph = op.Graph(
-        [op.Embed(constant(np.ones((1, 1), np.float32)), "x"), op.Angles(frequencies.tolist(), 1, "y")],
+    graph = ending_in(
+        "y",
+        [op.Embed(constant(np.ones((1, 1), np.float32)), "x"), op.RopeTable(frequencies.tolist(), 1, "y")],
         8,
         999,
     )

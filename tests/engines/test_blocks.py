@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from support.blocks import HALVES, random_blocks
+from support.graphs import ending_in
 
 from forerun.decoding.engine import Rows, chain_parents
 from forerun.engines.cpu.engine import CpuEngine
@@ -22,7 +23,7 @@ def awkward(dtype):
 
 
 def run(operations, tokens, bits=None, together=None):
-    engine = CpuEngine(op.Graph(operations, 37, 64), start_machine(2), bits)
+    engine = CpuEngine(ending_in("y", operations, 37, 64), start_machine(2), bits)
     found = []
     for first in range(0, len(tokens), together or len(tokens)):
         part = tokens[first : first + (together or len(tokens))]
@@ -38,7 +39,7 @@ def product(x, weight, **how):
 
 def test_every_weight_equals_the_gguf_packages(dtype, isa):
     weight = awkward(dtype)
-    engine = CpuEngine(op.Graph([op.Embed(weight, "x")], weight.shape[1], 64), start_machine(2))
+    engine = CpuEngine(ending_in("x", [op.Embed(weight, "x")], weight.shape[1], 64), start_machine(2))
     [logits] = engine.run([Rows(engine.open(), range(37), chain_parents(37), 37)])
     assert np.array_equal(logits.rows, floats(weight))
 

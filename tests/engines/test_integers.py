@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from support.graphs import ending_in
 
 from forerun.decoding.engine import Rows, chain_parents
 from forerun.engines.cpu._native import Machine
@@ -29,7 +30,7 @@ def stored(values, dtype):
 
 
 def run(operations, width, count, isa, packed=True):
-    engine = CpuEngine(op.Graph(operations, width, 999), Machine(isa, 2, packed=packed))
+    engine = CpuEngine(ending_in("y", operations, width, 999), Machine(isa, 2, packed=packed))
     return engine.run([Rows(engine.open(), range(count), chain_parents(count), count)])[0].rows
 
 
@@ -117,7 +118,7 @@ def test_a_row_has_the_contracts_bits_in_a_tile_of_any_size(isa, storage):
 @pytest.mark.parametrize("scale", [1e-25, 0.02, 1e37])
 def test_a_bf16_weight_keeps_its_value_unless_it_is_tiny_beside_its_span(isa, packed, scale):
     weight = stored(np.random.default_rng(4).normal(0, scale, (OUTPUTS, INPUTS)), ml_dtypes.bfloat16)
-    found, values = run([op.Embed(weight, "x")], INPUTS, OUTPUTS, isa, packed), floats(weight)
+    found, values = run([op.Embed(weight, "y")], INPUTS, OUTPUTS, isa, packed), floats(weight)
     assert np.array_equal(found[np.abs(values) > scale / 10], values[np.abs(values) > scale / 10])
     assert np.abs(found - values).max() < scale / 3000
 
@@ -154,7 +155,7 @@ def test_attention_is_close_to_the_true_one_for_extreme_values(isa, kind, size):
     scale = np.float32({"huge": 1e12, "tiny": 1e-12}.get(kind, 1))
     q, k, v = q / scale, k * scale, v * scale
     operations = [op.Embed(constant(values), name) for name, values in {"q": q, "k": k, "v": v}.items()]
-    operations += [op.Remember(0, "k", "v", size), op.Attend(0, "q", size**-0.5, "out")]
+    operations += [op.WriteKV(0, "k", "v", size), op.Attend(0, "q", size**-0.5, "y")]
     scores = np.where(np.tri(count), np.exp(q.astype(float) @ k.T * size**-0.5), 0)
     true = scores / scores.sum(1, keepdims=True) @ v
     errors = np.linalg.norm(run(operations, size, count, isa) - true, axis=1) / np.linalg.norm(true, axis=1)

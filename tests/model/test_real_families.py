@@ -1,4 +1,4 @@
-"""The other families whose real weights can be had, on the native engine against transformers in fp32."""
+"""The other families whose real weights can be had, on the cpu engine against transformers in fp32."""
 
 import numpy as np
 import pytest

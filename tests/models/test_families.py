@@ -1,4 +1,4 @@
-"""Each family on the native engine, against transformers in fp32."""
+"""Each family on the cpu engine, against transformers in fp32."""
 
 import json
 

@@ -1,18 +1,22 @@
 """What the loop and the drafters ask of an engine: rows in, logits out, and the KV cache."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from types import MappingProxyType
 from typing import Literal, NamedTuple, Protocol, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 KEPT = -1
-"""The parent of a row that directly follows a cache's kept tokens."""
+"""The parent of a row that directly follows a KV cache's kept tokens."""
 
 SAMPLE_RATE = 16_000
 
 DraftShapes = Literal["trees", "chains", "none"]
+Arrays = Mapping[str, NDArray[np.float32]]
+"""By name, each [row, width]."""
+NO_ARRAYS: Arrays = MappingProxyType({})
 
 
 @dataclass(frozen=True)
@@ -20,11 +24,11 @@ class Traits:
     """What an engine can do. The defaults are the cpu engine's."""
 
     draft_shapes: DraftShapes = "trees"  # the shapes that it can run and roll back
-    bit_exact: bool = True  # no row's logits depend on its company
-    shares_passes: bool = True  # several caches cost what their rows would cost in one
-    forgets: bool = False  # a cache may not reach back to a prefix, but a fork on the way costs little
+    bit_exact: bool = True  # no row's logits depend on the other rows of its pass
+    shares_passes: bool = True  # the rows of several KV caches cost what they would in one
+    forgets: bool = False  # a KV cache may lose its earlier prefixes, but forking it on the way is cheap
     prefill_chunk: int = 72  # a prefill's chunk, which is also how long a cancelled request may go on
-    prefill_chunk_beside_decoding: int = 256  # the most of those that running replies wait for
+    prefill_chunk_beside_decoding: int = 256  # the largest chunk that decoding requests wait for
     hidden_layers: int = 0  # the layers whose hidden states a pass can return, if it can
     expert_share: float = 0.0  # of the bytes that one row reads, those in experts that it chose
     expert_chance: float = 1.0  # that a row chooses a given expert
@@ -61,17 +65,18 @@ class KVCache(Protocol):
         """How many of the first `length` kept tokens a fork gets. Windows and recurrent layers forget."""
 
     def fork(self, length: int, /) -> Self:
-        """A cache of the first `reach(length)` kept tokens."""
+        """A KV cache of the first `reach(length)` kept tokens."""
 
     def close(self) -> None: ...
 
 
 @dataclass(frozen=True)
 class Rows:
-    """One cache's share of a pass.
+    """One KV cache's share of a pass.
 
-    `parents` count the cache's rows since its last `keep`, those of earlier passes first.
-    Only the last `wanted` rows get logits.
+    `parents` count the KV cache's rows since its last `keep`, those of earlier passes first.
+    Only the last `wanted` rows get logits and `outputs`. The hidden states of layer i are transformers'
+    `hidden_states[i + 1]`, so those of the last layer have had the final norm.
     """
 
     cache: KVCache
@@ -79,6 +84,13 @@ class Rows:
     parents: Sequence[int]
     wanted: int
     hidden_layers: Sequence[int] = ()  # whose outputs all rows return, counted from 0
+    inputs: Arrays = field(default_factory=dict)  # each of the graph's inputs, for all rows
+    outputs: Sequence[str] = ()  # the graph's outputs to return besides the logits
+
+
+def require_only_logits(batch: Sequence[Rows], engine: str) -> None:
+    if any(len(rows.hidden_layers) or rows.inputs or rows.outputs for rows in batch):
+        raise ValueError(f"{engine} takes only tokens and returns only logits, with no hidden states")
 
 
 def chain_parents(count: int) -> list[int]:
@@ -107,6 +119,10 @@ class Output(Logits, Protocol):
     def hidden(self) -> NDArray[np.float32] | None:
         """[row, layer, width], if the rows asked for `hidden_layers`."""
 
+    @property
+    def named(self) -> Arrays:
+        """The wanted rows' `outputs`."""
+
 
 class Engine(Protocol):
     @property
@@ -127,10 +143,10 @@ class Engine(Protocol):
     def traits(self) -> Traits: ...
 
     def cache_bytes(self, slots: int, rows: int) -> int:
-        """The most that a cache of so many slots takes, of which `rows` are not yet kept."""
+        """The most that a KV cache of so many slots takes, of which `rows` are not yet kept."""
 
     def open(self, encoder_input: EncoderInput | None = None) -> KVCache:
         """`encoder_input` is given exactly if the engine has an encoder."""
 
     def run(self, batch: Sequence[Rows]) -> Sequence[Output]:
-        """One pass over the rows of several caches. If it shares passes, one that fails changes no cache."""
+        """One pass over the rows of several KV caches. If it shares passes, one that fails changes none."""

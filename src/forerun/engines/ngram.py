@@ -7,7 +7,16 @@ from typing import Self
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.decoding.engine import EncoderInput, KVCache, Output, Rows, Top, Traits
+from forerun.decoding.engine import (
+    NO_ARRAYS,
+    EncoderInput,
+    KVCache,
+    Output,
+    Rows,
+    Top,
+    Traits,
+    require_only_logits,
+)
 
 _ANY_LENGTH = 2**30
 _BATCH_TOKENS = 2**21
@@ -15,7 +24,7 @@ _BATCH_TOKENS = 2**21
 
 @dataclass
 class _Cache:
-    """A row's logits follow from its own token, so there is nothing to remember."""
+    """A row's logits follow from its own token, so there are no keys or values to store."""
 
     length: int = 0
 
@@ -62,6 +71,7 @@ class NgramEngine:
         return _Cache()
 
     def run(self, batch: Sequence[Rows]) -> Sequence[Output]:
+        require_only_logits(batch, "an n-gram table")
         return [_Logits(self, rows.tokens[len(rows.tokens) - rows.wanted :]) for rows in batch]
 
     def contenders(self, token: int, k: int) -> NDArray[np.int64]:
@@ -85,6 +95,7 @@ class _Logits:
     table: NgramEngine
     tokens: Sequence[int]
     hidden = None
+    named = NO_ARRAYS
 
     def row(self, i: int) -> NDArray[np.float32]:
         return self.table.logits(self.tokens[i], np.arange(self.table.vocab_size))

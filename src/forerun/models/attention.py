@@ -30,7 +30,7 @@ class Attention:
     values_normed: bool = False
     values_are_keys: bool = False
     gated: bool = False  # each head of the queries comes with a gate for its output
-    source: int | None = None  # the layer whose keys and values serve this one
+    shares_kv_with: int | None = None  # in a KV-sharing layer, the layer whose keys and values it reads
 
     def __post_init__(self) -> None:
         if self.heads % self.kv_heads:
@@ -48,7 +48,7 @@ class Attention:
     def write(self, net: Net, layer: int, out: str = "stream") -> None:
         at, size = f"model.layers.{layer}.self_attn", self.size
         q_width, kv_width = self.heads * size, self.kv_heads * size
-        q, k, v, attended = f"q of {q_width}", f"k of {kv_width}", f"v of {kv_width}", f"attended {q_width}"
+        q, k, v, output = f"q of {q_width}", f"k of {kv_width}", f"v of {kv_width}", f"attention of {q_width}"
 
         def projection(name: str, outputs: int, out: str) -> op.Projection:
             return net.projection(f"{at}.{name}_proj", outputs, net.width, out, self.bias)
@@ -57,29 +57,26 @@ class Attention:
             if self.normed:
                 net.norm(f"{at}.{name}_norm", x, x, size)
             if self.rope is not None:
-                net.add(op.Rotate(x, net.angles(self.rope), size))
+                net.add(op.ApplyRope(x, net.rope_table(self.rope), size))
 
         inputs = [projection("q", q_width * (1 + self.gated), q)]
         if self.gated:
             inputs = [self._half(inputs[0], 0, q), self._half(inputs[0], 1, "output gate")]
-        if self.source is None:
+        if self.shares_kv_with is None:
             inputs += [projection("k", kv_width, k)]
             inputs += [] if self.values_are_keys else [projection("v", kv_width, v)]
         net.add(op.Linear("normed", inputs))
-        if self.source is None:
+        if self.shares_kv_with is None:
             if self.values_normed:
                 net.add(op.Norm(k if self.values_are_keys else v, filled(size), net.epsilon, v))
             finish("k", k)
-            net.add(op.Remember(layer, k, v, size, self.window))
+            net.add(op.WriteKV(layer, k, v, size, self.window))
         finish("q", q)
-        net.add(
-            op.Attend(
-                layer if self.source is None else self.source, q, self.scale or 1 / math.sqrt(size), attended
-            )
-        )
+        kv_layer = layer if self.shares_kv_with is None else self.shares_kv_with
+        net.add(op.Attend(kv_layer, q, self.scale or 1 / math.sqrt(size), output))
         if self.gated:
-            net.add(op.Activate("sigmoid", "output gate", attended, times=attended))
-        net.add(op.Linear(attended, [net.projection(f"{at}.o_proj", net.width, q_width, out, self.out_bias)]))
+            net.add(op.Activate("sigmoid", "output gate", output, times=output))
+        net.add(op.Linear(output, [net.projection(f"{at}.o_proj", net.width, q_width, out, self.out_bias)]))
 
     def _half(self, both: op.Projection, which: int, out: str) -> op.Projection:
         def half(weight: op.Weight) -> op.Weight:

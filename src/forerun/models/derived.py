@@ -48,24 +48,24 @@ def filled(size: int, value: float = 1) -> Derived:
     return Derived((size,), 4 * size, lambda: np.full(size, value, np.float32))
 
 
-def computed(source: Weight, function: Callable[[Array], Array]) -> Derived:
+def computed(weight: Weight, function: Callable[[Array], Array]) -> Derived:
     """Each value anew, in float32."""
     return Derived(
-        source.shape, 4 * math.prod(source.shape), lambda: function(finite_floats(source)).astype(np.float32)
+        weight.shape, 4 * math.prod(weight.shape), lambda: function(finite_floats(weight)).astype(np.float32)
     )
 
 
-def part(source: Weight, shape: tuple[int, ...], pick: Callable[[Array], Array]) -> Derived:
+def part(weight: Weight, shape: tuple[int, ...], pick: Callable[[Array], Array]) -> Derived:
     """Some of the values as they are stored, in another order. Of blocks, `pick` must take whole rows."""
-    nbytes = source.nbytes * math.prod(shape) // math.prod(source.shape)
+    nbytes = weight.nbytes * math.prod(shape) // math.prod(weight.shape)
     return Derived(
         shape,
         nbytes,
-        lambda: np.ascontiguousarray(pick(source.read())).reshape(*shape[:-1], -1),
-        source.dtype,
+        lambda: np.ascontiguousarray(pick(weight.read())).reshape(*shape[:-1], -1),
+        weight.dtype,
     )
 
 
-def rows(source: Weight, first: int, count: int) -> Derived:
+def rows(weight: Weight, first: int, count: int) -> Derived:
     """Along the first axis."""
-    return part(source, (count, *source.shape[1:]), lambda array: array[first : first + count])
+    return part(weight, (count, *weight.shape[1:]), lambda array: array[first : first + count])

@@ -134,7 +134,7 @@ class Fields:
     def _unsupported(self, name: str, value: object) -> UnsupportedError:
         shown = json.dumps(self._prefix + name)[1:-1]  # an unknown name may hold anything
         return UnsupportedError(
-            f"{self.source} sets {shown:.200} to {json.dumps(value):.200}, which the native engine "
+            f"{self.source} sets {shown:.200} to {json.dumps(value):.200}, which the cpu engine "
             "does not support"
         )
 

@@ -58,8 +58,8 @@ def _bits(array: NDArray[Any], dtype: str) -> tuple[NDArray[Any], int]:
         import gguf
 
         blocks = halves.reshape(-1, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]][1] // 2)
-        count = 2 if dtype.endswith(("_1", "_K")) else 1
-        halves = blocks[:, -1:] if dtype == "Q6_K" else blocks[:, :count]
+        places = op.BLOCK_TYPES[dtype]
+        halves = blocks[:, places[0] : places[-1] + 1]
     return halves, _BF16_INFINITY if dtype == "BF16" else _F16_INFINITY
 
 

@@ -1,12 +1,13 @@
 """A model as a list of operations on named buffers. Families write it, and engines run it.
 
-A buffer holds one vector for each row of a pass, always of one width. The last new value is the logits.
+A buffer holds one vector for each row of a pass, always of one width. A graph's inputs and outputs
+have names. A row goes as far as the last write to the KV cache, and further only for an output that it wants.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import count
 from typing import Any, Literal, Protocol
 
 from numpy.typing import NDArray
@@ -16,12 +17,22 @@ Function = Literal["silu", "gelu", "sigmoid", "tanh"]
 Bits = Literal[4, 5, 8] | None
 """How far matrices are quantized at load. None keeps them as they are stored."""
 
-BLOCK_TYPES = ("Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL", "IQ4_XS")
-"""GGUF's quantized types that a matrix or a table may keep."""
+BLOCK_TYPES = {
+    "Q8_0": [0], "Q4_0": [0], "Q4_1": [0, 1], "Q5_0": [0], "Q5_1": [0, 1], "Q4_K": [0, 1], "Q5_K": [0, 1],
+    "Q6_K": [104], "IQ4_NL": [0], "IQ4_XS": [0],
+}  # fmt: skip
+"""GGUF's quantized types that a matrix or a table may keep, and which pairs of a block's bytes are floats."""
+
+LOGITS = "logits"
+
+
+def layer_output(layer: int) -> str:
+    """The name of a layer's hidden states. As in transformers, the last layer's have had the final norm."""
+    return f"layer {layer}"
 
 
 class Weight(Protocol):
-    """A hashable promise of an array, so that an engine can load one weight at a time."""
+    """A hashable array that is read on demand, so that an engine can load one weight at a time."""
 
     @property
     def shape(self) -> tuple[int, ...]: ...
@@ -39,8 +50,29 @@ class Weight(Protocol):
     def __hash__(self) -> int: ...
 
 
+class Operation:
+    """Each is a dataclass. The cpu engine hands its fields, in order, to the function of the same name in
+    native/operations/."""
+
+
 @dataclass(frozen=True)
-class Embed:
+class Input(Operation):
+    """The buffer `name` gets the floats that the caller gives for each row."""
+
+    name: str
+    width: int
+
+
+@dataclass(frozen=True)
+class Output(Operation):
+    """A caller may ask by `name` for what `x` holds at this point."""
+
+    x: str
+    name: str
+
+
+@dataclass(frozen=True)
+class Embed(Operation):
     """The table's row for each token, or for each position."""
 
     table: Weight
@@ -49,7 +81,7 @@ class Embed:
 
 
 @dataclass(frozen=True)
-class Norm:
+class Norm(Operation):
     """Each run of the gain's size, over its root mean square. If `centered`, it first loses its mean."""
 
     x: str
@@ -60,13 +92,13 @@ class Norm:
 
 
 @dataclass(frozen=True)
-class AddBias:
+class AddBias(Operation):
     x: str
     bias: Weight
 
 
 @dataclass(frozen=True)
-class Scale:
+class Scale(Operation):
     """In place, by a number or a weight of one element."""
 
     x: str
@@ -74,7 +106,7 @@ class Scale:
 
 
 @dataclass(frozen=True)
-class Add:
+class Add(Operation):
     """to += x * times, where `times` has a width of one."""
 
     x: str
@@ -83,7 +115,7 @@ class Add:
 
 
 @dataclass(frozen=True)
-class Slice:
+class Slice(Operation):
     x: str
     first: int
     width: int
@@ -91,7 +123,7 @@ class Slice:
 
 
 @dataclass(frozen=True)
-class Activate:
+class Activate(Operation):
     """out = function(x) * times"""
 
     function: Function
@@ -111,7 +143,7 @@ class Projection:
 
 
 @dataclass(frozen=True)
-class Linear:
+class Linear(Operation):
     """Several projections of one input, in one step."""
 
     x: str
@@ -119,7 +151,7 @@ class Linear:
 
 
 @dataclass(frozen=True)
-class Experts:
+class Experts(Operation):
     """The sum of a row's `chosen` best experts, each down(function(gate(x)) * up(x)).
 
     Each counts by its scale times the softmax of `scores`: over the chosen if `normalize`, else over all.
@@ -136,12 +168,12 @@ class Experts:
     downs: Sequence[Weight]
     out: str
 
-    def matrices(self, count: int | None = None) -> list[Weight]:
-        return [*self.gates[:count], *self.ups[:count], *self.downs[:count]]
+    def matrices(self, first: int | None = None) -> list[Weight]:
+        return [*self.gates[:first], *self.ups[:first], *self.downs[:first]]
 
 
 @dataclass(frozen=True)
-class Angles:
+class RopeTable(Operation):
     """The cosines and then the sines of each row's position times `frequencies`, all times `gain`."""
 
     frequencies: Sequence[float]
@@ -150,17 +182,17 @@ class Angles:
 
 
 @dataclass(frozen=True)
-class Rotate:
-    """Rotary embedding in place. With n frequencies, element i < n of each head turns with element i + n."""
+class ApplyRope(Operation):
+    """RoPE, in place. With n frequencies, element i < n of each head is paired with element i + n."""
 
     x: str
-    angles: str
+    rope_table: str
     head_size: int
 
 
 @dataclass(frozen=True)
-class Remember:
-    """Write the rows' keys and values to the cache. A query sees `window` positions, its own among them."""
+class WriteKV(Operation):
+    """Write the rows' keys and values to the KV cache. A query sees `window` positions, with its own."""
 
     layer: int
     keys: str
@@ -170,8 +202,8 @@ class Remember:
 
 
 @dataclass(frozen=True)
-class Attend:
-    """To what `layer` has remembered. Several layers' queries may attend to one."""
+class Attend(Operation):
+    """Attention over the keys and values that `layer` wrote, which several layers may share."""
 
     layer: int
     queries: str
@@ -180,7 +212,7 @@ class Attend:
 
 
 @dataclass(frozen=True)
-class Convolve:
+class Convolve(Operation):
     """Each element over its own last values, in place. The weights are [element, tap], the oldest first."""
 
     x: str
@@ -188,7 +220,7 @@ class Convolve:
 
 
 @dataclass(frozen=True)
-class DeltaRule:
+class DeltaRule(Operation):
     """The gated delta rule (Yang et al., 2024). For each row, a head's state S [key, value] becomes
 
         S *= exp(-rate * softplus(step));  S += outer(key, (value - key @ S) * sigmoid(strength))
@@ -208,16 +240,8 @@ class DeltaRule:
     tiled: bool = False
 
 
-@dataclass(frozen=True)
-class Narrow:
-    """From here on, only the rows whose logits are wanted."""
-
-
-Remembering = Remember | Convolve | DeltaRule
-Operation = (
-    Embed | Norm | AddBias | Scale | Add | Slice | Activate | Linear | Experts | Angles | Rotate | Attend
-    | Narrow | Remembering
-)  # fmt: skip
+Stateful = WriteKV | Convolve | DeltaRule
+"""The operations that write the KV cache, of which a recurrent layer's state is a part."""
 
 
 @dataclass(frozen=True)
@@ -226,6 +250,25 @@ class Graph:
     vocab_size: int
     context_length: int
     bits: Bits = None  # as the user asked
+    target: "Graph | None" = None  # a draft head's, whose packed matrices it shares
+
+    @property
+    def outputs(self) -> list[str]:
+        return [operation.name for operation in self.operations if isinstance(operation, Output)]
+
+    @property
+    def hidden_layers(self) -> int:
+        """The number of layers whose hidden states are outputs."""
+        names = set(self.outputs)
+        return next(layer for layer in count() if layer_output(layer) not in names)
+
+    @property
+    def embedding(self) -> Weight:
+        return self.tables[0]
+
+    @property
+    def output_layer(self) -> Weight:
+        return self.projections[-1].weight
 
     @property
     def mixtures(self) -> list[Experts]:
@@ -243,9 +286,14 @@ class Graph:
         return dense + [weight for each in self.mixtures for weight in each.matrices(each.chosen)]
 
     @property
+    def prefill_operations(self) -> int:
+        """How many of the operations a row takes that wants no output."""
+        return max((i + 1 for i, each in enumerate(self.operations) if isinstance(each, Stateful)), default=0)
+
+    @property
     def prompt_multiply_adds(self) -> int:
-        """In the matrices, for a row whose logits are not wanted."""
-        before = list(takewhile(lambda operation: not isinstance(operation, Narrow), self.operations))
+        """In the matrices, for a row that wants no output."""
+        before = self.operations[: self.prefill_operations]
         return sum(math.prod(weight.shape) for weight in replace(self, operations=before).matrices)
 
     @property
@@ -255,6 +303,6 @@ class Graph:
 
     @property
     def forgets(self) -> bool:
-        """Whether a cache may lose what a fork of its earlier tokens would need."""
-        remembering = [each for each in self.operations if isinstance(each, Remembering)]
-        return any(not isinstance(each, Remember) or each.window is not None for each in remembering)
+        """Whether a KV cache may lose what a fork of its earlier tokens would need."""
+        stateful = [each for each in self.operations if isinstance(each, Stateful)]
+        return any(not isinstance(each, WriteKV) or each.window is not None for each in stateful)

@@ -50,7 +50,7 @@ class Net:
     function: op.Function
     gain_offset: float = 0  # some families store a norm's gain less one
     _operations: list[op.Operation] = field(default_factory=list)
-    _angles: dict[Rope, str] = field(default_factory=dict)
+    _rope_tables: dict[Rope, str] = field(default_factory=dict)
 
     @classmethod
     def read(cls, config: Fields, tensors: Tensors, function: op.Function | None = None) -> Self:
@@ -78,16 +78,16 @@ class Net:
         self.add(op.Norm(x, gain, self.epsilon, out))
 
     def projection(self, name: str, outputs: int, inputs: int, out: str, bias: bool = False) -> op.Projection:
-        """One into the stream adds to it."""
+        """A projection into the residual stream adds to it."""
         weight = self.tensors.take(f"{name}.weight", outputs, inputs)
         added = self.tensors.take(f"{name}.bias", outputs) if bias else None
         return op.Projection(weight, out, added, add=out == "stream")
 
-    def angles(self, rope: Rope) -> str:
-        if rope not in self._angles:
-            self._angles[rope] = f"angles {len(self._angles)}"
-            self.add(op.Angles(rope.frequencies, rope.gain, self._angles[rope]))
-        return self._angles[rope]
+    def rope_table(self, rope: Rope) -> str:
+        if rope not in self._rope_tables:
+            self._rope_tables[rope] = f"rope table {len(self._rope_tables)}"
+            self.add(op.RopeTable(rope.frequencies, rope.gain, self._rope_tables[rope]))
+        return self._rope_tables[rope]
 
     def mlp(self, at: str, inner: int, out: str = "stream", bias: bool = False) -> None:
         gate, up = f"gate of {inner}", f"up of {inner}"
@@ -119,8 +119,14 @@ class Net:
         routing = "scores", mixture.chosen, mixture.normalize, scales or filled(mixture.count)
         self.add(op.Experts("normed", *routing, self.function, gates, ups, downs, out))
 
+    def end_layer(self, layer: int) -> None:
+        """The last layer's hidden states come after the final norm, so `logits` names them."""
+        if layer < self.layers - 1:
+            self.add(op.Output("stream", op.layer_output(layer)))
+
     def logits(self, cap: float | None = None) -> op.Graph:
-        """Ends the list, from "normed". Past the last write to the cache, only the wanted rows go on."""
+        """Ends the list, from "normed"."""
+        self.add(op.Output("normed", op.layer_output(self.layers - 1)))
         table = next(each.table for each in self._operations if isinstance(each, op.Embed))
         # As in transformers, an output layer that was saved counts, even where the config ties it.
         if "lm_head.weight" in self.tensors or not self.tied:
@@ -130,10 +136,9 @@ class Net:
             self.add(
                 op.Scale("logits", 1 / cap), op.Activate("tanh", "logits", "logits"), op.Scale("logits", cap)
             )
-        end = 1 + max(i for i, each in enumerate(self._operations) if isinstance(each, op.Remembering))
-        operations = [*self._operations[:end], op.Narrow(), *self._operations[end:]]
-        context = max([self.context_length, *(rope.reach for rope in self._angles)])
-        return op.Graph(operations, self.vocab_size, context)
+        self.add(op.Output("logits", op.LOGITS))
+        context = max([self.context_length, *(rope.reach for rope in self._rope_tables)])
+        return op.Graph(self._operations, self.vocab_size, context)
 
 
 def _expert(index: int, outputs: slice, stack: Array) -> Array:

@@ -1,4 +1,4 @@
-"""The frequencies of rotary embeddings. They are fixed at load: no kind may follow the length."""
+"""The frequencies of RoPE. They are fixed at load: no kind may follow the length."""
 
 import math
 from dataclasses import dataclass
@@ -12,7 +12,7 @@ from forerun.models.fields import Fields
 
 Floats = NDArray[np.float32]
 _KINDS = ("default", "linear", "llama3", "proportional", "yarn")
-_STILL = 1e29  # a divisor that stands for infinity
+_INFINITE = 1e29  # a divisor that stands for infinity
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Rope:
 def read_rope(
     config: Fields, head_size: int, context: int, theta: float = 10_000, share: float | None = None
 ) -> Rope:
-    """Of a model with one kind of rope, in the older spelling or the newer."""
+    """Of a model with one kind of RoPE, in the older spelling or the newer."""
     older, newer = config.group("rope_scaling"), config.group("rope_parameters")
     theta = config.number("rope_theta", theta)
     return scaled_rope(older or newer, head_size, context, theta, _share(config, share))
@@ -34,24 +34,24 @@ def read_rope(
 def scaled_rope(
     fields: Fields, head_size: int, context: int, theta: float, share: float | None = None
 ) -> Rope:
-    """`share` is how much of a head turns by default, for a family that may turn only a part."""
+    """`share` is the default part of a head that gets RoPE, for a family with partial RoPE."""
     kind = fields.choice("rope_type", _KINDS, fields.choice("type", _KINDS, "default"))
     theta, factor = fields.number("rope_theta", theta), fields.number("factor", 1)
     share = _share(fields, 1 if kind == "proportional" else share) or 1
-    turned = int(head_size * share) // 2 * 2
-    if head_size % 2 or not 0 < turned <= head_size or theta <= 1:
+    rotary = int(head_size * share) // 2 * 2
+    if head_size % 2 or not 0 < rotary <= head_size or theta <= 1:
         raise ForerunError(
-            f"{fields.source} turns {head_size * share:g} of a head's {head_size} elements, with rope_theta "
-            f"{theta:g}; the size must be even, and rope_theta above 1."
+            f"{fields.source} gives RoPE to {head_size * share:g} of a head's {head_size} elements, with "
+            f"rope_theta {theta:g}; the size must be even, and rope_theta above 1."
         )
-    # Proportional rope spreads its frequencies over the whole head, and stills the slow ones.
-    size = head_size if kind == "proportional" else turned
+    # Proportional RoPE spreads its frequencies over the whole head, and sets the slow ones to zero.
+    size = head_size if kind == "proportional" else rotary
     powers = numerics.power(theta, np.arange(0, size, 2, dtype=np.float32) / size)
     frequencies: Floats = np.float32(1) / powers.astype(np.float32)
-    frequencies[turned // 2 :] = 0
-    if "frequency_divisors" in fields:  # GGUF's form of Llama 3's rope and of the proportional one
+    frequencies[rotary // 2 :] = 0
+    if "frequency_divisors" in fields:  # GGUF's form of Llama 3's RoPE and of the proportional one
         divisors = np.array(fields.numbers("frequency_divisors", size // 2))
-        frequencies = np.where(divisors < _STILL, frequencies / divisors, 0).astype(np.float32)
+        frequencies = np.where(divisors < _INFINITE, frequencies / divisors, 0).astype(np.float32)
     trained, gain = fields.size("original_max_position_embeddings", context), 1.0
     unscaled: Floats | float = float(kind == "default")  # each frequency's share that stays as it is
     if kind == "llama3":

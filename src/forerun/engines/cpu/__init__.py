@@ -1,1 +1,1 @@
-"""The native engine, whose logits are the same bits however a row is run."""
+"""The cpu engine, whose logits are the same bits however a row is run."""

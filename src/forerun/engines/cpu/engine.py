@@ -1,29 +1,30 @@
-"""The `Engine` protocol over a native program."""
+"""The `Engine` protocol over a program of the C++ core."""
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
 
-from forerun.decoding.engine import EncoderInput, KVCache, Output, Rows, Top, Traits
+from forerun.decoding.engine import Arrays, EncoderInput, KVCache, Output, Rows, Top, Traits
 from forerun.engines.cpu import _native
 from forerun.engines.cpu.host import free_memory
 from forerun.engines.cpu.lowering import lower, missing_bytes, pass_bytes
 from forerun.errors import EngineError, ForerunError
-from forerun.models.graph import Bits, Graph
+from forerun.models.graph import LOGITS, Bits, Graph, layer_output
 
 # Enough rows to hide the reading of the weights behind arithmetic, and few enough that a reply waits little.
 _SHORT_CHUNK = 72
 
 
 @dataclass(frozen=True)
-class _Logits:
+class _Output:
     machine: _native.Machine
     rows: NDArray[np.float32]
-    hidden = None
+    hidden: NDArray[np.float32] | None
+    named: Arrays
 
     def row(self, i: int) -> NDArray[np.float32]:
         row: NDArray[np.float32] = self.rows[i]
@@ -36,15 +37,16 @@ class _Logits:
 
 
 def _traits(graph: Graph) -> Traits:
+    traits = Traits(forgets=graph.forgets, hidden_layers=graph.hidden_layers)
     if not graph.mixtures:
         # Twice the rows unpack each panel half as often. More outgrow the second-level cache.
-        # A cache that forgets can be forked only between chunks, so it keeps the short ones.
+        # A KV cache that forgets can be forked only between chunks, so it keeps the short ones.
         rows = _SHORT_CHUNK if graph.forgets else 2 * _SHORT_CHUNK
-        return Traits(forgets=graph.forgets, prefill_chunk=rows, prefill_chunk_beside_decoding=_SHORT_CHUNK)
+        return replace(traits, prefill_chunk=rows, prefill_chunk_beside_decoding=_SHORT_CHUNK)
     chosen = sum(weight.nbytes for each in graph.mixtures for weight in each.matrices(each.chosen))
     stored = sum(weight.nbytes for each in graph.mixtures for weight in each.matrices())
-    return Traits(
-        forgets=graph.forgets,
+    return replace(
+        traits,
         # An expert sees only a few of the rows, so it takes more of them to hide its reading.
         prefill_chunk=3 * _SHORT_CHUNK,
         expert_share=chosen / sum(weight.nbytes for weight in graph.matrices),
@@ -66,6 +68,7 @@ class CpuEngine:
         self.pass_bytes = pass_bytes(graph, bits)
         self.pass_weights = sum(math.prod(weight.shape) for weight in graph.matrices)
         self.traits = _traits(graph)
+        self._logits_width = graph.vocab_size if LOGITS in graph.outputs else 0
         self.prompt_multiply_adds = graph.prompt_multiply_adds
         needed, free = missing_bytes(graph, machine, bits), free_memory()
         too_large = (
@@ -82,7 +85,7 @@ class CpuEngine:
     def read_weights(self) -> int:
         """Only load each weight from memory, with no arithmetic. The time of this is the floor.
 
-        It gives their bytes, which are fewer than `pass_bytes` where the kernels pack bf16 in 12 bits.
+        It gives their bytes, which are fewer than `pass_bytes` where bf16 gets 12-bit packing.
         """
         return self._program.read_weights()
 
@@ -93,14 +96,33 @@ class CpuEngine:
         return self._program.open()
 
     def run(self, batch: Sequence[Rows]) -> Sequence[Output]:
-        bounds = [0, *accumulate(rows.wanted for rows in batch)]
         try:
-            logits = np.empty((bounds[-1], self.vocab_size), np.float32)
-            self._program.run(
-                [(rows.cache, rows.tokens, rows.parents, rows.wanted) for rows in batch], logits
-            )
+            return self._run(batch)
         except MemoryError as error:
             raise EngineError(
-                "There is no memory left for the cache; use shorter or fewer prompts."
+                "There is no memory left for the KV cache; use shorter or fewer prompts."
             ) from error
-        return [_Logits(self.machine, logits[start:end]) for start, end in pairwise(bounds)]
+
+    def _run(self, batch: Sequence[Rows]) -> Sequence[Output]:
+        """The core reads and fills arrays, each bound to a share and to a name in the graph."""
+        width, shares, inputs, outputs, found = self._program.output_width, [], [], [], []
+        logits = np.empty((sum([rows.wanted for rows in batch]), self._logits_width), np.float32)
+        for share, rows in enumerate(batch):
+            if rows.wanted < 0:
+                raise ValueError("the number of wanted rows is negative")
+            shares.append((cast(_native.KVCache, rows.cache), rows.tokens, rows.parents))
+            own, logits, hidden, named = logits[: rows.wanted], logits[rows.wanted :], None, {}
+            if self._logits_width:
+                outputs.append((share, LOGITS, own))
+            if len(rows.hidden_layers):
+                names = [layer_output(layer) for layer in rows.hidden_layers]
+                hidden = np.empty((len(rows.tokens), len(names), width(names[0])), np.float32)
+                outputs += [(share, name, hidden[:, i]) for i, name in enumerate(names)]
+            for name in rows.outputs:
+                named[name] = np.empty((rows.wanted, width(name)), np.float32)
+                outputs.append((share, name, named[name]))
+            for name, values in rows.inputs.items():
+                inputs.append((share, name, np.ascontiguousarray(values)))
+            found.append(_Output(self.machine, own, hidden, named))
+        self._program.run(shares, inputs, outputs)
+        return found

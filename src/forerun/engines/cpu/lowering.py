@@ -1,8 +1,8 @@
-"""From a graph to a native program, one weight at a time."""
+"""From a graph to a program of the C++ core, one weight at a time."""
 
 import math
-from collections.abc import Callable
-from typing import assert_never
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 from weakref import WeakValueDictionary
 
 from forerun.engines.cpu import _native
@@ -14,10 +14,11 @@ from forerun.models.graph import Bits
 Entry = tuple[op.Weight, str]
 """A matrix, and the type that it has in memory."""
 
-# Each type with its bytes for 32 weights.
-_ROUNDED = {8: ("Q8_0", 34), 5: ("Q5_0", 22), 4: ("Q4_0", 18)}
+BLOCK_SIZES = _native.block_sizes()
+ROUNDED = {8: "Q8_0", 5: "Q5_0", 4: "Q4_0"}
 _WORTH_ROUNDING = 1.25  # times the bytes that it would leave
-# So that a model and its quantized copy share their tables. A matrix keeps its machine, and so its id, alive.
+# So that a target shares matrices with its quantized copy and its draft head.
+# A matrix keeps its machine, and so its id, alive.
 _packed: WeakValueDictionary[tuple[int, op.Weight, str], _native.Matrix] = WeakValueDictionary()
 
 
@@ -34,17 +35,22 @@ def missing_bytes(graph: op.Graph, machine: _native.Machine, bits: Bits) -> int:
 def _bytes(weight: op.Weight, dtype: str) -> int:
     if dtype == weight.dtype:
         return weight.nbytes
-    return math.prod(weight.shape) * dict(_ROUNDED.values())[dtype] // 32
+    weights, size = BLOCK_SIZES[dtype]
+    return math.prod(weight.shape) * size // weights
 
 
 def _type(weight: op.Weight, bits: Bits) -> str:
-    if bits is None or weight.nbytes < _WORTH_ROUNDING * _bytes(weight, _ROUNDED[bits][0]):
+    if bits is None or weight.nbytes < _WORTH_ROUNDING * _bytes(weight, ROUNDED[bits]):
         return weight.dtype
-    return _ROUNDED[bits][0]
+    return ROUNDED[bits]
 
 
 def _table_type(graph: op.Graph, table: op.Weight) -> str:
-    return _type(table, graph.bits and 8)
+    return _shared_types(graph).get(table) or _type(table, graph.bits and 8)
+
+
+def _shared_types(graph: op.Graph) -> dict[op.Weight, str]:
+    return {} if graph.target is None else dict(_entries(graph.target, None))
 
 
 def _matrix_types(graph: op.Graph, bits: Bits) -> dict[op.Weight, str]:
@@ -58,7 +64,8 @@ def _matrix_types(graph: op.Graph, bits: Bits) -> dict[op.Weight, str]:
             types[each.weight] = _table_type(graph, each.weight)
         else:
             types[each.weight] = _type(each.weight, None if each.out in scores else bits or graph.bits)
-    return types
+    shared = _shared_types(graph)
+    return {weight: shared.get(weight, dtype) for weight, dtype in types.items()}
 
 
 def _entries(graph: op.Graph, bits: Bits) -> list[Entry]:
@@ -73,7 +80,7 @@ def _pack(weight: op.Weight, dtype: str, machine: _native.Machine, *, drafts: bo
     if rounded and weight.dtype in op.BLOCK_TYPES:
         weight = constant(floats(weight))
     rows = weight.read()
-    matrix = _native.Matrix(machine, rows.view("uint8"), _native.Format[weight.dtype], _native.Format[dtype])
+    matrix = _native.Matrix(machine, rows.view("uint8"), weight.dtype, dtype)
     # Rounding turns a NaN into a number, and nothing judges a drafter's logits.
     # Packing has just mapped the pages, so the check costs least here.
     if (rounded or drafts) and not is_finite(rows, weight.dtype, machine.threads):
@@ -81,10 +88,16 @@ def _pack(weight: op.Weight, dtype: str, machine: _native.Machine, *, drafts: bo
     return matrix
 
 
-def _values(weight: op.Weight) -> list[float]:
-    """Of a matrix, column by column."""
-    values: list[float] = finite_floats(weight).T.ravel().tolist()
-    return values
+def _field(value: Any, matrices: Mapping[op.Weight, _native.Matrix]) -> Any:
+    """As the core takes it. A weight that is no packed matrix goes as its values, column by column."""
+    match value:
+        case None | str() | int() | float():
+            return value
+        case op.Projection():
+            return _field(list(vars(value).values()), matrices)
+        case Sequence():
+            return [_field(each, matrices) for each in value]
+    return matrices[value] if value in matrices else finite_floats(value).T.ravel().tolist()
 
 
 def lower(
@@ -98,51 +111,10 @@ def lower(
             advance(_bytes(*entry))
         held[entry] = matrix
     matrices = {entry[0]: held[entry] for entry in _matrix_types(graph, bits).items()}
+    tables = {table: held[table, _table_type(graph, table)] for table in graph.tables}
 
     program = _native.Program(machine, graph.context_length)
     for operation in graph.operations:
-        match operation:
-            case op.Embed(table, out, by_position):
-                program.embed(held[table, _table_type(graph, table)], by_position, out)
-            case op.Norm(x, gain, epsilon, out, centered):
-                program.norm(x, _values(gain), epsilon, centered, out)
-            case op.AddBias(x, bias):
-                program.add_bias(x, _values(bias))
-            case op.Scale(x, factor):
-                program.scale(x, factor if isinstance(factor, float | int) else _values(factor)[0])
-            case op.Add(x, to, times):
-                program.add(x, times, to)
-            case op.Slice(x, first, width, out):
-                program.slice(x, first, width, out)
-            case op.Activate(function, x, out, times):
-                program.activate(_native.Activation[function.upper()], x, times, out)
-            case op.Linear(x, projections):
-                program.linear(x, [(matrices[each.weight], each.out, each.add) for each in projections])
-                for each in projections:
-                    if each.bias is not None:
-                        program.add_bias(each.out, _values(each.bias))
-            case op.Experts(x, scores, chosen, normalize, scales, function, gates, ups, downs, out):
-                gate, up, down = ([matrices[weight] for weight in part] for part in (gates, ups, downs))
-                activation = _native.Activation[function.upper()]
-                program.experts(
-                    x, scores, chosen, normalize, _values(scales), activation, gate, up, down, out
-                )
-            case op.Angles(frequencies, gain, out):
-                program.angles(frequencies, gain, out)
-            case op.Rotate(x, angles, head_size):
-                program.rotate(x, angles, head_size)
-            case op.Remember(layer, keys, values, head_size, window):
-                program.remember(layer, keys, values, head_size, window)
-            case op.Attend(layer, queries, scale, out):
-                program.attend(layer, queries, scale, out)
-            case op.Convolve(x, weights):
-                program.convolve(x, _values(weights))
-            case op.DeltaRule(queries, keys, values, steps, strengths, rates, key_size, out, tiled):
-                program.delta_rule(
-                    queries, keys, values, steps, strengths, _values(rates), key_size, tiled, out
-                )
-            case op.Narrow():
-                program.narrow()
-            case _:
-                assert_never(operation)
+        packed = tables if isinstance(operation, op.Embed) else matrices
+        program.append(type(operation).__name__, _field(list(vars(operation).values()), packed))
     return program

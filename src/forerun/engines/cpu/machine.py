@@ -12,18 +12,17 @@ from forerun.decoding.engine import Rows, chain_parents
 from forerun.engines.cpu import _native
 from forerun.engines.cpu.engine import CpuEngine
 from forerun.engines.cpu.host import usable_cores
+from forerun.engines.cpu.lowering import BLOCK_SIZES, ROUNDED
 from forerun.errors import ForerunError
 from forerun.models import graph as op
 from forerun.models.derived import Derived, constant, filled
 
-# Each row count up to a full tile is a function of its own. Together these pass the edge of a cache page.
+# Each row count up to a full tile is a function of its own. Together these pass the edge of a KV cache page.
 _TILES = range(1, 17)
 _FLOATS: list[tuple[DTypeLike, op.Bits]] = [
     *((dtype, None) for dtype in (np.float32, np.float16, np.uint16)),
     *((np.float32, bits) for bits in (8, 5, 4)),
 ]
-# The layouts that rounding does not reach, with the bytes of 256 weights.
-_BLOCKS = {"Q4_1": 160, "Q5_1": 192, "Q4_K": 144, "Q5_K": 176, "Q6_K": 210, "IQ4_NL": 144, "IQ4_XS": 136}
 
 
 def start_machine(threads: int | None = None) -> _native.Machine:
@@ -70,32 +69,34 @@ def _probe(dtype: DTypeLike) -> op.Graph:
         op.Embed(project(vocab, "x").weight, "x"),
         op.Norm("x", constant(rng.uniform(0.5, 1.5, width)), 1e-5, "x"),
         op.Linear("x", [project(width, "q"), project(head, "k"), project(head, "v"), project(2, "steps")]),
-        op.Angles(rng.uniform(0, 1, head // 2).tolist(), 1, "angles"),
-        op.Rotate("k", "angles", head),
-        op.Remember(0, "k", "v", head),
-        op.Attend(0, "q", head**-0.5, "attended"),
+        op.RopeTable(rng.uniform(0, 1, head // 2).tolist(), 1, "rope table"),
+        op.ApplyRope("k", "rope table", head),
+        op.WriteKV(0, "k", "v", head),
+        op.Attend(0, "q", head**-0.5, "attention"),
         op.Norm("k", filled(head, head**-0.5), 1e-5, "k"),
         op.DeltaRule("k", "k", "x", "steps", "steps", filled(2), head, "recalled"),
-        op.Add("recalled", "attended"),
-        op.Activate("silu", "x", "x", times="attended"),
-        op.Linear("x", [project(width, "attended", add=True)]),
-        op.Linear("attended", [project(vocab, "logits")]),
+        op.Add("recalled", "attention"),
+        op.Activate("silu", "x", "x", times="attention"),
+        op.Linear("x", [project(width, "attention", add=True)]),
+        op.Linear("attention", [project(vocab, "logits")]),
+        op.Output("logits", op.LOGITS),
     ]
     return op.Graph(operations, vocab, context_length=vocab)
 
 
 def _block_probe() -> op.Graph:
-    """Random blocks, in which every pair of bytes is a small scale."""
+    """Random blocks of the types that rounding does not reach. Every pair of bytes is a small scale."""
     rng, vocab = np.random.default_rng(0), sum(_TILES) + 1
     operations: list[op.Operation] = [
         op.Embed(constant(rng.normal(0, 1, (vocab, 256)).astype(np.float32)), "x")
     ]
-    for dtype, size in _BLOCKS.items():
-        blocks = rng.integers(0, 256, (vocab, size), np.uint8)
+    for dtype in [dtype for dtype in op.BLOCK_TYPES if dtype not in ROUNDED.values()]:
+        weights, size = BLOCK_SIZES[dtype]
+        blocks = rng.integers(0, 256, (vocab, 256 // weights * size), np.uint8)
         blocks[:, 1::2] = blocks[:, 1::2] & 0x83 | 0x04
         weight = Derived((vocab, 256), blocks.nbytes, blocks.copy, dtype)
         operations.append(op.Linear("x", [op.Projection(weight, "logits", add=len(operations) > 1)]))
-    return op.Graph(operations, vocab, context_length=vocab)
+    return op.Graph([*operations, op.Output("logits", op.LOGITS)], vocab, context_length=vocab)
 
 
 def _logits(engine: CpuEngine, chunks: Sequence[int]) -> bytes:

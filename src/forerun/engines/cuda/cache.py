@@ -101,8 +101,8 @@ class PagedCache:
         self.shorten(0)
         for shelf, pages in zip(self.layout.shelves, self._pages, strict=True):
             # These only queue on the device, ahead of the next pass.
-            for source, to in moves:
-                pages[to // PAGE][:, to % PAGE].copy_(pages[source // PAGE][:, source % PAGE])
+            for origin, to in moves:
+                pages[to // PAGE][:, to % PAGE].copy_(pages[origin // PAGE][:, origin % PAGE])
             held = range(shelf.first_page(self.length - _SLACK), self._page_count)
             for index in [index for index in pages if index not in held]:
                 del pages[index]

@@ -21,5 +21,5 @@ def require_covered(graph: op.Graph) -> None:
                 raise UnsupportedError("The cuda engine runs no mixtures of experts")
             case op.Convolve() | op.DeltaRule():
                 raise UnsupportedError("The cuda engine runs no recurrent layers")
-            case op.Remember(head_size=size) if size > _MAX_HEAD_SIZE:
+            case op.WriteKV(head_size=size) if size > _MAX_HEAD_SIZE:
                 raise UnsupportedError(f"The cuda engine runs no heads of more than {_MAX_HEAD_SIZE} values")

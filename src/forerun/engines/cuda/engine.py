@@ -7,7 +7,7 @@ from itertools import accumulate, pairwise
 
 import torch
 
-from forerun.decoding.engine import EncoderInput, KVCache, Output, Rows, Traits
+from forerun.decoding.engine import EncoderInput, KVCache, Output, Rows, Traits, require_only_logits
 from forerun.engines.cuda.cache import PagedCache
 from forerun.engines.cuda.device import EXCLUSIVE, Device, room_for_caches
 from forerun.engines.cuda.launch import MAX_ROWS, PADDED_ROWS
@@ -48,9 +48,10 @@ class CudaEngine:
 
     def run(self, batch: Sequence[Rows]) -> Sequence[Output]:
         """It returns when the device has finished, so its time is the cost that the planner should see."""
+        require_only_logits(batch, "the cuda engine")
         before = {cache: len(cache.parents) for cache in map(self._checked, batch)}
         if len(before) < len(batch):
-            raise ValueError("a cache comes twice in one pass")
+            raise ValueError("a KV cache comes twice in one pass")
         rows: list[Row] = []
         found = DeviceLogits([], [])
         try:
@@ -73,7 +74,7 @@ class CudaEngine:
     def _checked(self, rows: Rows) -> PagedCache:
         """A kernel checks no address, so nothing unsound may reach one."""
         if not isinstance(rows.cache, PagedCache) or rows.cache.layout is not self._program.layout:
-            raise ValueError("the cache belongs to another model")
+            raise ValueError("the KV cache belongs to another model")
         if len(rows.tokens) != len(rows.parents):
             raise ValueError("each row needs a token and a parent")
         if not 0 <= rows.wanted <= len(rows.tokens):
@@ -85,7 +86,7 @@ class CudaEngine:
     def _replay(self, rows: Sequence[Row], found: DeviceLogits) -> None:
         program, wanted = self._program, sum(row.wanted for row in rows)
         if not program.plan.send(rows, program.tile_rows):
-            # Parents come first, and no bit depends on a row's company.
+            # Parents come first, and no bit depends on the other rows of a pass.
             cut = MAX_ROWS if len(rows) > MAX_ROWS else len(rows) // 2
             self._replay(rows[:cut], found)
             self._replay(rows[cut:], found)

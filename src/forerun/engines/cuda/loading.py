@@ -41,8 +41,8 @@ def start_engine(graph: Graph, device: Device, advance: Callable[[int], None], *
         ) from error
     if not invariant:
         raise ForerunError(
-            f"On the {device.name}, a pass of many rows differs from passes of one, so guesses could change "
-            "the reply; use engine='cpu', and please report it."
+            f"On the {device.name}, a pass of many rows differs from passes of one, so draft tokens could "
+            "change the reply; use engine='cpu', and please report it."
         )
     return engine
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from forerun.decoding.engine import Top
+from forerun.decoding.engine import NO_ARRAYS, Top
 from forerun.engines.cuda.kernels.ranking import BEST
 
 Floats = NDArray[np.float32]
@@ -20,6 +20,7 @@ class DeviceLogits:
     summaries: list[Floats]
     _read: dict[int, Floats] = field(default_factory=dict)
     hidden = None
+    named = NO_ARRAYS
 
     def row(self, i: int) -> Floats:
         if i not in self._read:

@@ -23,7 +23,7 @@ def device_bytes(weights: Sequence[op.Weight]) -> int:
 
 class Program:
     """A Llama layer takes nine launches: a step's projections are one product, which also applies their
-    bias, gate or sum, and a rotation waits for the kernel that reads its heads."""
+    bias, gate or sum, and RoPE waits for the kernel that reads its heads."""
 
     def __init__(
         self, graph: op.Graph, device: Device, advance: Callable[[int], None], *, ranks: bool
@@ -34,20 +34,16 @@ class Program:
         self.tile_rows = MAX_ROWS
         self._advance, self._workspace = advance, Workspace(device.place)
         self._count = self.plan.parts.counts
-        self._buffers: dict[str, heads.Rotated] = {}
+        self._buffers: dict[str, heads.Heads] = {}
         self._matrices: dict[tuple[op.Weight, ...], Matrix] = {}
         self._halves = _only_multiplied(graph)
         self.layout, self._layers = _shelve(graph, device)
 
-        pending = list(reversed(graph.operations))
-        while pending:
-            operation = pending.pop()
-            if isinstance(operation, op.Linear) and pending and (gate := _gate(operation, pending[-1])):
-                self._multiply(operation.x, operation.projections, gate)
-                pending.pop()
-            else:
-                self._lower(operation)
-        self.logits = self._read(next(reversed(self._buffers)))
+        self._outputs: dict[str, torch.Tensor] = {}
+        self._lower_all(graph.operations[: graph.prefill_operations])
+        self._count = self.plan.parts.counts[2:]  # only the rows that want logits go on
+        self._lower_all(graph.operations[graph.prefill_operations :])
+        self.logits = self._outputs[op.LOGITS]
         self.summary = None
         if ranks:
             shape = MAX_ROWS, divide_up(graph.vocab_size, ranking.STRETCH), 2 * ranking.BEST + 1
@@ -58,6 +54,16 @@ class Program:
         """The plan that was sent last, which has at most so many rows."""
         for launch in self.launches:
             launch(rows)
+
+    def _lower_all(self, operations: Sequence[op.Operation]) -> None:
+        pending = list(reversed(operations))
+        while pending:
+            operation = pending.pop()
+            if isinstance(operation, op.Linear) and pending and (gate := _gate(operation, pending[-1])):
+                self._multiply(operation.x, operation.projections, gate)
+                pending.pop()
+            else:
+                self._lower(operation)
 
     def _lower(self, operation: op.Operation) -> None:
         count, plan, read, emit = self._count, self.plan.parts, self._read, self.launches.append
@@ -89,20 +95,20 @@ class Program:
                 apart = any(each.add for each in projections)
                 for group in [[each] for each in projections] if apart else [projections]:
                     self._multiply(x, group)
-            case op.Angles(frequencies, gain, out):
-                turns = self._write(out, 2 * len(frequencies))
-                emit(rowwise.angles(count, plan.positions, self._vector(frequencies), gain, turns))
-            case op.Rotate(x, angles):
-                self._buffers[x] = heads.Rotated(read(x), read(angles))
-            case op.Remember(layer, keys, values):
-                emit(heads.remember(plan, self._layers[layer], self._buffers[keys], read(values)))
+            case op.RopeTable(frequencies, gain, out):
+                table_out = self._write(out, 2 * len(frequencies))
+                emit(rowwise.rope_table(count, plan.positions, self._vector(frequencies), gain, table_out))
+            case op.ApplyRope(x, rope_table):
+                self._buffers[x] = heads.Heads(read(x), read(rope_table))
+            case op.WriteKV(layer, keys, values):
+                emit(heads.write_kv(plan, self._layers[layer], self._buffers[keys], read(values)))
             case op.Attend(layer, x, scale, out):
                 queries, place = self._buffers[x], self._layers[layer]
                 result = self._write(out, queries.values.shape[1])
                 self.launches += attention.attend(count, plan, place, queries, scale, result, self._workspace)
                 self.tile_rows = min(self.tile_rows, attention.tile_rows(place, result))
-            case op.Narrow():
-                self._count = plan.counts[2:]
+            case op.Output(x, name):
+                self._outputs[name] = read(x)
             case _:
                 raise ValueError(f"there is no kernel for {type(operation).__name__}")
 
@@ -127,22 +133,22 @@ class Program:
         else:
             out = self._write(" and ".join(each.out for each in projections), matrix.outputs)
             for each, part in zip(projections, out.split(widths, 1), strict=True):
-                self._buffers[each.out] = heads.Rotated(part, None)
+                self._buffers[each.out] = heads.Heads(part, None)
         function = None if gate is None else gate.function
         self.launches.append(
             product(self._count, given, matrix, bias, out, self._workspace, gate=function, add=first.add)
         )
 
     def _read(self, name: str) -> torch.Tensor:
-        values, angles = self._buffers[name]
-        if angles is not None:
-            raise ValueError("only attention can read rotated heads")
+        values, rope_table = self._buffers[name]
+        if rope_table is not None:
+            raise ValueError("only attention can read heads after RoPE")
         return values
 
     def _write(self, name: str, width: int) -> torch.Tensor:
         dtype = self.layout.dtype if name in self._halves else torch.float32
         buffer = self._workspace.get(name, MAX_ROWS, width, dtype=dtype)
-        self._buffers[name] = heads.Rotated(buffer, None)
+        self._buffers[name] = heads.Heads(buffer, None)
         return buffer
 
     def _matrix(self, weights: Sequence[op.Weight], *, woven: bool = False) -> Matrix:
@@ -156,7 +162,7 @@ class Program:
 
 
 def _gate(linear: op.Linear, after: op.Operation) -> op.Activate | None:
-    """`after`, if it turns the step's two projections into one in place."""
+    """`after`, if it table_out the step's two projections into one in place."""
     if not isinstance(after, op.Activate) or after.out != after.x:
         return None
     return (
@@ -173,8 +179,8 @@ def _only_multiplied(graph: op.Graph) -> set[str]:
 
 def _shelve(graph: op.Graph, device: Device) -> tuple[Layout, dict[int, heads.Layer]]:
     widths = {each.out: each.weight.shape[0] for each in graph.projections}
-    remembering = [each for each in graph.operations if isinstance(each, op.Remember)]
-    kinds = {each: (min(each.window or NO_WINDOW, NO_WINDOW), widths[each.keys]) for each in remembering}
+    writes = [each for each in graph.operations if isinstance(each, op.WriteKV)]
+    kinds = {each: (min(each.window or NO_WINDOW, NO_WINDOW), widths[each.keys]) for each in writes}
     order, dtype = list(dict.fromkeys(kinds.values())), device.precision(graph)
     shelves, layers = [Shelf(*kind) for kind in order], {}
     for operation, kind in kinds.items():

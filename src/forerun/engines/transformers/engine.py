@@ -7,7 +7,17 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from forerun.decoding.engine import EncoderInput, KVCache, Output, Rows, Top, Traits, chain_parents
+from forerun.decoding.engine import (
+    NO_ARRAYS,
+    EncoderInput,
+    KVCache,
+    Output,
+    Rows,
+    Top,
+    Traits,
+    chain_parents,
+    require_only_logits,
+)
 from forerun.engines.transformers.cache import TorchCache
 from forerun.engines.transformers.network import Network
 from forerun.engines.transformers.probe import probe
@@ -22,6 +32,7 @@ _PROMPT_ROWS = 2048
 class _Logits:
     rows: torch.Tensor
     hidden = None
+    named = NO_ARRAYS
 
     def row(self, i: int) -> NDArray[np.float32]:
         return self.rows[i].float().cpu().numpy()
@@ -59,6 +70,7 @@ class TransformersEngine:
         return WholePassCache(cache) if self._whole_passes else cache
 
     def run(self, batch: Sequence[Rows]) -> Sequence[Output]:
+        require_only_logits(batch, "the transformers engine")
         found = []
         for rows in batch:
             assert isinstance(rows.cache, TorchCache | WholePassCache)

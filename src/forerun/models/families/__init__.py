@@ -67,7 +67,7 @@ def build_graph(config: Mapping[str, Any], tensors: Tensors) -> Graph:
 def _graph(config: Mapping[str, Any], tensors: Tensors) -> Graph:
     fields, kind = Fields(config, tensors.source), str(config.get("model_type"))
     if not is_known(kind):
-        raise UnsupportedError(f"The native engine does not know the architecture {kind!r}")
+        raise UnsupportedError(f"The cpu engine does not know the architecture {kind!r}")
     declared = config.get("architectures")
     if not (isinstance(declared, list) and all(_GENERATES.fullmatch(str(name)) for name in declared)):
         fields.only("architectures")

@@ -34,6 +34,7 @@ def gemma3(config: Fields, tensors: Tensors) -> op.Graph:
         attend(net, layer, replace(each, rope=near if each.window else far))
         net.mlp(f"model.layers.{layer}.mlp", inner, "branch")
         rejoin(net, f"model.layers.{layer}.post_feedforward_layernorm")
+        net.end_layer(layer)
     net.norm("model.norm")
     return net.logits(cap)
 

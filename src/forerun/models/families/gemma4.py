@@ -1,4 +1,4 @@
-"""Gemma 4. To Gemma 3 it adds shared keys and values, an input for each layer, and experts."""
+"""Gemma 4. To Gemma 3 it adds KV-sharing layers, an input for each layer, and experts."""
 
 import math
 from dataclasses import replace
@@ -40,10 +40,10 @@ def gemma4(config: Fields, tensors: Tensors) -> op.Graph:
         _layer_inputs(net, extra)
     for layer, each in enumerate(_layers(config, net, attention)):
         at = f"model.layers.{layer}"
-        if each.source is not None:
+        if each.shares_kv_with is not None:
             tensors.ignore(rf"{at}\.self_attn\.[kv]_\w+\.\w+")
         attend(net, layer, each)
-        net.mlp(f"{at}.mlp", inner if each.source is None else wide, "branch")
+        net.mlp(f"{at}.mlp", inner if each.shares_kv_with is None else wide, "branch")
         if mixture is not None:
             _experts(net, at, mixture)
         rejoin(net, f"{at}.post_feedforward_layernorm")
@@ -56,6 +56,7 @@ def gemma4(config: Fields, tensors: Tensors) -> op.Graph:
             )
             rejoin(net, f"{at}.post_per_layer_input_norm")
         net.add(op.Scale("stream", tensors.take(f"{at}.layer_scalar", 1)))
+        net.end_layer(layer)
     net.norm("model.norm")
     return net.logits(cap)
 
@@ -65,8 +66,8 @@ def _layers(config: Fields, net: Net, attention: Attention) -> list[Attention]:
     kinds = [*config.listed("layer_types", [FULL, SLIDING], usual)[:-1], FULL]
     window, same = config.size("sliding_window", 512), config.flag("attention_k_eq_v")
     shared = net.layers - config.size("num_kv_shared_layers", 0, least=0, most=net.layers - 1)
-    sources = {kind: layer for layer, kind in enumerate(kinds[:shared])}
-    if sources.keys() != set(kinds):
+    kv_layers = {kind: layer for layer, kind in enumerate(kinds[:shared])}
+    if kv_layers.keys() != set(kinds):
         raise ForerunError(f"num_kv_shared_layers in {config.source} leaves some layers no keys to share.")
 
     # The older spelling gives the full layers' sizes, and the newer each layer's that differ.
@@ -91,7 +92,7 @@ def _layers(config: Fields, net: Net, attention: Attention) -> list[Attention]:
                 scale=1,
                 values_normed=True,
                 values_are_keys=same and kind == FULL,
-                source=sources[kind] if layer >= shared else None,
+                shares_kv_with=kv_layers[kind] if layer >= shared else None,
             )
         )
     return layers

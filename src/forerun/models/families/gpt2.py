@@ -66,9 +66,9 @@ def gpt2(config: Fields, tensors: Tensors) -> op.Graph:
         norm(f"{at}.ln_1")
         net.add(
             linear(f"{at}.attn.c_attn", "normed", width, width, "q", "k", "v"),
-            op.Remember(layer, "k", "v", size),
-            op.Attend(layer, "q", scale / (layer + 1 if by_depth else 1), "attended"),
-            linear(f"{at}.attn.c_proj", "attended", width, width, "stream"),
+            op.WriteKV(layer, "k", "v", size),
+            op.Attend(layer, "q", scale / (layer + 1 if by_depth else 1), "attention"),
+            linear(f"{at}.attn.c_proj", "attention", width, width, "stream"),
         )
         norm(f"{at}.ln_2")
         net.add(
@@ -76,5 +76,6 @@ def gpt2(config: Fields, tensors: Tensors) -> op.Graph:
             op.Activate(net.function, "inner", "inner"),
             linear(f"{at}.mlp.c_proj", "inner", inner, width, "stream"),
         )
+        net.end_layer(layer)
     norm(f"{root}ln_f")
     return net.logits()

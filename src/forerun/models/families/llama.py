@@ -38,12 +38,14 @@ def smollm3(config: Fields, tensors: Tensors) -> Graph:
     config.ignore("max_window_layers")
     net, attention = read_parts(config, tensors, theta=2e6)
     interval = config.size("no_rope_layer_interval", 4)
-    # Despite the field's name, a 1 marks a layer that has rope.
-    turns = config.listed("no_rope_layers", [0, 1], [int((i + 1) % interval > 0) for i in range(net.layers)])
+    # Despite the field's name, a 1 marks a layer that has RoPE.
+    has_rope = config.listed(
+        "no_rope_layers", [0, 1], [int((i + 1) % interval > 0) for i in range(net.layers)]
+    )
     window, used = config.optional_size("sliding_window"), config.flag("use_sliding_window")
-    layers = with_windows(config, net, attention, window, lambda layer: used and not turns[layer])
+    layers = with_windows(config, net, attention, window, lambda layer: used and not has_rope[layer])
     layers = [
-        each if turned else replace(each, rope=None) for each, turned in zip(layers, turns, strict=True)
+        each if roped else replace(each, rope=None) for each, roped in zip(layers, has_rope, strict=True)
     ]
     return stack(net, layers, dense(config, net))
 
@@ -67,5 +69,6 @@ def stack(net: Net, mixers: Sequence[Mixer], mlp: Callable[[int], None]) -> Grap
         mixer.write(net, layer)
         net.norm(f"model.layers.{layer}.post_attention_layernorm")
         mlp(layer)
+        net.end_layer(layer)
     net.norm("model.norm")
     return net.logits()

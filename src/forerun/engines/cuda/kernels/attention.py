@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from forerun.engines.cuda.kernels.heads import LEAST_DOT, Layer, Rotated, read_heads, slot_keys
+from forerun.engines.cuda.kernels.heads import LEAST_DOT, Heads, Layer, read_heads, slot_keys
 from forerun.engines.cuda.kernels.rowwise import by_lines, lines
 from forerun.engines.cuda.launch import MAX_ROWS, MULTIPROCESSORS, Launch, Workspace, divide_up, power_of_two
 from forerun.engines.cuda.plan import Parts, Tile
@@ -32,8 +32,8 @@ def _first_block(position, window, split, KEYS: tl.constexpr, SPLITS: tl.constex
 
 @triton.jit
 def _attend(
-    count, positions, owners, tiles, lists, x, x_stride, angles, shelf, shelves, offset, window, scale,
-    peaks, totals, blends,
+    count, positions, owners, tiles, lists, x, x_stride, rope_table, shelf, shelves, offset, window, scale,
+    peaks, totals, outputs,
     HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, PAIRS: tl.constexpr, SHARING: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, SPLITS: tl.constexpr, PAGE: tl.constexpr, DTYPE: tl.constexpr,
 ):  # fmt: skip
@@ -51,19 +51,19 @@ def _attend(
             own_head = head * SHARING + query % SHARING
             position = tl.load(positions + row, live, -1).to(tl.int32)
             owner = tl.load(owners + row, live, 0).to(tl.int32)
-            queries = read_heads(x, x_stride, angles, row, own_head, live, SIZE, PADDED, PAIRS).to(DTYPE)
+            queries = read_heads(x, x_stride, rope_table, row, own_head, live, SIZE, PADDED, PAIRS).to(DTYPE)
 
             blocks = ((kept + depth - 1) // KEYS - start) // SPLITS + 1
             shared = (tl.maximum(kept // KEYS - start, 0) + SPLITS - 1) // SPLITS
             peak = tl.full((QUERIES, 1), _FLOOR, tl.float32)
             total = tl.full((QUERIES, 1), 0, tl.float32)
-            blend = tl.full((QUERIES, PADDED), 0, tl.float32)
+            output = tl.full((QUERIES, PADDED), 0, tl.float32)
             for step in range(shared + (blocks - shared) * paths):
                 later = tl.maximum(step - shared, 0)
                 first, path = (start + (step - later + later // paths) * SPLITS) * KEYS, later % paths
                 place = first + tl.arange(0, KEYS)[:, None]
-                guessed = (place >= kept) & (place < kept + depth)
-                slot = tl.load(trails + path * depth + place - kept, guessed, -1).to(tl.int32)
+                drafted = (place >= kept) & (place < kept + depth)
+                slot = tl.load(trails + path * depth + place - kept, drafted, -1).to(tl.int32)
                 slot = tl.where(place < kept, place, slot)
                 held = (slot >= 0) & (place > lowest - window)
                 at = slot_keys(table, shelves, offset, slot, held, HEADS * SIZE, PAGE, DTYPE)
@@ -78,19 +78,19 @@ def _attend(
                 # A query keeps its very bits through a block that it would not have met alone.
                 met = (step < shared) | (owner == path)
                 met &= (position >= first) & (position - window < first + KEYS - 1)
-                blend = tl.where(met, tl.dot(weights.to(DTYPE), values, blend * fading), blend)
+                output = tl.where(met, tl.dot(weights.to(DTYPE), values, output * fading), output)
                 total = tl.where(met, total * fading + tl.sum(weights, 1)[:, None], total)
                 peak = tl.where(met, higher, peak)
 
             share = (row * (HEADS * SHARING) + own_head) * SPLITS + split
             tl.store(peaks + share, peak, live)
             tl.store(totals + share, total, live)
-            tl.store(blends + share * PADDED + element, blend, live)
+            tl.store(outputs + share * PADDED + element, output, live)
 
 
 @triton.jit
 def _merge(
-    count, positions, window, peaks, totals, blends, out, heads,
+    count, positions, window, peaks, totals, outputs, out, heads,
     LINES: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, KEYS: tl.constexpr, SPLITS: tl.constexpr,
 ):  # fmt: skip
     row, head, live = lines(count, heads, LINES)
@@ -100,7 +100,7 @@ def _merge(
     line = row * heads + head
     share = line * SPLITS + split
     peak = tl.load(peaks + share, met, _FLOOR)
-    parts = tl.load(blends + share[:, :, None] * PADDED + element[:, None, :], met[:, :, None], 0)
+    parts = tl.load(outputs + share[:, :, None] * PADDED + element[:, None, :], met[:, :, None], 0)
     weights = tl.exp(peak - tl.max(peak, 1)[:, None])
     total = tl.sum(weights * tl.load(totals + share, met, 0), 1)[:, None]
     tl.store(
@@ -118,7 +118,7 @@ def attend(
     count: torch.Tensor,
     plan: Parts,
     layer: Layer,
-    queries: Rotated,
+    queries: Heads,
     scale: float,
     out: torch.Tensor,
     workspace: Workspace,
@@ -129,7 +129,7 @@ def attend(
     splits = power_of_two(min(_MOST_SPLITS, max(1, MULTIPROCESSORS // layer.heads), divide_up(window, keys)))
     shares = MAX_ROWS * heads * splits
     peaks, totals = workspace.get("peaks", shares), workspace.get("totals", shares)
-    partials = peaks, totals, workspace.get("blends", shares * layer.padded)
+    partials = peaks, totals, workspace.get("outputs", shares * layer.padded)
     blocks = {"KEYS": keys, "SPLITS": splits}
     gathering = Launch(
         _attend,

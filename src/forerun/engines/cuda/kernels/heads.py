@@ -1,4 +1,4 @@
-"""Heads on their way into attention: rotated as they are read, and written to the cache."""
+"""Heads on their way into attention: they get RoPE as they are read, and keys go to the KV cache."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -16,19 +16,19 @@ from forerun.engines.cuda.plan import Parts
 LEAST_DOT = 16  # the shortest side of a tensor core's operand
 
 
-class Rotated(NamedTuple):
-    """Heads, with the cosines and sines that they have yet to be turned by."""
+class Heads(NamedTuple):
+    """With a `rope_table`, RoPE has yet to be applied to the values."""
 
     values: torch.Tensor
-    angles: torch.Tensor | None
+    rope_table: torch.Tensor | None
 
     @property
     def arguments(self) -> tuple[object, ...]:
-        return *strided(self.values), self.angles
+        return *strided(self.values), self.rope_table
 
     @property
     def pairs(self) -> int:
-        return 0 if self.angles is None else self.angles.shape[1] // 2
+        return 0 if self.rope_table is None else self.rope_table.shape[1] // 2
 
 
 @dataclass(frozen=True)
@@ -68,17 +68,17 @@ class Layer:
 
 @triton.jit
 def read_heads(
-    x, stride, angles, row, head, live, SIZE: tl.constexpr, PADDED: tl.constexpr, PAIRS: tl.constexpr
+    x, stride, rope_table, row, head, live, SIZE: tl.constexpr, PADDED: tl.constexpr, PAIRS: tl.constexpr
 ):
     element = tl.arange(0, PADDED)[None, :]
     at = x + row * stride + head * SIZE
     values = tl.load(at + element, live & (element < SIZE), 0).to(tl.float32)
     if PAIRS > 0:
-        turns = live & (element < 2 * PAIRS)
-        partners = tl.load(at + (element + PAIRS) % (2 * PAIRS), turns, 0).to(tl.float32)
-        cosine = angles + row * (2 * PAIRS) + element % PAIRS
-        sines = tl.load(cosine + PAIRS, turns, 0)
-        values = values * tl.load(cosine, turns, 1) + partners * tl.where(element < PAIRS, -sines, sines)
+        rotary = live & (element < 2 * PAIRS)
+        partners = tl.load(at + (element + PAIRS) % (2 * PAIRS), rotary, 0).to(tl.float32)
+        cosine = rope_table + row * (2 * PAIRS) + element % PAIRS
+        sines = tl.load(cosine + PAIRS, rotary, 0)
+        values = values * tl.load(cosine, rotary, 1) + partners * tl.where(element < PAIRS, -sines, sines)
     return values
 
 
@@ -92,13 +92,13 @@ def slot_keys(
 
 
 @triton.jit
-def _remember(
-    count, slots, tables, lists, keys, key_stride, angles, values, value_stride, shelf, shelves, offset,
+def _write_kv(
+    count, slots, tables, lists, keys, key_stride, rope_table, values, value_stride, shelf, shelves, offset,
     LINES: tl.constexpr, HEADS: tl.constexpr, SIZE: tl.constexpr, PADDED: tl.constexpr, PAIRS: tl.constexpr,
     PAGE: tl.constexpr, DTYPE: tl.constexpr,
 ):  # fmt: skip
     row, head, live = lines(count, HEADS, LINES)
-    key = read_heads(keys, key_stride, angles, row, head, live, SIZE, PADDED, PAIRS)
+    key = read_heads(keys, key_stride, rope_table, row, head, live, SIZE, PADDED, PAIRS)
     value = read_heads(values, value_stride, None, row, head, live, SIZE, PADDED, 0).to(DTYPE).to(tl.float32)
     table, slot = lists + tl.load(tables + row, live, 0) + shelf, tl.load(slots + row, live, 0)
     element = tl.arange(0, PADDED)[None, :]
@@ -109,11 +109,11 @@ def _remember(
     tl.store(at + HEADS * SIZE, tl.where(sound, value, 0), live & (element < SIZE))
 
 
-def remember(plan: Parts, layer: Layer, keys: Rotated, values: torch.Tensor) -> Launch:
+def write_kv(plan: Parts, layer: Layer, keys: Heads, values: torch.Tensor) -> Launch:
     arguments = plan.counts, plan.slots, plan.tables, plan.lists, *keys.arguments, *strided(values)
     # Each element of a key comes with its partner, a cosine and a sine.
     return by_lines(
-        _remember,
+        _write_kv,
         layer.heads,
         4 * layer.padded,
         *arguments,

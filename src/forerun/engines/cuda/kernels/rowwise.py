@@ -63,7 +63,7 @@ def embed(count: torch.Tensor, indices: torch.Tensor, table: Matrix, out: torch.
 
 
 @triton.jit
-def _angles(pairs, count, positions, frequencies, gain, out, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+def _rope_table(pairs, count, positions, frequencies, gain, out, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     row, column, live, inside = _block(count, pairs, ROWS, COLUMNS)
     angle = tl.load(positions + row, live, 0).to(tl.float32) * tl.load(
         frequencies + column, column < pairs, 0
@@ -72,12 +72,12 @@ def _angles(pairs, count, positions, frequencies, gain, out, ROWS: tl.constexpr,
     tl.store(out + row * 2 * pairs + pairs + column, gain * tl.sin(angle), inside)
 
 
-def angles(
+def rope_table(
     count: torch.Tensor, positions: torch.Tensor, frequencies: torch.Tensor, gain: float, out: torch.Tensor
 ) -> Launch:
     # Sines are long code, so each thread gets only a few.
     return _by_blocks(
-        _angles, len(frequencies), count, positions, frequencies, float(gain), out, num_warps=16
+        _rope_table, len(frequencies), count, positions, frequencies, float(gain), out, num_warps=16
     )
 
 

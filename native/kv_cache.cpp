@@ -1,4 +1,4 @@
-#include "cache.h"
+#include "kv_cache.h"
 
 #include <algorithm>
 
@@ -6,19 +6,19 @@
 
 namespace forerun {
 
-Cache::Cache(std::shared_ptr<Machine> machine, std::shared_ptr<const CacheShape> shape)
+KVCache::KVCache(std::shared_ptr<Machine> machine, std::shared_ptr<const CacheShape> shape)
     : machine(std::move(machine)),
       shape(shape),
       shelves_(shape->shelves.begin(), shape->shelves.end()),
       states_(*shape) {}
 
-size_t Cache::bytes(const CacheShape& shape, size_t slots, size_t rows) {
+size_t KVCache::bytes(const CacheShape& shape, size_t slots, size_t rows) {
   size_t total = States::bytes(shape, rows);
   for (const Shelf& shelf : shape.shelves) total += Pages::bytes(shelf, slots, rows);
   return total;
 }
 
-void Cache::extend(const std::vector<int>& parents) {
+void KVCache::extend(const std::vector<int>& parents) {
   for (int parent : parents) {
     require(parent >= -1 && parent < int(parents_.size()), "a row's parent must be an earlier row, or -1");
     const int position = parent < 0 ? length_ : positions_[parent] + 1;
@@ -30,12 +30,12 @@ void Cache::extend(const std::vector<int>& parents) {
   states_.reserve(parents_.size());
 }
 
-void Cache::shorten(size_t rows) {
+void KVCache::shorten(size_t rows) {
   parents_.resize(rows);
   positions_.resize(rows);
 }
 
-void Cache::keep(const std::vector<int>& path) {
+void KVCache::keep(const std::vector<int>& path) {
   const auto lock = machine->use();
   int last = -1;
   for (int row : path) {
@@ -60,20 +60,20 @@ void Cache::keep(const std::vector<int>& path) {
   for (Pages& pages : shelves_) pages.slide(length_);
 }
 
-int Cache::reachable(int length) const {
+int KVCache::reachable(int length) const {
   require(length >= 0 && length <= length_, "a fork cannot be longer than the kept tokens");
   const bool held = std::ranges::all_of(shelves_, [=](const Pages& pages) { return pages.serves(length); });
   return held && (length == length_ || shape->state_floats == 0) ? length : 0;
 }
 
-int Cache::reach(int length) const {
+int KVCache::reach(int length) const {
   const auto lock = machine->use();
   return reachable(length);
 }
 
-Cache Cache::fork(int length) const {
+KVCache KVCache::fork(int length) const {
   const auto lock = machine->use();
-  Cache other(machine, shape);
+  KVCache other(machine, shape);
   if ((other.length_ = reachable(length)) > 0) {
     for (size_t i = 0; i < shelves_.size(); ++i) other.shelves_[i] = shelves_[i].prefix(length);
     other.states_ = states_.fork();
@@ -81,7 +81,7 @@ Cache Cache::fork(int length) const {
   return other;
 }
 
-void Cache::close() {
+void KVCache::close() {
   const auto lock = machine->use();
   length_ = 0;
   shorten(0);

@@ -1,4 +1,4 @@
-// What the layers remember of one sequence: its kept tokens, then the rows run since the last keep.
+// The KV cache of one sequence: its kept tokens, then the rows run since the last keep.
 #pragma once
 
 #include <memory>
@@ -10,9 +10,9 @@
 
 namespace forerun {
 
-class Cache {
+class KVCache {
  public:
-  Cache(std::shared_ptr<Machine> machine, std::shared_ptr<const CacheShape> shape);
+  KVCache(std::shared_ptr<Machine> machine, std::shared_ptr<const CacheShape> shape);
 
   // The most that so many slots take, of which `rows` are not yet kept.
   static size_t bytes(const CacheShape& shape, size_t slots, size_t rows);
@@ -21,7 +21,7 @@ class Cache {
   void keep(const std::vector<int>& path);
   // `length`, or 0 where a window has slid past it or a recurrent layer has gone beyond it.
   int reach(int length) const;
-  Cache fork(int length) const;
+  KVCache fork(int length) const;
   void close();
 
   // For a pass, which holds the machine. `extend` may throw; `shorten` takes its rows back.
