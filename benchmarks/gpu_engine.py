@@ -1,7 +1,6 @@
 """The part of gpu.py that times the cuda engine. Random weights cost what real ones do."""
 
 import math
-import queue
 import statistics
 import sys
 import time
@@ -16,23 +15,24 @@ import torch
 import triton
 from gpu_sizes import SIZES, Size
 
+from forerun.decoding.drafter import OtherRows
 from forerun.decoding.engine import Engine, KVCache, Rows, chain_parents
 from forerun.decoding.loop import Loop
-from forerun.decoding.prefix import PrefixCache
-from forerun.decoding.request import Request, Stats
+from forerun.decoding.request import DraftSettings, Request, Stats
 from forerun.decoding.sampling import Sampler, Sampling
+from forerun.decoding.sequence import SequenceState
 from forerun.decoding.tree import DraftTree
-from forerun.drafting.chain import Chain
-from forerun.drafting.small_model import SmallModel
-from forerun.drafting.source import Odds
+from forerun.drafting.bridge import SameTokens
+from forerun.drafting.costs import TimedEngine
+from forerun.drafting.drafter import BatchDrafter
+from forerun.drafting.separate_model import SeparateModel
 from forerun.engines.cuda.device import Device, open_device
 from forerun.engines.cuda.loading import start_engine
-from forerun.frontend.runner import Runner
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.derived import Derived, filled
 from forerun.models.families import expected_tensors, read_graph
 
-ACCEPTANCE, GUESSES = 0.8, 4
+ACCEPTANCE, DRAFT_TOKENS = 0.8, 4
 
 
 def random_engine(config: dict, device: Device, *, drafts: bool) -> Engine:
@@ -71,7 +71,7 @@ def bandwidth(device: Device, size: int, repeats: int) -> float:
     return 2 * size * copies / seconds(copy, repeats)
 
 
-def read(engine: Engine, length: int) -> KVCache:
+def prefill(engine: Engine, length: int) -> KVCache:
     cache = engine.open()
     engine.run([Rows(cache, [i % engine.vocab_size for i in range(length)], chain_parents(length), 0)])
     cache.keep(range(length))
@@ -84,33 +84,31 @@ def tree_pass(engine: Engine, cache: KVCache, rows: int) -> None:
     cache.keep([])
 
 
-class Scripted(SmallModel):
-    """It runs the drafter's passes, and then guesses the known reply's token at the scripted rate."""
+class Scripted(BatchDrafter):
+    """It runs the draft model's passes, and then drafts the known reply's tokens at the scripted rate."""
 
-    def __init__(self, drafter: Engine, sampler: Sampler, truth: Sequence[int]) -> None:
-        super().__init__(PrefixCache(drafter), sampler)
-        self.truth, self.size, self.rng = truth, sampler.vocab_size, np.random.default_rng(0)
+    def __init__(self, target: Engine, drafter: Engine, truth: Sequence[int]) -> None:
+        super().__init__(TimedEngine(target), SeparateModel(drafter, SameTokens(*[target.vocab_size] * 2)))
+        self.truth, self.size, self.rng = truth, target.vocab_size, np.random.default_rng(0)
 
-    def begin(self, tokens: Sequence[int], tree: DraftTree) -> None:
-        super().begin(tokens, tree)
-        self.future, self.tree = self.truth[len(tokens) :], tree
-
-    def guess(self, nodes: Sequence[int]) -> list[Odds]:
-        super().guess(nodes)
-        right = [self.future[len(self.tree.paths[node])] for node in nodes]
-        return [{(token + (self.rng.random() >= ACCEPTANCE)) % self.size: 0.0} for token in right]
+    def draft(self, sequences: Sequence[SequenceState], others: OtherRows) -> dict[SequenceState, DraftTree]:
+        [(sequence, chain)] = super().draft(sequences, others).items()
+        right = self.truth[len(sequence.tokens) :][: len(chain) - 1]
+        tokens = [(token + (self.rng.random() >= ACCEPTANCE)) % self.size for token in right]
+        return {sequence: DraftTree(sequence.tokens[-1], tokens)}
 
 
 def decode(target: Engine, size: Size, drafter: Engine | None, truth: list[int]) -> tuple[list[int], Stats]:
-    """A greedy reply through the product's own loop and thread. Gives the prompt with it."""
-    tokens, ended = list(size.prompt), queue.SimpleQueue()
-    sampler = Sampler(Sampling(), 0, size.prompt, target.vocab_size)
-    listener = SimpleNamespace(token=lambda token, logits, guessed: tokens.append(token), end=ended.put)
-    chain = drafter and Chain(Scripted(drafter, sampler, truth), GUESSES)
-    Runner(Loop(target)).submit([Request(size.prompt, size.new_tokens, sampler, listener, chain)])
-    if isinstance(outcome := ended.get(), BaseException):
-        raise outcome
-    return tokens, outcome
+    """A greedy reply through the product's own loop. Gives the prompt with it."""
+    sampler, ended = Sampler(Sampling(), 0, size.prompt, target.vocab_size), []
+    listener = SimpleNamespace(token=lambda token, logits, drafted: False, end=ended.append)
+    loop = Loop(target, drafter and Scripted(target, drafter, truth))
+    sequence = loop.add(Request(size.prompt, size.new_tokens, sampler, listener, DraftSettings(DRAFT_TOKENS)))
+    while not ended:
+        loop.step()
+    if isinstance(ended[0], BaseException):
+        raise ended[0]
+    return sequence.tokens, ended[0]
 
 
 def speed(runs: Sequence[tuple[list[int], Stats]]) -> float:
@@ -131,24 +129,24 @@ def main(size: Size) -> None:
         f"{reached / ceiling:.0%} of the copy"
     )
     for length in (len(size.prompt), size.long_context):
-        cache = read(target, length)
+        cache = prefill(target, length)
         costs = [seconds(partial(tree_pass, target, cache, rows), size.repeats) for rows in size.rows]
         more = [f"{rows}: {cost / costs[0]:.2f}" for rows, cost in zip(size.rows, costs, strict=True)]
         print(f"After {length} tokens, one row takes {1000 * costs[0]:.2f} ms; by rows, {', '.join(more)}")
-    reading = seconds(partial(read, target, size.long_context), 1)
-    print(f"A prompt of {size.long_context} tokens: {size.long_context / reading:.0f} tokens/s")
+    prefilling = seconds(partial(prefill, target, size.long_context), 1)
+    print(f"A prompt of {size.long_context} tokens: {size.long_context / prefilling:.0f} tokens/s")
 
     drafter = random_engine(size.drafter, device, drafts=True)
-    one = seconds(partial(tree_pass, drafter, read(drafter, len(size.prompt)), 1), size.repeats)
+    one = seconds(partial(tree_pass, drafter, prefill(drafter, len(size.prompt)), 1), size.repeats)
     print(f"The drafter's pass: {1000 * one:.2f} ms, {drafter.pass_bytes / one / ceiling:.0%} of the copy")
     truth = plain[0][0]
-    guessed = [decode(target, size, drafter, truth) for _ in range(size.repeats)]
+    drafted = [decode(target, size, drafter, truth) for _ in range(size.repeats)]
     print(
-        f"SCRIPTED, with chains of {GUESSES} guesses that are each right {ACCEPTANCE:.0%} of the time: "
-        f"{speed(guessed):.1f} tokens/s, {speed(guessed) / speed(plain):.2f} times plain decoding, "
-        f"{(size.new_tokens - 1) / guessed[0][1].target_passes:.2f} tokens a pass"
+        f"SCRIPTED, with chains of {DRAFT_TOKENS} tokens that are each right {ACCEPTANCE:.0%} of the time: "
+        f"{speed(drafted):.1f} tokens/s, {speed(drafted) / speed(plain):.2f} times plain decoding, "
+        f"{(size.new_tokens - 1) / drafted[0][1].target_passes:.2f} tokens a pass"
     )
-    if any(tokens != truth for tokens, _ in plain + guessed):
+    if any(tokens != truth for tokens, _ in plain + drafted):
         sys.exit("The replies differ.")
 
 

@@ -6,9 +6,7 @@ from support.table import TableModel, decode
 
 from forerun import ForerunError, theory
 from forerun.decoding import rules
-from forerun.decoding.prefix import PrefixCache
-from forerun.drafting.chain import SampledChain
-from forerun.drafting.small_model import SmallModel
+from forerun.decoding.request import DraftSettings
 
 
 @pytest.mark.parametrize(
@@ -71,12 +69,18 @@ def test_bad_arguments_are_named(call, cause):
 def test_the_measured_tokens_a_round_agree_with_the_formula(blur, gamma):
     target, small, prompt = TableModel(30), TableModel(30, blur=blur), [1, 2, 3]
 
-    def drafter(sampler):
-        return SampledChain(SmallModel(PrefixCache(small), sampler), gamma, sampler)
-
     overlaps, tokens, passes = [], 0, 0
     for seed in range(8):
-        run = decode(target, prompt, 500, seed=seed, drafter=drafter, rule=rules.rejection, temperature=1)
+        run = decode(
+            target,
+            prompt,
+            500,
+            seed=seed,
+            draft=DraftSettings(gamma, sampled=True),
+            small=small,
+            rule=rules.rejection,
+            temperature=1,
+        )
         tokens, passes = tokens + len(run.tokens) - 1, passes + run.outcome.target_passes
         for length in range(1, len(run.tokens)):
             p, q = (np.exp(model.logits((*prompt, *run.tokens[:length]))) for model in (target, small))

@@ -4,19 +4,13 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax
 from support.architectures import PROMPT, build, reference
-from support.table import TableModel, finish, request
+from support.table import TableModel, drafting_loop, finish, request
 from support.tiny import exact
 
 import forerun
 from forerun.decoding import beam
 from forerun.decoding.beam import Beams, BeamSearch
-from forerun.decoding.loop import Loop
-from forerun.decoding.prefix import PrefixCache
-from forerun.drafting.beams import GuessedBeams
-from forerun.drafting.costs import TimedEngine
-from forerun.drafting.lookup import Lookup
-from forerun.drafting.planner import DraftModel
-from forerun.drafting.small_model import SmallModel
+from forerun.decoding.request import DraftSettings
 
 START = [3, 1, 4]
 
@@ -34,13 +28,9 @@ def textbook(model, width, length):
 
 
 def search(model, width, length, small=None, steps=None, end_tokens=frozenset()):
-    target, made, drafter = TimedEngine(model), request(model, START, length), None
-    if small is not None:
-        small = TimedEngine(small)
-        draft = DraftModel(SmallModel(PrefixCache(small), made.sampler), small)
-        drafter = GuessedBeams(target, Lookup(), draft, width, steps)
-    made.search = BeamSearch(Beams(width), made.sampler, length, end_tokens, drafter, keep_logits=True)
-    [run] = finish(Loop(target), made)
+    made = request(model, START, length, draft=small and DraftSettings(steps))
+    made.search = BeamSearch(Beams(width), made.sampler, length, end_tokens, keep_logits=True)
+    [run] = finish(drafting_loop(model, small), made)
     if isinstance(run.outcome, Exception):
         raise run.outcome
     return run
@@ -48,13 +38,13 @@ def search(model, width, length, small=None, steps=None, end_tokens=frozenset())
 
 @pytest.mark.parametrize("width", [2, 3, 5])
 @pytest.mark.parametrize("seed", range(4))
-def test_guesses_save_passes_and_change_no_beam(seed, width):
+def test_draft_tokens_save_passes_and_change_no_beam(seed, width):
     model, small = TableModel(12, seed=seed, scale=2), TableModel(12, seed=seed, scale=2, blur=0.15)
-    plain, guessed = search(model, width, 40), search(model, width, 40, small, 3)
+    plain, drafted = search(model, width, 40), search(model, width, 40, small, 3)
     assert plain.tokens == textbook(model, width, 40) != textbook(model, 1, 40)
-    assert (guessed.tokens, guessed.logits) == (plain.tokens, plain.logits)
-    assert guessed.outcome.target_passes < 0.7 * plain.outcome.target_passes
-    assert 0 < guessed.outcome.accepted < guessed.outcome.drafted
+    assert (drafted.tokens, drafted.logits) == (plain.tokens, plain.logits)
+    assert drafted.outcome.target_passes < 0.7 * plain.outcome.target_passes
+    assert 0 < drafted.outcome.accepted < drafted.outcome.drafted
 
 
 @pytest.mark.parametrize("steps", [None, 1, 4])
@@ -99,15 +89,15 @@ def test_the_reply_is_that_of_transformers_beam_search(monkeypatch, kind, genera
         forerun.load(target, draft=build(kind, blur=0.01)),
         reference(target, PROMPT, 24, num_beams=3),
     )
-    plain, guessed = (
+    plain, drafted = (
         model.generate(PROMPT, max_tokens=24, num_beams=3, **settings)
         for settings in ({"speculate": False}, {"draft_tokens": 2})
     )
-    assert plain.token_ids == guessed.token_ids == expected
-    assert guessed.stats.target_passes < plain.stats.target_passes
+    assert plain.token_ids == drafted.token_ids == expected
+    assert drafted.stats.target_passes < plain.stats.target_passes
 
 
-def test_the_native_engine_searches_to_the_same_bits(target, isa):
+def test_the_cpu_engine_searches_to_the_same_bits(target, isa):
     model = forerun.load(target, draft="quantized")
     settings = {"max_tokens": 100, "num_beams": 3, "logprobs": True}
     plain = model.generate("Hello", speculate=False, **settings)

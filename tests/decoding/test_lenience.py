@@ -9,11 +9,9 @@ from support.table import TableLogits, TableModel, decode
 
 import forerun
 from forerun.decoding import rules
-from forerun.decoding.prefix import PrefixCache
+from forerun.decoding.request import DraftSettings
 from forerun.decoding.sampling import Sampler, Sampling
 from forerun.decoding.tree import DraftTree
-from forerun.drafting.chain import SampledChain
-from forerun.drafting.small_model import SmallModel
 
 P, Q = np.array([0.5, 0.3, 0.14, 0.06, 0.0]), np.array([0.05, 0.05, 0.2, 0.6, 0.1])
 DRAWS = 6000
@@ -41,13 +39,10 @@ def test_no_token_comes_out_above_p_over_l(lenience):
 def test_greedy_lenience_takes_only_tokens_within_l_of_the_best():
     target, small, prompt = TableModel(12), TableModel(12, blur=1), [1, 2]
 
-    def drafter(sampler):
-        return SampledChain(SmallModel(PrefixCache(small), sampler), 3, sampler)
-
     accepted = []
     for lenience in (1, 0.5, 0.1):
         rule = partial(rules.lenient_greedy, lenience=lenience)
-        run = decode(target, prompt, 300, drafter=drafter, rule=rule)
+        run = decode(target, prompt, 300, draft=DraftSettings(3, sampled=True), small=small, rule=rule)
         rows = [np.exp(target.logits((*prompt, *run.tokens[:i]))) for i in range(300)]
         least = min(p[token] / p.max() for p, token in zip(rows, run.tokens, strict=True))
         assert lenience <= least < 1.2 * lenience

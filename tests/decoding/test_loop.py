@@ -3,7 +3,7 @@ from support.table import RandomTrees, TableModel, decode, finish, request
 
 from forerun.decoding.loop import Loop
 from forerun.decoding.prefix import Prefix
-from forerun.decoding.schedule import MAX_RUNNING
+from forerun.decoding.scheduler import MAX_RUNNING
 from forerun.decoding.tree import DraftTree
 
 MODEL = TableModel(12)
@@ -22,21 +22,18 @@ class Scripted:
     def __init__(self, truth, right, length):
         self.truth, self.right, self.length = PROMPT + truth, right, length
 
-    def propose(self, tokens, depth, crowd):
+    def __call__(self, tokens, depth):
         future = self.truth[len(tokens) :][: min(depth, self.length)]
         return DraftTree(
             tokens[-1], [token if i < self.right else (token + 1) % 12 for i, token in enumerate(future)]
         )
-
-    def close(self):
-        pass
 
 
 @pytest.mark.parametrize("settings", [{}, HISTORY_BOUND], ids=["greedy", "sampled"])
 @pytest.mark.parametrize("right", range(6))
 def test_a_drafter_right_for_j_of_k_gives_j_plus_one_tokens_a_pass(right, settings):
     plain = decode(MODEL, PROMPT, 61, **settings)
-    run = decode(MODEL, PROMPT, 61, drafter=lambda _: Scripted(plain.tokens, right, 5), **settings)
+    run = decode(MODEL, PROMPT, 61, draft=Scripted(plain.tokens, right, 5), **settings)
     assert (run.tokens, run.logits) == (plain.tokens, plain.logits)
     assert run.outcome.target_passes == 60 // (right + 1)
     assert run.outcome.accepted == 60 - run.outcome.target_passes
@@ -47,9 +44,7 @@ def test_a_drafter_right_for_j_of_k_gives_j_plus_one_tokens_a_pass(right, settin
 def test_each_position_of_a_random_tree_sees_its_own_history(seed):
     settings = HISTORY_BOUND | {"seed": seed, "min_p": 0.05, "logit_bias": {2: 1.0}}
     plain = decode(MODEL, PROMPT, 50, **settings)
-    run = decode(
-        MODEL, PROMPT, 50, drafter=lambda _: RandomTrees(seed, PROMPT + plain.tokens, 12), **settings
-    )
+    run = decode(MODEL, PROMPT, 50, draft=RandomTrees(seed, PROMPT + plain.tokens, 12), **settings)
     assert (run.tokens, run.logits) == (plain.tokens, plain.logits)
     assert run.outcome.accepted > 10
 
@@ -58,19 +53,17 @@ def test_nothing_after_an_end_token_inside_an_accepted_run_is_counted_or_cached(
     truth = decode(MODEL, PROMPT, 30).tokens
     end = next(i for i in range(3, 30) if truth[i] not in truth[:i])
     loop = Loop(MODEL)
-    [run] = finish(
-        loop, request(MODEL, PROMPT, 30, end_tokens={truth[end]}, drafter=lambda _: Scripted(truth, 28, 28))
-    )
+    [run] = finish(loop, request(MODEL, PROMPT, 30, end_tokens={truth[end]}, draft=Scripted(truth, 28, 28)))
     assert run.tokens == truth[: end + 1]
     assert (run.outcome.new_tokens, run.outcome.accepted, run.outcome.target_passes) == (end + 1, end, 1)
-    assert loop.prefixes.take(Prefix.of(PROMPT + truth)).kept == tuple(PROMPT + truth[:end])
+    assert loop.scheduler.prefix_caches[0].take(Prefix.of(PROMPT + truth)).kept == tuple(PROMPT + truth[:end])
 
 
 @pytest.mark.parametrize("max_tokens", [1, 2, 3, 7])
 def test_max_tokens_cuts_an_accepted_run(max_tokens):
     truth = decode(MODEL, PROMPT, 30).tokens
     snug = TableModel(12, context_length=len(PROMPT) + max_tokens)
-    run = decode(snug, PROMPT, max_tokens, drafter=lambda _: Scripted(truth, 20, 20))
+    run = decode(snug, PROMPT, max_tokens, draft=Scripted(truth, 20, 20))
     assert run.tokens == truth[:max_tokens]
     assert run.outcome.target_passes == min(1, max_tokens - 1)
 
@@ -78,7 +71,9 @@ def test_max_tokens_cuts_an_accepted_run(max_tokens):
 def test_requests_share_passes_and_wait_their_turn():
     model = TableModel(12)
     prompts = [[i % 12] * (1 + i) for i in range(MAX_RUNNING + 5)]
-    runs = finish(Loop(model, 16), *(request(model, prompt, 30, temperature=1) for prompt in prompts))
+    runs = finish(
+        Loop(model, prefill_chunk=16), *(request(model, prompt, 30, temperature=1) for prompt in prompts)
+    )
     assert len(model.passes) < 80
     assert max(model.passes) <= 16 + MAX_RUNNING
     assert [run.tokens for run in runs] == [
@@ -88,13 +83,11 @@ def test_requests_share_passes_and_wait_their_turn():
 
 def test_a_failing_or_cancelled_request_harms_no_other():
     class Failing(Scripted):
-        def propose(self, tokens, depth, crowd):
+        def __call__(self, tokens, depth):
             raise KeyError("broken")
 
     loop = Loop(MODEL)
-    requests = [
-        request(MODEL, PROMPT, 20, drafter=drafter) for drafter in (lambda _: Failing([], 0, 0), None, None)
-    ]
+    requests = [request(MODEL, PROMPT, 20, draft=draft) for draft in (Failing([], 0, 0), None, None)]
     for each in requests:
         loop.add(each)
     loop.step()
@@ -106,7 +99,7 @@ def test_a_failing_or_cancelled_request_harms_no_other():
     assert other.tokens == decode(MODEL, PROMPT, 20).tokens
 
 
-def test_the_next_request_reads_only_what_differs():
+def test_the_next_request_prefills_only_what_differs():
     model = TableModel(12)
     loop = Loop(model)
     [first] = finish(loop, request(model, PROMPT, 6))

@@ -8,12 +8,9 @@ from scipy.stats import chisquare
 from support.table import TableLogits, TableModel, decode
 
 from forerun.decoding import rules
-from forerun.decoding.prefix import PrefixCache
+from forerun.decoding.request import DraftSettings
 from forerun.decoding.sampling import Sampler, Sampling
 from forerun.decoding.tree import DraftTree
-from forerun.drafting.chain import Chain, SampledChain
-from forerun.drafting.lookup import Lookup
-from forerun.drafting.small_model import SmallModel
 
 PROMPT = [0, 1, 2, 0, 2, 1, 0]
 LENGTH = 4
@@ -22,16 +19,16 @@ WARM = {"temperature": 1.0}
 SHAPED = {"temperature": 1.3, "top_k": 2, "frequency_penalty": 0.4, "logit_bias": {1: 0.3}}
 
 
-def sampled(sampler, model=SMALL):
-    return SampledChain(SmallModel(PrefixCache(model), sampler), 2, sampler)
+def sampled(small=SMALL):
+    return {"draft": DraftSettings(2, sampled=True), "small": small}
 
 
-def imitating(sampler, model=SMALL):
-    return Chain(SmallModel(PrefixCache(model), sampler), 2)
+def imitating(small=SMALL):
+    return {"draft": DraftSettings(2), "small": small}
 
 
-def looked_up(sampler):
-    return Chain(Lookup(), 2)
+def looked_up():
+    return {"draft": DraftSettings(2)}
 
 
 def probability(sequence, temperature, top_k=3, frequency_penalty=0, logit_bias=None):
@@ -45,10 +42,8 @@ def probability(sequence, temperature, top_k=3, frequency_penalty=0, logit_bias=
 
 
 def fit(rule, drafter, settings, draws):
-    """The chi-square p-value of whole sequences' counts, and the share of guesses accepted."""
-    runs = [
-        decode(TARGET, PROMPT, LENGTH, seed=i, drafter=drafter, rule=rule, **settings) for i in range(draws)
-    ]
+    """The chi-square p-value of whole sequences' counts, and the share of draft tokens accepted."""
+    runs = [decode(TARGET, PROMPT, LENGTH, seed=i, **drafter(), rule=rule, **settings) for i in range(draws)]
     counts = Counter(tuple(run.tokens) for run in runs)
     expected = {s: draws * probability(s, **settings) for s in itertools.product(range(3), repeat=LENGTH)}
     assert all(expected[sequence] > 0 for sequence in counts)
@@ -80,12 +75,12 @@ def test_the_count_exposes_a_verifier_that_resamples_from_p(monkeypatch, drafter
 
 @pytest.mark.parametrize(("rule", "drafter"), [(rules.coupled, imitating), (rules.rejection, sampled)])
 def test_a_drafter_equal_to_the_target_is_always_accepted(rule, drafter):
-    stats = decode(TARGET, PROMPT, 31, drafter=lambda s: drafter(s, TARGET), rule=rule, **SHAPED).outcome
+    stats = decode(TARGET, PROMPT, 31, **drafter(TARGET), rule=rule, **SHAPED).outcome
     assert (stats.drafted, stats.accepted, stats.target_passes) == (20, 20, 10)
 
 
 def test_greedy_rejection_gives_the_plain_tokens():
-    run = decode(TARGET, PROMPT, 60, drafter=sampled, rule=rules.rejection)
+    run = decode(TARGET, PROMPT, 60, **sampled(), rule=rules.rejection)
     assert run.tokens == decode(TARGET, PROMPT, 60).tokens
     assert 0 < run.outcome.accepted < run.outcome.drafted
 
@@ -106,8 +101,8 @@ def test_an_empty_residual_falls_back_on_p():
 
 @pytest.mark.parametrize(("rule", "drafter"), [(rules.coupled, imitating), (rules.rejection, sampled)])
 @pytest.mark.filterwarnings("ignore:invalid value")
-def test_a_drafter_that_gives_nan_guesses_nothing(rule, drafter):
+def test_a_drafter_that_gives_nan_drafts_nothing(rule, drafter):
     broken = TableModel(3, blur=np.nan)
-    run = decode(TARGET, PROMPT, 20, drafter=lambda s: drafter(s, broken), rule=rule, **WARM)
+    run = decode(TARGET, PROMPT, 20, **drafter(broken), rule=rule, **WARM)
     assert run.tokens == decode(TARGET, PROMPT, 20, rule=rule, **WARM).tokens
     assert run.outcome.drafted == 0

@@ -10,6 +10,8 @@ from support.tiny import exact
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 import forerun
+from forerun.decoding.drafter import OtherRows
+from forerun.decoding.sequence import SequenceState
 from forerun.drafting.bridge import NO_TOKEN, ThroughText
 from forerun.text.tokenizer.tokenizer import FileTokenizer
 
@@ -81,12 +83,14 @@ def test_a_bridged_q_is_a_distribution_over_the_targets_tokens(tmp_path):
     big, small = (with_merges(tmp_path / str(size), size, f"<{size}>") for size in (262, 285))
     parts = forerun.load(big, draft=small)._frontend
     request, _ = parts.prepare(TEXT, {"temperature": 1, "rule": "rejection"})
-    chain = request.drafter.propose([*request.prompt, 70], 3)
+    sequence = SequenceState(request)
+    sequence.tokens.append(70)
+    chain = parts.drafter.draft([sequence], OtherRows())[sequence]
     for node, q in chain.drawn_from.items():
         assert (len(q), q.sum()) == (265, pytest.approx(1))
         assert q[chain.tokens[node]] > 0
         np.testing.assert_allclose(q[262:], 0, atol=1e-30)
-    assert len(chain.drawn_from) == 3
+    assert len(chain.drawn_from) == 4
 
 
 def test_models_that_share_neither_kind_nor_text_are_refused():

@@ -3,20 +3,15 @@
 import numpy as np
 import pytest
 from support import families
-from support.table import TableModel, decode, finish, request
+from support.table import TableModel, decode, drafting_loop, finish, request
 from support.tiny import oracle
 
-from forerun.decoding import running
+from forerun.decoding import commit, prefill
 from forerun.decoding.engine import Traits
-from forerun.decoding.loop import Loop
-from forerun.decoding.prefix import PrefixCache
+from forerun.decoding.request import DraftSettings
 from forerun.drafting import costs, function
 from forerun.drafting.calibration import Tally
 from forerun.drafting.costs import PassCosts, TimedEngine
-from forerun.drafting.function import Function, Rationed
-from forerun.drafting.lookup import Lookup
-from forerun.drafting.planner import DraftModel, Planner
-from forerun.drafting.small_model import SmallModel
 from forerun.engines.cpu.engine import CpuEngine
 from forerun.engines.cpu.machine import start_machine
 from forerun.models.checkpoint import read_checkpoint
@@ -29,7 +24,7 @@ VOCAB, LENGTH = 200, 200
 class Machine:
     def __init__(self, monkeypatch, ridge=6):
         self.now, self.ridge = 0.0, ridge
-        for module in (costs, function, running):
+        for module in (costs, function, commit, prefill):
             monkeypatch.setattr(module, "time", self)
 
     def perf_counter(self):
@@ -46,17 +41,14 @@ class Machine:
         model.run = timed
         return model
 
-    def race(self, small=None, free=lambda truth: Lookup(), **settings):
+    def race(self, small=None, function=lambda truth: None, prediction=lambda truth: (), **settings):
         """The speed-up end to end, and the speculative run's statistics."""
-        target = self.target = TimedEngine(self.engine(1.0))
+        target = TimedEngine(self.engine(1.0))
         plain = decode(target, PROMPT, LENGTH, **settings)
-        plain_seconds, timed = self.now, small and TimedEngine(small)
-
-        def planner(sampler):
-            model = timed and DraftModel(SmallModel(PrefixCache(timed), sampler), timed)
-            return Planner(target, [free(plain.tokens)], model)
-
-        run = decode(target, PROMPT, LENGTH, drafter=planner, **settings)
+        plain_seconds, draft = self.now, DraftSettings(prediction=prediction(plain.tokens))
+        run = decode(
+            target, PROMPT, LENGTH, draft=draft, small=small, function=function(plain.tokens), **settings
+        )
         assert run.tokens == plain.tokens
         return plain_seconds / (self.now - plain_seconds), run.outcome
 
@@ -104,10 +96,10 @@ def test_the_costs_know_from_plain_passes_that_more_rows_read_more_experts():
     assert sparse.seconds()[3] == pytest.approx(0.4 + 0.6 * 16 * (1 - (15 / 16) ** 4), rel=0.01)
 
 
-def test_a_function_earns_long_guesses_or_loses_them(monkeypatch):
-    right = Machine(monkeypatch, 16).race(free=lambda truth: Function(oracle(30, truth), VOCAB))[1]
+def test_a_function_earns_long_drafts_or_loses_them(monkeypatch):
+    right = Machine(monkeypatch, 16).race(function=lambda truth: oracle(30, truth))[1]
     assert right.accepted / right.target_passes > 10
-    wrong = Machine(monkeypatch, 1).race(free=lambda truth: Function(oracle(30, truth, 0, 9, VOCAB), VOCAB))
+    wrong = Machine(monkeypatch, 1).race(function=lambda truth: oracle(30, truth, 0, 9, VOCAB))
     assert wrong[0] > 0.95
 
 
@@ -153,16 +145,16 @@ def test_a_slow_function_is_called_only_while_it_pays(monkeypatch, right, speedu
             machine.now += 1.5
             return oracle(30, truth, right, 5, VOCAB)(ids)
 
-        return Rationed(slow, VOCAB, machine.target.costs)
+        return slow
 
-    assert machine.race(free=source)[0] > speedup
+    assert machine.race(function=source)[0] > speedup
 
 
 def test_a_prediction_with_edits_gives_long_runs(monkeypatch):
     def edited(truth):
-        return Lookup([*truth[:60], 1, 2, 3, *truth[62:130], *truth[140:]])
+        return [*truth[:60], 1, 2, 3, *truth[62:130], *truth[140:]]
 
-    assert Machine(monkeypatch, 12).race(free=edited, temperature=3)[0] > 5
+    assert Machine(monkeypatch, 12).race(prediction=edited, temperature=3)[0] > 5
 
 
 @pytest.mark.parametrize("ridge", [4, 8])
@@ -171,34 +163,25 @@ def test_a_large_batch_is_not_slower_than_plain(monkeypatch, company, ridge):
     seconds, prompt = [], list(range(100))
     for speculate in (False, True):
         machine = Machine(monkeypatch, ridge)
-        target, small = TimedEngine(machine.engine(1.0)), TimedEngine(machine.engine(0.04, blur=1.2))
-
-        def planner(sampler, target=target, small=small):
-            return Planner(target, [Lookup()], DraftModel(SmallModel(PrefixCache(small), sampler), small))
-
-        drafter = planner if speculate else None
-        finish(Loop(target), *(request(target, [i, *prompt], 60, drafter=drafter) for i in range(company)))
+        loop = drafting_loop(machine.engine(1.0), machine.engine(0.04, blur=1.2))
+        draft = DraftSettings() if speculate else None
+        finish(loop, *(request(TableModel(VOCAB), [i, *prompt], 60, draft=draft) for i in range(company)))
         seconds.append(machine.now)
     assert seconds[0] / seconds[1] > 0.97
 
 
 def long_prompt(target, small, length, replies):
     """The speed-ups of decoding for replies of these lengths, in the turns of one chat."""
-    target, small, tokens = TimedEngine(target), TimedEngine(small), [i % VOCAB for i in range(length)]
-    prefixes, found = PrefixCache(small), []
-
-    def planner(sampler):
-        return Planner(target, [], DraftModel(SmallModel(prefixes, sampler), small))
-
+    loop, tokens, found = drafting_loop(target, small), [i % VOCAB for i in range(length)], []
     for count in replies:
-        run = decode(target, tokens, count, drafter=planner)
+        [run] = finish(loop, request(target, tokens, count, draft=DraftSettings()))
         tokens = [*tokens, *run.tokens, 1, 2, 3]
         found.append((count - 1) / run.outcome.decode_seconds)
     return found
 
 
 @pytest.mark.parametrize("reply", [8, 16, 32])
-def test_a_short_reply_does_not_wait_for_the_drafter_to_read_a_long_prompt(monkeypatch, reply):
+def test_a_short_reply_does_not_wait_for_the_drafter_to_prefill_a_long_prompt(monkeypatch, reply):
     machine = Machine(monkeypatch)
     small = machine.engine(0.1, blur=1.2)
     assert long_prompt(machine.engine(1.0), small, 1000, [reply])[0] > 0.95
@@ -210,8 +193,8 @@ def test_a_long_reply_earns_the_drafter_the_whole_prompt_and_later_turns_keep_it
     small = machine.engine(0.04, blur=1.2)
     speeds = long_prompt(machine.engine(1.0), small, 500, [150, 10, 10])
     assert min(speeds) > 1.5
-    glance, *rest = [size for size in small.passes if size > 40]
-    assert glance <= 64
+    truncated, *rest = [size for size in small.passes if size > 40]
+    assert truncated <= 64
     assert 450 < sum(rest) < 650
 
 

@@ -56,7 +56,7 @@ def test_a_table_drafts_and_changes_no_token(target, corpus, kind):
 
 def test_a_text_gives_the_same_table_however_it_was_saved(target, corpus):
     def rows():
-        table = forerun.load(target, draft=f"bigram:{path}")._frontend.speculation.small
+        table = forerun.load(target, draft=f"bigram:{path}")._frontend.pair.draft.engine
         return [after(table, token).row(0).tolist() for token in range(259)]
 
     path = corpus[0]

@@ -202,7 +202,7 @@ def test_ctrl_c_anywhere_in_a_call_cancels_it_and_leaves_the_model_sound(endless
             model.generate("hi")
         places |= {entry.name for entry in kept.traceback}
         assert exact(model.generate("hi", **SHORT)) == expected
-        assert not model._frontend.runner.loop.busy
+        assert not model._frontend.runner.loop.scheduler.busy
         model._frontend.runner._thread.join()
     assert places >= {"submit", "wait", "__next__"}
 
@@ -214,7 +214,7 @@ def test_ctrl_c_cancels_a_stream_that_waits_for_a_long_prompt(endless, expected)
     with pytest.raises(KeyboardInterrupt):
         next(stream)
     assert exact(model.generate("hi", **SHORT)) == expected
-    assert not model._frontend.runner.loop.busy
+    assert not model._frontend.runner.loop.scheduler.busy
 
 
 @pytest.mark.parametrize("matrices", [1, 20], ids=["the target", "its drafter"])
@@ -250,7 +250,7 @@ def test_both_processes_go_on_after_a_fork_in_the_middle_of(endless, expected, p
 
     def child():
         goes_on()
-        assert not model._frontend.runner.loop.busy
+        assert not model._frontend.runner.loop.scheduler.busy
         with pytest.raises(ForerunError, match="before the process forked"):
             next(stream)
         model.close()
@@ -258,7 +258,7 @@ def test_both_processes_go_on_after_a_fork_in_the_middle_of(endless, expected, p
     for _ in range(4):
         goes_on()
         assert in_a_fork(child) == 0
-    assert model._frontend.runner.loop.busy
+    assert model._frontend.runner.loop.scheduler.busy
     model.close()
 
 

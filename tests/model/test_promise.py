@@ -33,7 +33,7 @@ USUAL = PER_LOAD * len(MODELS)
 WAYS = {"chain": 3, "prediction": 2, "random trees": 4, "rejection": 2, "score": 1, "plain": 1}
 EVENTS = [
     *(f"{way} accepted" for way in (*DRAFTS, "chain", "prediction", "random trees", "rejection", "beams")),
-    *("cache hit", "cancelled midway", "paused", "shared pass", "stopped at a guess", "schema", "score"),
+    *("cache hit", "cancelled midway", "preempted", "shared pass", "stopped at a guess", "schema", "score"),
 ]
 VOCAB = tiny.CONFIG["vocab_size"]
 LETTERS = {ord(letter) - ord("!"): letter for letter in "abcdz"}  # by their tokens
@@ -126,13 +126,9 @@ class Trial:
                 draft = files({"sibling": name, "stranger": rng.choice(MODELS)}.get(other, other))
         self.reference = cache(lambda drafted: load(draft=draft if drafted else "lookup", threads=1))
         self.model = load(draft=draft, threads=rng.choice([1, 1, 1, 1, 2, 2, 3, 5]))
-        speculation = self.model._frontend.speculation
-        self.loop = Loop(
-            speculation.target,
-            rng.choice([None, None, 19, 50, 300]),
-            Memory(10**5, lambda slots, rows: slots * self.pressure),
-            [speculation.prefixes] if speculation.prefixes else [],
-        )
+        frontend, chunk = self.model._frontend, rng.choice([None, None, 19, 50, 300])
+        memory = Memory(10**5, lambda slots, rows: slots * self.pressure)
+        self.loop = Loop(frontend.timed, frontend.drafter, memory, chunk)
         fake_clock(patch, rng)
 
     def guess(self, ids):
@@ -199,7 +195,7 @@ class Trial:
         else:
             request, builder = frontend.prepare(prompt, settings | {"speculate": way != "plain"})
         if way == "random trees":
-            request.drafter = RandomTrees(rng.randrange(2**32), text + rng.choices(text, k=30), VOCAB)
+            request.draft = RandomTrees(rng.randrange(2**32), text + rng.choices(text, k=30), VOCAB)
         builder.send = (events := []).append
         self.seen["schema"] += "schema" in settings
         patience = rng.randrange(8) if rng.random() < 0.2 else np.inf
@@ -209,17 +205,20 @@ class Trial:
         rng = self.rng
         calls = [self.call() for _ in range(rng.choice([1, 1, 2, 2, 2, 4]))]
         squeezed = rng.random() < 0.25
+        sequences = []
         for step in count():
             for call in calls:
                 if step == call.arrival:
-                    self.loop.add(call.request)
+                    call.request.group = rng.choice([None, 1, 1])
+                    sequences.append(self.loop.add(call.request))
+                call.request.paused = squeezed and rng.random() < 0.1
                 call.request.cancelled = step >= call.arrival + call.patience
             # Slots become dear, as if the replies had grown long.
             self.pressure = rng.choice([0, 100, 400]) * squeezed
-            started = [call.request for call in calls if call.request.cache is not None]
+            started = [each for each in sequences if each.kv_cache is not None]
             self.loop.step()
-            self.seen["paused"] += sum(each.cache is None and not each.ended for each in started)
-            self.seen["shared pass"] += self.loop.running > 1
+            self.seen["preempted"] += sum(each.kv_cache is None and not each.done for each in started)
+            self.seen["shared pass"] += self.loop.scheduler.load.running > 1
             if all(call.request.ended for call in calls):
                 break
             assert step < 1000, "the loop is stuck"

@@ -51,9 +51,9 @@ def test_random_trees_and_prompt_chunks_change_no_bit():
     engine, prompt = model._frontend.engine, model.tokenize(PROMPTS[0])
     plain = decode(engine, prompt, 16, temperature=0.8)
     guessing = request(
-        engine, prompt, 16, temperature=0.8, drafter=lambda _: RandomTrees(0, prompt + plain.tokens, 49152)
+        engine, prompt, 16, temperature=0.8, draft=RandomTrees(0, prompt + plain.tokens, 49152)
     )
-    [run] = finish(Loop(engine, 5), guessing)
+    [run] = finish(Loop(engine, prefill_chunk=5), guessing)
     assert (run.tokens, run.logits) == (plain.tokens, plain.logits)
     assert run.outcome.accepted > 3
 

@@ -69,7 +69,7 @@ def test_a_prefix_that_a_trainer_repeated_changes_nothing(tmp_path):
 
 def test_a_quantized_copy_reads_no_prompt(monkeypatch):
     model, rows = forerun.load(families.saved("qwen3.5"), draft="quantized"), []
-    small = model._frontend.speculation.small
+    small = model._frontend.pair.draft.engine
     monkeypatch.setattr(small, "run", lambda batch, run=small.run: rows.extend(batch[0].tokens) or run(batch))
     stats = model.generate(TOKENS, max_tokens=20, draft_tokens=3).stats
     assert len(rows) == stats.drafted > stats.accepted > 3

@@ -64,7 +64,7 @@ def test_a_damaged_drafter_is_refused_or_if_nobody_asked_for_it_dropped(
         forerun.load(target, draft=drafter, threads=1)
     monkeypatch.setattr(drafters, "sibling", lambda config: str(drafter))
     with pytest.warns(UserWarning, match="damaged"):
-        assert forerun.load(target, threads=1)._frontend.speculation.small is None
+        assert forerun.load(target, threads=1)._frontend.pair.draft.engine is None
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32])

@@ -7,9 +7,13 @@ import numpy as np
 
 from forerun.decoding.engine import Top, Traits
 from forerun.decoding.loop import Loop
-from forerun.decoding.request import Request
+from forerun.decoding.request import DraftSettings, Request
 from forerun.decoding.sampling import Sampler, Sampling
 from forerun.decoding.tree import DraftTree
+from forerun.drafting.bridge import SameTokens
+from forerun.drafting.costs import TimedEngine
+from forerun.drafting.drafter import BatchDrafter
+from forerun.drafting.separate_model import SeparateModel
 
 
 @dataclass
@@ -37,6 +41,8 @@ class TableCache:
 
 
 class TableLogits(list):
+    hidden = None
+
     def row(self, i):
         return self[i]
 
@@ -100,7 +106,7 @@ class RandomTrees:
     def __init__(self, seed, truth, vocab_size):
         self.rng, self.truth, self.vocab_size = np.random.default_rng(seed), truth, vocab_size
 
-    def propose(self, tokens, depth, crowd):
+    def __call__(self, tokens, depth):
         tree, tip = DraftTree(tokens[-1]), 0
         for _ in range(self.rng.integers(0, 20)):
             right = self.rng.random() < 0.3
@@ -113,14 +119,10 @@ class RandomTrees:
                 tip = node if right else tip
         return tree
 
-    def close(self):
-        pass
 
-
-def request(engine, prompt, max_tokens, *, seed=0, drafter=None, end_tokens=(), rule=None, **settings):
-    """`drafter` is a function of the request's sampler."""
+def request(engine, prompt, max_tokens, *, seed=0, draft=None, end_tokens=(), rule=None, **settings):
     sampler = Sampler(Sampling(**settings), seed, prompt, engine.vocab_size)
-    made = Request(prompt, max_tokens, sampler, Collector(end_tokens), drafter and drafter(sampler))
+    made = Request(prompt, max_tokens, sampler, Collector(end_tokens), draft)
     made.rule = rule or made.rule
     return made
 
@@ -128,13 +130,21 @@ def request(engine, prompt, max_tokens, *, seed=0, drafter=None, end_tokens=(), 
 def finish(loop, *requests):
     for each in requests:
         loop.add(each)
-    while loop.busy:
+    while loop.scheduler.busy:
         loop.step()
     return [each.listener for each in requests]
 
 
-def decode(engine, *arguments, **keywords):
-    [result] = finish(Loop(engine), request(engine, *arguments, **keywords))
+def drafting_loop(target, small=None, function=None):
+    target = target if isinstance(target, TimedEngine) else TimedEngine(target)
+    model = small and SeparateModel(small, SameTokens(target.vocab_size, small.vocab_size))
+    return Loop(target, BatchDrafter(target, model, function))
+
+
+def decode(engine, *arguments, small=None, function=None, **keywords):
+    drafts = isinstance(keywords.get("draft"), DraftSettings)
+    loop = drafting_loop(engine, small, function) if drafts else Loop(engine)
+    [result] = finish(loop, request(engine, *arguments, **keywords))
     if isinstance(result.outcome, Exception):
         raise result.outcome
     return result
@@ -143,7 +153,7 @@ def decode(engine, *arguments, **keywords):
 def check_guessed_together(engine, chunk, requests, plain, accepted):
     """With random trees and in company, each gives its `plain` run's bits, and accepts at least so many."""
     for each, run in zip(requests, plain, strict=True):
-        each.drafter = RandomTrees(chunk, each.prompt + run.tokens, engine.vocab_size)
-    for run, expected in zip(finish(Loop(engine, chunk), *requests), plain, strict=True):
+        each.draft = RandomTrees(chunk, each.prompt + run.tokens, engine.vocab_size)
+    for run, expected in zip(finish(Loop(engine, prefill_chunk=chunk), *requests), plain, strict=True):
         assert (run.tokens, run.logits) == (expected.tokens, expected.logits)
         assert run.outcome.accepted >= accepted

@@ -47,7 +47,7 @@ def analyze(drafts: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     else:
         print(terminal.inert(setup))
         if "auto" in drafters:
-            print(terminal.inert(f"auto is {drafters['auto'].speculation.name}"))
+            print(terminal.inert(f"auto is {drafters['auto'].pair.draft.name}"))
         _print(found)
     if flags["plot_path"] is not None:
         plot(found, setup.replace("; ", "\n"), flags["plot_path"])

@@ -1,13 +1,13 @@
 """Beam search, speculative as in appendix A.4 of the paper, and scored as transformers scores it.
 
-All beams live in one tree of rows below the tokens that they share. A pass runs the beams and some
-guesses at later ones. The search then takes steps for as long as every beam that it needs has run, so
-guesses decide only how many steps a pass gives.
+All beams live in one tree of rows below the tokens that they share. A pass runs the current beams, and draft
+tokens that may become later ones. The search then takes one step after another, for as long as the pass has
+logits for every beam. So draft tokens decide only how many steps a pass gives.
 """
 
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass, replace
-from typing import Literal, Protocol
+from typing import Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,7 +19,7 @@ from forerun.decoding.tree import ROOT, DraftTree
 
 # Dropping dead rows means running the live ones again, so it waits until few of many rows are live.
 _MANY_ROWS, _LIVE_SHARE = 256, 1 / 8
-_GUESSED_WIDTHS = 8  # the planner guesses no more rows than so many times the beams
+_DRAFTED_WIDTHS = 8  # the planner drafts no more rows than so many times the beams
 _NO_LOGITS = np.empty(0, np.float32)
 
 
@@ -30,19 +30,9 @@ class Beams:
     early_stopping: bool | Literal["never"] = False
 
 
-class BeamDrafter(Protocol):
-    def begin(self, tokens: Sequence[int], tree: DraftTree) -> None:
-        """`tree` will hold all beams from now on. `tokens` extends those of the previous call."""
-
-    def propose(self, beams: Mapping[int, float], depth: int) -> list[int]:
-        """From each beam's node and score, the nodes that may be beams within `depth` steps."""
-
-    def close(self) -> None: ...
-
-
 @dataclass(frozen=True, eq=False)
 class Hypothesis:
-    """A reply so far. Each token has its raw logits, if they are kept, and whether its step was guessed."""
+    """A reply so far. Each token has its raw logits, if they are kept, and whether its step was drafted."""
 
     score: float = 0.0
     node: int = ROOT
@@ -51,77 +41,82 @@ class Hypothesis:
 
 
 class BeamSearch:
-    """The loop calls `plan` and `settle` in turns, once the cache lacks only the prompt's last token."""
+    """A round is `begin`, any drafting into the tree, `rows` and `verify`."""
 
     def __init__(
-        self,
-        beams: Beams,
-        sampler: Sampler,
-        max_tokens: int,
-        end_tokens: Set[int],
-        drafter: BeamDrafter | None = None,
-        keep_logits: bool = False,
+        self, beams: Beams, sampler: Sampler, max_tokens: int, end_tokens: Set[int], keep_logits: bool = False
     ) -> None:
+        self.width = beams.width
         self.drafted = self.accepted = 0
+        self.tree = DraftTree(0)
+        self.context: Sequence[int] = ()  # the tokens down to the tree's root
         self._beams = beams
         self._sampler = sampler
         self._max_tokens = max_tokens
         self._end_tokens = end_tokens
-        self._drafter = drafter
         self._keep_logits = keep_logits
         self._running = [Hypothesis()]
         self._finished: list[Hypothesis] = []
         self._prompt: Sequence[int] = ()
-        self._tree = DraftTree(0)
         self._rows: dict[int, int] = {}  # of each node that has run
         self._logits: dict[int, tuple[Logits, int]] = {}  # of those that a later step may read
+        self._first_draft = 0  # the nodes from this one on were drafted in this round
         self._wanted: list[int] = []
-        self._guesses: set[int] = set()
-        self._widest = 0 if drafter is None else _GUESSED_WIDTHS * beams.width
+        self._drafts: set[int] = set()
+
+    @property
+    def length(self) -> int:
+        return len(self._running[0].tokens) if self._running else 0
+
+    @property
+    def scores(self) -> dict[int, float]:
+        """Of each beam, by its node."""
+        return {beam.node: beam.score for beam in self._running}
+
+    @property
+    def unscored(self) -> list[int]:
+        """The beams and draft tokens that the next pass gives logits for."""
+        beams = [beam.node for beam in self._running if beam.node not in self._rows]
+        return [*beams, *range(self._first_draft, len(self.tree))]
 
     @property
     def most_rows(self) -> int:
-        """Beyond the kept tokens, after the next pass."""
-        live = len(self._running[0].tokens) * len(self._running) if self._running and not self._rows else 0
-        return len(self._rows) + live + max(self._beams.width, self._widest)
+        """Beyond the committed tokens, after the next pass."""
+        return (len(self._rows) or self.length * len(self._running)) + _DRAFTED_WIDTHS * self.width
 
-    def plan(self, cache: KVCache, prompt: Sequence[int]) -> Rows:
+    def begin(self, kv_cache: KVCache, prompt: Sequence[int]) -> DraftTree:
         self._prompt = prompt
         if not self._rows:
             self._replant(0)
         elif len(self._rows) > _MANY_ROWS:
-            self._drop_dead_rows(cache)
-        tree, length = self._tree, len(self._running[0].tokens)
-        beams = {beam.node: beam.score for beam in self._running}
-        guesses = (
-            self._drafter.propose(beams, self._max_tokens - length - 1) if self._drafter and length else []
-        )
-        guesses = [node for node in guesses if node not in self._rows]
-        self.drafted += len(guesses)
-        self._guesses.update(guesses)
-        self._wanted = [node for node in beams if node not in self._rows] + guesses
-        nodes = tree.ancestors(beams, self._rows) + self._wanted
+            self._drop_dead_rows(kv_cache)
+        self._first_draft = len(self.tree)
+        return self.tree
+
+    def rows(self, kv_cache: KVCache) -> Rows:
+        tree, self._wanted = self.tree, self.unscored
+        self.drafted += len(tree) - self._first_draft
+        self._drafts.update(range(self._first_draft, len(tree)))
+        nodes = tree.ancestors(self.scores, self._rows) + self._wanted
         self._rows |= {node: len(self._rows) + i for i, node in enumerate(nodes)}
         parents = [KEPT if node == ROOT else self._rows[tree.parents[node]] for node in nodes]
-        return Rows(cache, [tree.tokens[node] for node in nodes], parents, len(self._wanted))
+        return Rows(kv_cache, [tree.tokens[node] for node in nodes], parents, len(self._wanted))
 
-    def settle(self, logits: Logits) -> Hypothesis | None:
+    def verify(self, logits: Logits) -> Hypothesis | None:
         """The best reply, once the search has ended."""
         self._logits |= {node: (logits, i) for i, node in enumerate(self._wanted)}
         while all(beam.node in self._logits for beam in self._running):
-            self.accepted += sum(beam.node in self._guesses for beam in self._running)
+            self.accepted += sum(beam.node in self._drafts for beam in self._running)
             self._step()
             if self._ended():
                 return self._finished[0]
-        paths, depth = self._tree.paths, len(self._tree.paths[self._running[0].node])
+        paths, depth = self.tree.paths, len(self.tree.paths[self._running[0].node])
         self._logits = {node: row for node, row in self._logits.items() if len(paths[node]) >= depth}
         return None
 
-    def close(self) -> None:
-        """The search can go on with a new cache, though without guesses."""
-        drafter, self._drafter, self._rows, self._logits = self._drafter, None, {}, {}
-        if drafter is not None:
-            drafter.close()
+    def drop_rows(self) -> None:
+        """The search then goes on with a new KV cache."""
+        self._rows, self._logits = {}, {}
 
     def _step(self) -> None:
         width, length = self._beams.width, len(self._running[0].tokens) + 1
@@ -143,8 +138,8 @@ class BeamSearch:
             ends = token in self._end_tokens or length == self._max_tokens
             if len(self._running) == width or (ends and rank >= width):
                 continue
-            node = self._tree.add(beam.node, token)
-            steps = (*beam.steps, (kept, node in self._guesses))
+            node = self.tree.add(beam.node, token)
+            steps = (*beam.steps, (kept, node in self._drafts))
             longer = Hypothesis(score, node, (*beam.tokens, token), steps)
             if ends:
                 self._finished.append(replace(longer, score=self._per_length(score, length)))
@@ -164,17 +159,15 @@ class BeamSearch:
         best_to_come = self._per_length(self._running[0].score, length)
         return beams.early_stopping is True or best_to_come <= self._finished[-1].score
 
-    def _drop_dead_rows(self, cache: KVCache) -> None:
-        paths = [self._tree.paths[beam.node] for beam in self._running]
+    def _drop_dead_rows(self, kv_cache: KVCache) -> None:
+        paths = [self.tree.paths[beam.node] for beam in self._running]
         shared = next((i for i, tokens in enumerate(zip(*paths, strict=True)) if len(set(tokens)) > 1), 0)
         if shared and (len(paths[0]) - shared) * len(paths) <= _LIVE_SHARE * len(self._rows):
-            cache.keep([self._rows[node] for node in self._tree.walk(paths[0][: shared - 1])])
+            kv_cache.keep([self._rows[node] for node in self.tree.walk(paths[0][: shared - 1])])
             self._replant(len(self._running[0].tokens) - len(paths[0]) + shared)
 
     def _replant(self, shared: int) -> None:
         """Start a tree whose root is the last of the prompt and of so many tokens that all beams share."""
-        tokens = [*self._prompt, *self._running[0].tokens[:shared]]
-        self._tree, self._rows, self._logits, self._guesses = DraftTree(tokens[-1]), {}, {}, set()
-        self._running = [replace(beam, node=self._tree.grow(beam.tokens[shared:])) for beam in self._running]
-        if self._drafter is not None:
-            self._drafter.begin(tokens, self._tree)
+        self.context = [*self._prompt, *self._running[0].tokens[:shared]]
+        self.tree, self._rows, self._logits, self._drafts = DraftTree(self.context[-1]), {}, {}, set()
+        self._running = [replace(beam, node=self.tree.grow(beam.tokens[shared:])) for beam in self._running]

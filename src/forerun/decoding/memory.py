@@ -1,4 +1,4 @@
-"""The caches' memory. A slot is one token's place in a cache."""
+"""The KV caches' memory. A slot is one token's place in a KV cache."""
 
 from bisect import bisect
 from collections.abc import Callable
@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 from forerun.decoding.engine import EncoderInput, Traits
 
-PAGE = 128  # caches grow by so many slots
-ROUND = 72  # no round runs more guesses
+PAGE = 128  # KV caches grow by so many slots
+MAX_TREE_ROWS = 72  # in one sequence's draft tree
 
 
 def slots(length: int, encoder_input: EncoderInput | None, traits: Traits) -> int:
-    """Of one cache. Forks share their pages, so a sum of these is an upper bound."""
+    """Of one KV cache. Forks share their pages, so a sum of these is an upper bound."""
     encoded = 0 if encoder_input is None else len(encoder_input.tokens) or traits.encoder_length
     return -(-(length + encoded) // PAGE) * PAGE
 
@@ -19,14 +19,14 @@ def slots(length: int, encoder_input: EncoderInput | None, traits: Traits) -> in
 @dataclass(frozen=True)
 class Memory:
     limit: int = 2**62  # in bytes
-    # In the target and its drafter, of so many slots, of which so many rows are not yet kept.
+    # In the target and its drafter, of so many slots, of which so many rows are not yet committed.
     cost: Callable[[int, int], int] = lambda slots, rows: slots
 
     def longest(self, traits: Traits, context_length: int) -> int:
         """The most tokens of a request that fits alone. It may be negative."""
-        beside = ROUND + (traits.encoder_length if traits.encoder else 0)
+        beside = MAX_TREE_ROWS + (traits.encoder_length if traits.encoder else 0)
         sizes = range(PAGE, context_length + beside + PAGE, PAGE)
         pages = bisect(
-            sizes, self.limit, key=lambda slots: self.cost(slots, max(ROUND, traits.prefill_chunk))
+            sizes, self.limit, key=lambda slots: self.cost(slots, max(MAX_TREE_ROWS, traits.prefill_chunk))
         )
         return min(context_length, PAGE * pages - beside)

@@ -1,4 +1,4 @@
-"""Reuse of caches, so that no request reads again what another has read."""
+"""The prefix cache, so that no request prefills again what another has prefilled."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -16,7 +16,7 @@ _MAX_ENTRIES = 32
 
 @dataclass(frozen=True)
 class Prefix:
-    """A sequence's tokens so far, with all else that decides whose caches serve it."""
+    """A sequence's tokens so far, with all else that decides whose KV caches serve it."""
 
     tokens: NDArray[np.int64]
     encoder_input: EncoderInput | None
@@ -55,12 +55,12 @@ class Prefix:
 
 @dataclass(frozen=True, eq=False)
 class Entry:
-    cache: KVCache  # it has kept a start of the prefix
+    kv_cache: KVCache  # it has kept a start of the prefix
     prefix: Prefix
 
 
 class PrefixCache:
-    """Holds the caches of finished requests. Invariant kernels make a hit the same bits as a miss.
+    """Holds the KV caches of finished requests. Invariant kernels make a hit the same bits as a miss.
 
     What it keeps and drops depends only on `Prefix.lends`, so that tells a client no more than a hit does.
     """
@@ -71,32 +71,36 @@ class PrefixCache:
 
     def held(self, memory: Memory) -> int:
         traits = self.engine.traits
-        lengths = (slots(entry.cache.length, entry.prefix.encoder_input, traits) for entry in self._entries)
+        lengths = (
+            slots(entry.kv_cache.length, entry.prefix.encoder_input, traits) for entry in self._entries
+        )
         return sum(memory.cost(length, 0) for length in lengths)
 
     def shared(self, wanted: Prefix) -> int:
-        """The most tokens that `take` could find, if every cache reached back to them."""
+        """The most tokens that `take` could find, if every KV cache reached back to them."""
         return max(self._matches(wanted, len(wanted.tokens) - 1).values(), default=0)
 
     def take(self, wanted: Prefix, live: Iterable[Entry] = ()) -> KVCache:
-        """A cache of a start of `wanted`. It lacks at least the last token, whose logits are needed.
+        """A KV cache of a start of `wanted`. It lacks at least the last token, whose logits are needed.
 
-        `live` are the caches of running requests, which serve as well.
+        `live` are the KV caches of running requests, which serve as well.
         """
         if not (matches := self._matches(wanted, len(wanted.tokens) - 1, live)):
             return self.engine.open(wanted.encoder_input)
-        best = max(matches, key=lambda entry: entry.cache.reach(matches[entry]))
-        cache = best.cache.fork(matches[best])
-        if cache.length:
+        best = max(matches, key=lambda entry: entry.kv_cache.reach(matches[entry]))
+        kv_cache = best.kv_cache.fork(matches[best])
+        if kv_cache.length:
             self._entries.sort(key=lambda entry: entry is best)
-        return cache
+        return kv_cache
 
-    def give(self, cache: KVCache, prefix: Prefix) -> None:
-        """Take over a cache that has kept a start of `prefix`, in place of those that it can stand for."""
-        for entry, length in self._matches(prefix, cache.length).items():
-            if cache.reach(length) >= min(entry.cache.length, entry.prefix.last_edge or entry.cache.length):
+    def give(self, kv_cache: KVCache, prefix: Prefix) -> None:
+        """Take over a KV cache that has kept a start of `prefix`, in place of those that it can stand for."""
+        for entry, length in self._matches(prefix, kv_cache.length).items():
+            if kv_cache.reach(length) >= min(
+                entry.kv_cache.length, entry.prefix.last_edge or entry.kv_cache.length
+            ):
                 self._drop(entry)
-        self._entries.append(Entry(cache, prefix))
+        self._entries.append(Entry(kv_cache, prefix))
         if len(self._entries) > _MAX_ENTRIES:
             self._drop(self._entries[0])
 
@@ -111,8 +115,8 @@ class PrefixCache:
     def _matches(self, wanted: Prefix, most: int, live: Iterable[Entry] = ()) -> dict[Entry, int]:
         """How many tokens each entry has for `wanted`, the most recently used first."""
         entries = [entry for entry in (*live, *reversed(self._entries)) if entry.prefix.is_beside(wanted)]
-        return {entry: min(entry.prefix.lends(wanted), entry.cache.length, most) for entry in entries}
+        return {entry: min(entry.prefix.lends(wanted), entry.kv_cache.length, most) for entry in entries}
 
     def _drop(self, entry: Entry) -> None:
         self._entries.remove(entry)
-        entry.cache.close()
+        entry.kv_cache.close()

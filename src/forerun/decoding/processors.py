@@ -1,6 +1,6 @@
-"""A checkpoint's generation rules and a call's grammar: the tokens that must come next, or must not.
+"""Logits processors and a call's grammar: the tokens that must come next, or must not.
 
-Each is a pure function of the history, so it holds at a guessed position as at any other.
+Each is a pure function of the history, so it holds at a drafted position as at any other.
 """
 
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 
 class Grammar(Protocol):
-    """`reply` is any tokens after the prompt, guessed ones too."""
+    """`reply` is any tokens after the prompt, drafted ones too."""
 
     def allowed(self, reply: Sequence[int]) -> NDArray[np.bool_] | None:
         """A mask over the vocabulary, or None if `reply` is forbidden or over."""
@@ -39,9 +39,9 @@ class ProcessorConfig:
 
 @dataclass(frozen=True)
 class LogitsProcessors:
-    """The rules for one request. `history` is the decoder's prompt and all tokens since."""
+    """One request's. `history` is the decoder's prompt and all tokens since."""
 
-    rules: ProcessorConfig
+    config: ProcessorConfig
     prompt_length: int
     max_tokens: int
     end_tokens: Sequence[int] = ()
@@ -49,20 +49,20 @@ class LogitsProcessors:
 
     def forced(self, history: Sequence[int]) -> Sequence[int]:
         """If any, one of these comes next, whatever the model says."""
-        if self.rules.forced_eos_token_id and len(history) == self.prompt_length + self.max_tokens - 1:
-            return self.rules.forced_eos_token_id
-        return self.rules.forced_bos_token_id if len(history) == 1 else ()
+        if self.config.forced_eos_token_id and len(history) == self.prompt_length + self.max_tokens - 1:
+            return self.config.forced_eos_token_id
+        return self.config.forced_bos_token_id if len(history) == 1 else ()
 
     def banned(self, history: Sequence[int]) -> list[int]:
-        rules, new = self.rules, len(history) - self.prompt_length
-        banned = list(rules.suppress_tokens)
-        if new == (len(history) - new == 1 and bool(rules.forced_bos_token_id)):
-            banned += rules.begin_suppress_tokens
-        if new < (rules.min_new_tokens or rules.min_length - self.prompt_length):
+        config, new = self.config, len(history) - self.prompt_length
+        banned = list(config.suppress_tokens)
+        if new == (len(history) - new == 1 and bool(config.forced_bos_token_id)):
+            banned += config.begin_suppress_tokens
+        if new < (config.min_new_tokens or config.min_length - self.prompt_length):
             banned += self.end_tokens
-        banned += _completions(history, history, rules.no_repeat_ngram_size)
-        banned += _completions(history, self.encoder_tokens, rules.encoder_no_repeat_ngram_size)
-        for word in rules.bad_words_ids:
+        banned += _completions(history, history, config.no_repeat_ngram_size)
+        banned += _completions(history, self.encoder_tokens, config.encoder_no_repeat_ngram_size)
+        for word in config.bad_words_ids:
             if len(word) > 1 or word[0] not in self.end_tokens:
                 banned += _completions(history, word, len(word))
         return banned

@@ -1,18 +1,18 @@
-"""One sequence to decode, and what is counted about it."""
+"""One reply to decode, and what is counted about it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.decoding.beam import BeamSearch
-from forerun.decoding.engine import EncoderInput, KVCache
+from forerun.decoding.engine import EncoderInput
 from forerun.decoding.privacy import Privacy
 from forerun.decoding.rules import Rule, coupled
 from forerun.decoding.sampling import Sampler
-from forerun.decoding.tree import Drafter
+from forerun.decoding.tree import DraftTree
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,10 @@ class Stats:
 class Listener(Protocol):
     """Where a request's tokens go."""
 
-    def token(self, token: int, logits: NDArray[np.float32], guessed: bool) -> bool:
+    def token(self, token: int, logits: NDArray[np.float32], drafted: bool, /) -> bool:
         """Take the next token and the target's raw logits for its position. True ends the request."""
 
-    def end(self, outcome: Stats | BaseException) -> None:
+    def end(self, outcome: Stats | BaseException, /) -> None:
         """Called exactly once, last."""
 
 
@@ -47,23 +47,35 @@ class Blank:
     among: Sequence[int]
 
 
+@dataclass(frozen=True)
+class DraftSettings:
+    """What a request asks of the model's drafter."""
+
+    length: int | None = None  # of a fixed chain; without one, the planner sizes each tree
+    sampled: bool = False  # the chain is drawn from the draft model's distribution, as in Algorithm 1
+    prediction: Sequence[int] = ()
+
+
+OwnDrafts: TypeAlias = Callable[[Sequence[int], int], DraftTree]
+"""From the tokens so far to a draft tree of at most that depth, without the model's drafter."""
+
+
 @dataclass(eq=False)
 class Request:
-    """Plain decoding is a request without a drafter. Any thread may set `paused` and `cancelled`."""
+    """Plain decoding is a request without `draft`. Any thread may set `paused` and `cancelled`."""
 
     prompt: Sequence[int]
     max_tokens: int
     sampler: Sampler
     listener: Listener
-    drafter: Drafter | None = None
+    draft: DraftSettings | OwnDrafts | None = None
     rule: Rule = coupled
     encoder_input: EncoderInput | None = None
     blank: Blank | None = None
     privacy: Privacy | None = None  # where other clients share the prefix cache
-    search: BeamSearch | None = None  # takes the place of the drafter and the rule
+    search: BeamSearch | None = None  # takes the place of the rule
     after: "Request | None" = None  # it waits until that one has ended
-    cache: KVCache | None = None  # the target's, while it runs; its drafter may fork it
-    group: object = None  # the requests of one call, which take turns with other groups as one
+    group: Hashable = None  # the requests of one call share a group, and groups take turns
     paused: bool = False  # its reader is behind, so it gets no more tokens for now
     cancelled: bool = False
     ended: bool = False

@@ -1,6 +1,6 @@
-"""The rules that turn one pass of the target over a tree of guesses into tokens.
+"""The rules that turn one pass of the target over a draft tree into tokens.
 
-A rule yields accepted guesses and then one token of the target's own. It is lazy: no position
+A rule yields the accepted draft tokens and then one token of the target's own. It is lazy: no position
 is sampled until the one before it has passed the stop checks.
 """
 
@@ -18,7 +18,7 @@ Rule = Callable[[Sequence[int], DraftTree, Logits, Sampler], Iterator[int]]
 
 
 def coupled(prefix: Sequence[int], tree: DraftTree, logits: Logits, sampler: Sampler) -> Iterator[int]:
-    """Choose as plain decoding would, and go on for as long as a guess held that choice."""
+    """Choose as plain decoding would, and go on for as long as a draft token held that choice."""
     node: int | None = ROOT
     while node is not None:
         token = sampler.choose(logits.row(node), [*prefix, *tree.paths[node]])
@@ -52,7 +52,7 @@ def rejection(
 def lenient_greedy(
     prefix: Sequence[int], chain: DraftTree, logits: Logits, sampler: Sampler, lenience: float
 ) -> Iterator[int]:
-    """Appendix A.5 at temperature 0: a guess stands if p(x) >= lenience * max p, before the argmax."""
+    """Appendix A.5 at temperature 0: a draft token stands if p(x) >= lenience * max p, before the argmax."""
     for node, x in enumerate([*chain.tokens[1:], None]):
         scores = sampler.adjusted(require_sound(logits.row(node)), [*prefix, *chain.paths[node]])
         if x is None or scores[x] < scores.max() + numerics.log(lenience):

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -100,14 +101,25 @@ class Sampler:
         self.prompt_length = len(prompt)
         self._processors = processors
         self._grammar = grammar
-        # Guesses get their own copy, so that none can use up a limit of the one that decides.
-        self._scout = grammar and grammar.copy()
-        self._bias: Floats | None = None
-        if settings.logit_bias:
-            self._bias = np.zeros(vocab_size)
-            self._bias[list(settings.logit_bias)] = list(settings.logit_bias.values())
-        # Only the rejection rule draws from this, and it uses each number once.
-        self.rng = np.random.default_rng(self._key)
+
+    @cached_property
+    def rng(self) -> np.random.Generator:
+        """Only the rejection rule draws from this, and it uses each number once."""
+        return np.random.default_rng(self._key)
+
+    @property
+    def can_force(self) -> bool:
+        return self._grammar is not None or self._processors is not None
+
+    @cached_property
+    def _draft_grammar(self) -> Grammar | None:
+        """Draft tokens get their own copy, so that none can use up a limit of the one that decides."""
+        return self._grammar and self._grammar.copy()
+
+    @cached_property
+    def _bias(self) -> tuple[NDArray[np.intp], Floats]:
+        bias = self.settings.logit_bias
+        return np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float64)
 
     def choose(self, logits: NDArray[np.float32], history: Sequence[int]) -> int:
         """A pure function of its arguments and the key, distributed as `distribution`."""
@@ -117,10 +129,10 @@ class Sampler:
         return noisy_argmax(filtered(scores, self.settings), self._key, len(history))
 
     def forced(self, history: Sequence[int]) -> int | None:
-        """A token that is all but sure to come next, whatever the logits. It serves only as a guess."""
-        if self._scout is not None:
+        """A token that is all but sure to come next, whatever the logits. It serves only as a draft token."""
+        if self._draft_grammar is not None:
             with suppress(ForerunError):
-                return self._scout.forced(history[self.prompt_length :])
+                return self._draft_grammar.forced(history[self.prompt_length :])
             return None
         tokens = () if self._processors is None else self._processors.forced(history)
         return tokens[0] if len(tokens) == 1 else None
@@ -132,7 +144,10 @@ class Sampler:
             banned = set(self._processors.banned(history))
             scores[[token in banned for token in ids.tolist()]] = -np.inf
         with suppress(ForerunError):
-            if self._scout and (allowed := self._scout.allowed(history[self.prompt_length :])) is not None:
+            if (
+                self._draft_grammar
+                and (allowed := self._draft_grammar.allowed(history[self.prompt_length :])) is not None
+            ):
                 scores[~allowed[ids]] = -np.inf
         if self.settings.temperature == 0 or not np.isfinite(scores.max()):
             return scores
@@ -153,7 +168,7 @@ class Sampler:
         return int(ids[np.searchsorted(mass, self.rng.random() * mass[-1])])
 
     def adjusted(self, logits: NDArray[np.floating], history: Sequence[int]) -> Floats:
-        """After the bias, the penalties, the grammar and the checkpoint's rules, but not the filters."""
+        """After the bias, the penalties, the grammar and the logits processors, but not the filters."""
         scores = self._penalized(logits, history, slice(None))
         if self._grammar and (allowed := self._grammar.allowed(history[self.prompt_length :])) is not None:
             scores = np.where(allowed, scores, -np.inf)
@@ -163,7 +178,7 @@ class Sampler:
                 scores[forced] = 0
                 return scores
             scores[self._processors.banned(history)] = -np.inf
-        if (self._processors or self._bias is not None) and scores.max() == -np.inf:
+        if (self._processors or self.settings.logit_bias) and scores.max() == -np.inf:
             raise ForerunError(
                 "logit_bias, min_tokens or the checkpoint's generation rules ban every token that may come "
                 "next; ban fewer, or ask for a shorter reply."
@@ -175,8 +190,10 @@ class Sampler:
     ) -> Floats:
         settings = self.settings
         scores = logits.astype(np.float64)
-        if self._bias is not None:
-            scores += self._bias[ids]
+        if settings.logit_bias and isinstance(ids, slice):
+            scores[self._bias[0]] += self._bias[1]
+        elif settings.logit_bias:
+            scores += [settings.logit_bias.get(token, 0.0) for token in np.asarray(ids).tolist()]
         if settings.repetition_penalty != 1:
             seen = np.bincount(history, minlength=self.vocab_size)[ids] > 0
             penalty = settings.repetition_penalty

@@ -1,8 +1,7 @@
-"""Guesses about how a sequence goes on, and the protocol of those who make them."""
+"""The draft tokens of one sequence, as a tree."""
 
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable
 from functools import reduce
-from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,7 +10,7 @@ ROOT = 0
 
 
 class DraftTree:
-    """The root holds the sequence's last token, and every other node a guess. Parents come first."""
+    """The root holds the sequence's last token, and every other node a draft token. Parents come first."""
 
     def __init__(self, root: int, chain: Iterable[int] = ()) -> None:
         self.tokens = [root]
@@ -63,24 +62,3 @@ class DraftTree:
         for node in sorted(set(nodes) - {ROOT}):
             moved[node] = tree.add(moved[self.parents[node]], self.tokens[node])
         return tree
-
-
-class Crowd(NamedTuple):
-    """What shares a request's pass."""
-
-    requests: int = 1  # all that run, itself included
-    rows: int = 0  # in the others' trees
-    reading: int = 0  # rows of prompts
-
-
-ALONE = Crowd()
-
-
-class Drafter(Protocol):
-    """Guesses for one request. Under the coupled rule it can change only the speed."""
-
-    def propose(self, tokens: Sequence[int], depth: int, crowd: Crowd) -> DraftTree:
-        """A tree at most `depth` guesses deep. `tokens` extends those of the previous call."""
-
-    def close(self) -> None:
-        """Give up its caches. `propose` may follow, if the request was only made to wait."""

@@ -1,1 +1,1 @@
-"""The sources of guesses, and the planner that sizes their tree."""
+"""The draft sources and draft models, and the planner that shares a pass's rows among their tokens."""

@@ -1,4 +1,4 @@
-"""How a drafter reads the target's tokens, and what its own mean to the target."""
+"""The target's tokens as a draft model's, and back."""
 
 from collections.abc import Sequence
 from itertools import groupby
@@ -79,8 +79,9 @@ class _Spellings:
 class ThroughText:
     """Two tokenizers, or a model with an encoder beside one without.
 
-    The drafter reads the prompt as its own tokenizer splits it, and the reply one target token at a time, so
-    that nothing it has read ever changes. Its token suggests the target's longest one that starts the same.
+    The draft model gets the prompt as its own tokenizer splits it, and the reply one target token at a time.
+    So no token in its KV cache ever changes. Each of its tokens suggests the target's longest one that starts
+    with the same text.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""From what the sources claim to how often they are right, learnt within one request."""
+"""From the chance that a prior claims to how often it is right, learnt within one request."""
 
 from bisect import bisect
 from collections import defaultdict
@@ -31,7 +31,7 @@ class Tally:
 
 
 class Calibration:
-    """A tally for each kind of guess and each band of claimed chance."""
+    """A tally for each kind of draft token and each band of claimed chance."""
 
     def __init__(self) -> None:
         self._tallies: defaultdict[Hashable, Tally] = defaultdict(Tally)

@@ -1,4 +1,4 @@
-"""What a pass costs on this machine for each row count, learnt from the passes that run anyway."""
+"""The cost model: the seconds of a pass for each row count, learnt from the passes that run anyway."""
 
 import math
 import time
@@ -14,7 +14,7 @@ RETRY_SHARE = 0.01
 """Of the time that a losing draft source stands idle, the share that may go into trying it again."""
 
 _MAX_ROWS = 256
-_READING_ROWS = 48  # from here on, a row costs its arithmetic
+_PREFILL_ROWS = 48  # from here on, a row costs its arithmetic
 
 _RIDGES = np.geomspace(1, 64, 37)
 _RIDGE_PRIOR = 0.02 * np.log(_RIDGES / 6) ** 2
@@ -29,8 +29,8 @@ def _curves(traits: Traits) -> NDArray[np.float64]:
     are experts, more rows also read more of them, until all are read.
     """
     rows, chance = np.arange(1, _MAX_ROWS + 1), traits.expert_chance
-    reading = 1 + traits.expert_share * ((1 - (1 - chance) ** rows) / chance - 1)
-    curves: NDArray[np.float64] = np.log(reading**3 + (rows / _RIDGES[:, None]) ** 3) / 3
+    weights = 1 + traits.expert_share * ((1 - (1 - chance) ** rows) / chance - 1)
+    curves: NDArray[np.float64] = np.log(weights**3 + (rows / _RIDGES[:, None]) ** 3) / 3
     return curves
 
 
@@ -95,7 +95,7 @@ class TimedEngine:
         self.traits = engine.traits
         self.costs = PassCosts(engine.traits)
         self.busy_seconds = 0.0
-        self.reading: float | None = None  # seconds for a row of a prompt, or of an encoder's input
+        self.prefill_row: float | None = None  # seconds for a row of a prefill, or of an encoder's input
         self._engine = engine
         self._unencoded: WeakKeyDictionary[KVCache, int] = WeakKeyDictionary()
 
@@ -109,14 +109,41 @@ class TimedEngine:
         return cache
 
     def run(self, batch: Sequence[Rows]) -> Sequence[Output]:
-        # A cache's first pass also runs the encoder.
-        encoded = self._unencoded.pop(batch[0].cache, 0) if self._unencoded else 0
+        # A KV cache's first pass also runs the encoder.
+        encoded = sum(self._unencoded.pop(rows.cache, 0) for rows in batch) if self._unencoded else 0
         started = time.perf_counter()
         logits = self._engine.run(batch)
         seconds = time.perf_counter() - started
         if not encoded:
             self.costs.record(sum(len(rows.tokens) for rows in batch), seconds)
-        if (read := encoded + sum(len(rows.tokens) - rows.wanted for rows in batch)) >= _READING_ROWS:
-            self.reading = (seconds / read + (self.reading or seconds / read)) / 2
+        if (prefilled := encoded + sum(len(rows.tokens) - rows.wanted for rows in batch)) >= _PREFILL_ROWS:
+            self.prefill_row = (seconds / prefilled + (self.prefill_row or seconds / prefilled)) / 2
         self.busy_seconds += seconds
         return logits
+
+
+class CostModel:
+    """Of a target and its draft model. Until the draft model has run, its costs follow from its size."""
+
+    def __init__(self, target: TimedEngine, draft: TimedEngine | None) -> None:
+        self._target, self._draft = target, draft or target
+        self._share = self._draft.pass_bytes / target.pass_bytes
+
+    def target_pass(self) -> NDArray[np.float64]:
+        """Indexed by the row count less one."""
+        return self._target.costs.seconds()
+
+    def draft_pass(self) -> NDArray[np.float64]:
+        return self._draft.costs.seconds() if self._draft.costs.known else self._share * self.target_pass()
+
+    def draft_prefill_row(self) -> float:
+        """Never 0, though a table of n-grams has no size."""
+        return self._draft.prefill_row or self._prefill_row_by_size() or 1e-9
+
+    def least_draft_seconds(self, backlog: int) -> float:
+        """For a pass with its prefill, in case the draft model was timed at a bad moment."""
+        one_row = min(float(self.draft_pass()[0]), self._share * float(self.target_pass()[0]))
+        return one_row + backlog * min(self.draft_prefill_row(), self._prefill_row_by_size())
+
+    def _prefill_row_by_size(self) -> float:
+        return self._share * (self._target.prefill_row or self._target.costs.row_seconds())

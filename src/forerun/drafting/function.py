@@ -1,4 +1,4 @@
-"""Guesses from a function of the user's."""
+"""A function of the user's as a draft source."""
 
 import operator
 import time
@@ -6,15 +6,15 @@ from collections.abc import Callable, Iterable, Sequence
 from itertools import islice
 
 from forerun.decoding.tree import DraftTree
+from forerun.drafting import priors
 from forerun.drafting.costs import RETRY_SHARE, PassCosts
 from forerun.drafting.source import Odds
 from forerun.errors import ForerunError
 
 DraftFunction = Callable[[list[int]], Iterable[int]]
 
-MAX_GUESSES = 64
-_ODDS = 1.0  # until the planner has seen how often the function is right
-# In plain passes. A right guess saves less than one, since its row is not quite free.
+MAX_CHAIN = 64
+# In plain passes. A right draft token saves less than one, since its row is not quite free.
 _FIRST_CREDIT, _MOST_CREDIT, _SAVED = 2.0, 8.0, 0.8
 
 
@@ -28,8 +28,8 @@ class Function:
     def begin(self, tokens: Sequence[int], tree: DraftTree) -> None:
         self._tree = tree
         try:
-            guesses = self._function(list(tokens))
-            self._chain = tuple(operator.index(token) for token in islice(guesses, MAX_GUESSES))
+            drafted = self._function(list(tokens))
+            self._chain = tuple(operator.index(token) for token in islice(drafted, MAX_CHAIN))
         except Exception as error:
             raise ForerunError(
                 f"The draft function failed with {error!r}; it must return a list of token ids."
@@ -40,21 +40,17 @@ class Function:
                     f"The draft function returned {token}; token ids run from 0 to {self._vocab_size - 1}."
                 )
 
-    def guess(self, nodes: Sequence[int]) -> list[Odds]:
-        paths = [self._tree.paths[node] for node in nodes]
-        return [
-            {self._chain[len(path)]: _ODDS}
-            if len(path) < len(self._chain) and path == self._chain[: len(path)]
+    def odds(self, node: int) -> Odds:
+        path, chain = self._tree.paths[node], self._chain
+        return (
+            {chain[len(path)]: priors.FUNCTION}
+            if len(path) < len(chain) and path == chain[: len(path)]
             else {}
-            for path in paths
-        ]
-
-    def close(self) -> None:
-        pass
+        )
 
 
 class Rationed(Function):
-    """Called only while its right guesses have saved more time than its calls have taken.
+    """Called only while its right draft tokens have saved more time than its calls have taken.
 
     A small allowance for each token lets a function that has lost try again, rarely.
     """

@@ -1,10 +1,12 @@
-"""Guesses that cost nothing: what followed the same tokens in the prompt, the reply or a prediction."""
+"""Prompt lookup as a draft source: what followed the same tokens in the prompt, the reply or a prediction."""
 
 import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 from forerun.decoding.tree import ROOT, DraftTree
+from forerun.drafting import priors
+from forerun.drafting.priors import LookupEvidence, log_odds
 from forerun.drafting.source import Odds
 
 # For each place in the text, how many tokens before it equal the sequence's last ones.
@@ -19,8 +21,8 @@ _WARM_UP = 32  # how far back the first round looks for a match
 
 
 class Lookup:
-    def __init__(self, prediction: Sequence[int] = (), source: Sequence[int] = ()) -> None:
-        """`source` is what an encoder reads, from which the reply may copy as from a prompt."""
+    def __init__(self, prediction: Sequence[int] = (), encoder_input: Sequence[int] = ()) -> None:
+        """The reply may copy from the `encoder_input` as from a prompt."""
         self._prediction = prediction
         self._text: list[int] = []
         self._places: defaultdict[int, list[int]] = defaultdict(list)
@@ -29,7 +31,7 @@ class Lookup:
         self._matches: dict[int, _Matches] = {ROOT: {}}
         # Where a copy last stood, and when. After an edit it most likely goes on just past there.
         self._anchor, self._anchored_at = 0, -math.inf
-        for token in [*source, _GAP] if source else ():
+        for token in [*encoder_input, _GAP] if encoder_input else ():
             self._append(token)
 
     def begin(self, tokens: Sequence[int], tree: DraftTree) -> None:
@@ -45,15 +47,15 @@ class Lookup:
                 self._anchor, self._anchored_at = max(matches, key=matches.__getitem__), index
         self._seen, self._tree, self._matches = len(tokens), tree, {ROOT: matches}
 
-    def guess(self, nodes: Sequence[int]) -> list[Odds]:
-        for node in nodes:
-            if node != ROOT:
-                before = self._matches[self._tree.parents[node]]
-                self._matches[node] = self._extended(before, self._tree.tokens[node])
-        return [self._odds(self._matches[node]) for node in nodes]
+    def odds(self, node: int) -> Odds:
+        return {token: log_odds(priors.LOOKUP, evidence) for token, evidence in self.evidence(node).items()}
 
-    def close(self) -> None:
-        pass
+    def evidence(self, node: int) -> dict[int, LookupEvidence]:
+        if node != ROOT:
+            self._matches[node] = self._extended(
+                self._matches[self._tree.parents[node]], self._tree.tokens[node]
+            )
+        return self._continuations(self._matches[node])
 
     def _append(self, token: int) -> None:
         self._text.append(token)
@@ -70,7 +72,7 @@ class Lookup:
             longer = sorted(longer, key=lambda match: -match[1])[:_PLACES]
         return dict.fromkeys(self._places.get(token, [])[-_PLACES:], 1) | dict(longer)
 
-    def _odds(self, matches: _Matches) -> Odds:
+    def _continuations(self, matches: _Matches) -> dict[int, LookupEvidence]:
         longest: dict[int, int] = {}
         votes: Counter[int] = Counter()
         near = set()
@@ -81,13 +83,13 @@ class Lookup:
                 if 0 <= place - self._anchor <= _EDIT and self._seen - self._anchored_at <= _EDIT:
                     near.add(token)
         best = sorted(longest, key=lambda token: (longest[token], token in near, votes[token]))[-3:]
-        # A multinomial logistic fit, like the small model's: see docs/architecture.md.
         return {
-            token: 1.95 * math.log(longest[token])
-            - 0.4 * math.log(longest[best[-1]])
-            + 1.1 * math.log(votes[token])
-            - 0.55 * math.log(votes.total())
-            + 0.9 * (token in near)
-            - 1.4
+            token: LookupEvidence(
+                math.log(longest[token]),
+                math.log(longest[best[-1]]),
+                math.log(votes[token]),
+                math.log(votes.total()),
+                token in near,
+            )
             for token in best
         }

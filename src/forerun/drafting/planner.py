@@ -1,179 +1,133 @@
-"""Grows each round's tree for as long as that pays, and cuts it to the size that pays best."""
+"""The search for a round's trees. It counts in expected tokens, and prices time at the batch's own rate.
 
-import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+Maximizing each round's expected tokens less the price of its time maximizes tokens a second overall. All
+requests wait for every row and every pass of the draft model, so there is one price and one budget.
+"""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from forerun.decoding.engine import EncoderInput
-from forerun.decoding.tree import ALONE, ROOT, Crowd, DraftTree
-from forerun.drafting.calibration import Calibration
-from forerun.drafting.candidates import Candidates
-from forerun.drafting.costs import RETRY_SHARE, TimedEngine
-from forerun.drafting.small_model import SmallModel
-from forerun.drafting.source import Source
+from forerun.decoding.drafter import OtherRows
+from forerun.decoding.sequence import SequenceState
+from forerun.decoding.tree import ROOT, DraftTree
+from forerun.drafting.costs import RETRY_SHARE, CostModel
+from forerun.drafting.plan import Plan
 
-_MAX_GUESSES = 47
-_MAX_LEVEL = 6  # nodes in one pass of the drafter
-_LONGEST_HORIZON = 128  # tokens, that an encoder's input promises
-_FIRST_HORIZON = 16
-_READING_GAIN = 0.1  # of the time that guesses save, what a drafter adds by reading more than a glance
-_TOKENS_OF_SPEECH = 3.5  # in a second
+_MAX_BUDGET = 96  # draft tokens in a pass
 
 
-@dataclass(frozen=True)
-class DraftModel:
-    source: SmallModel
-    engine: TimedEngine
-
-    def by_size(self, target: TimedEngine) -> NDArray[np.float64]:
-        """What its passes should cost, from the target's."""
-        return target.costs.seconds() * self.engine.pass_bytes / target.pass_bytes
-
-    def seconds(self, target: TimedEngine) -> NDArray[np.float64]:
-        return self.engine.costs.seconds() if self.engine.costs.known else self.by_size(target)
-
-    def reading(self, target: TimedEngine) -> float:
-        """The seconds for a row of a prompt. A table of n-grams has no size, but takes some time too."""
-        return self.engine.reading or self.reading_by_size(target) or 1e-9
-
-    def reading_by_size(self, target: TimedEngine) -> float:
-        reading = target.reading or target.costs.row_seconds()
-        return float(reading * self.engine.pass_bytes / target.pass_bytes)
+class _Budget(NamedTuple):
+    rows: int
+    value: float  # their expected tokens less their price
+    cutoff: float  # the least worth among them
 
 
 class Planner:
-    """Time is priced in tokens, at the rate that this request has been making them.
+    """One round's, for plans that share a pass of the target."""
 
-    Maximizing each round's expected tokens less its price maximizes tokens a second overall.
-    """
+    def __init__(self, costs: CostModel, plans: Sequence[Plan], others: OtherRows) -> None:
+        self._costs, self._plans = costs, plans
+        seconds = costs.target_pass()
+        self._plain = float(seconds[len(plans) + others.sequences - 1])  # a round with no draft tokens
+        self._rate = (sum(plan.ledger.speedup for plan in plans) + others.sequences) / self._plain
+        self._credit = self._plain * sum(plan.ledger.credit for plan in plans) / len(plans)
+        rows = min(len(plans) + others.tree_rows + others.prefill_rows, len(seconds) - _MAX_BUDGET)
+        self._row_seconds = (
+            seconds[rows - 1 :][: _MAX_BUDGET + 1] - seconds[rows - 1]
+        )  # for 0, 1, ... draft tokens
+        self._drafting = self._prefilling = 0.0  # the seconds spent so far
 
-    def __init__(
-        self,
-        target: TimedEngine,
-        free: Sequence[Source],
-        model: DraftModel | None,
-        source: EncoderInput | None = None,
-    ) -> None:
-        self._target = target
-        self._source = source
-        self._first: int | None = None  # the place of the reply's first token
-        self._free = free
-        self._model = model
-        self._calibration = Calibration()
-        self._hit_rates = [] if model is None else list(model.source.hit_rates)
-        self._last: tuple[int, Candidates] | None = None
-        # Recent expected tokens, and their cost in plain passes.
-        self._tokens, self._passes = 2.0, 1.0
-        self._idle_seconds = 0.0
-
-    def propose(self, tokens: Sequence[int], depth: int, crowd: Crowd = ALONE) -> DraftTree:
-        if self._last is not None:
-            length, last = self._last
-            last.learn(tokens[length:])
-        # Every request in the pass waits for this one's rows and drafting, so all their tokens are the price.
-        costs = self._target.costs.seconds()
-        plain = costs[crowd.requests - 1] / crowd.requests
-        rate = max(1.0, self._tokens / self._passes) / plain
-        seconds = _beside(costs, crowd.rows + crowd.reading)
-        prices = rate * (plain + seconds - seconds[0])
-
-        candidates = Candidates(tokens, min(depth, len(seconds) - 1), self._free, self._calibration)
-        self._last = len(tokens), candidates
-        drafting = 0.0
-        if self._model is not None:
-            self._model.source.begin(tokens, candidates.tree)
-            left = min(depth, self._horizon(len(tokens)))
-            saved = left * (plain - 1 / rate)
-            self._model.source.ration(_READING_GAIN * saved / self._model.reading(self._target))
-            drafting = self._consult(self._model, candidates, prices, rate, left)
-
-        ranked = self._ranked(candidates)
-        rows, value = _best_size([candidates.worths[node] for node in ranked], prices)
-        self._tokens = 0.9 * self._tokens + value + prices[rows - 1]
-        share = _beside(costs, crowd.rows)[rows - 1] / crowd.requests
-        self._passes = 0.9 * self._passes + (share + drafting) / plain
-        self._idle_seconds = 0.0 if drafting else self._idle_seconds + share
-        return candidates.tree.pruned(ranked[:rows])
-
-    def close(self) -> None:
-        for source in self._free:
-            source.close()
-        if self._model is not None:
-            self._model.source.close()
-
-    def _horizon(self, length: int) -> int:
-        """How many more tokens to count on. A reply that has gone on for long will go on for longer."""
-        self._first = self._first or length
-        if self._source is None:
-            return _FIRST_HORIZON + 2 * (length - self._first)
-        # A translation, a summary or a transcript is about as long as what it is made from.
-        bound = len(self._source.tokens) + self._source.seconds * _TOKENS_OF_SPEECH
-        return math.ceil(min(bound, _LONGEST_HORIZON))
-
-    def _consult(
-        self, model: DraftModel, candidates: Candidates, prices: NDArray[np.float64], rate: float, left: int
-    ) -> float:
-        """Run the small model a level at a time while that pays. Returns the seconds spent."""
-        by_size, seconds = model.by_size(self._target), model.seconds(self._target)
-        backlog = model.source.unread
-        reading, likely = model.reading(self._target), model.reading_by_size(self._target)
-        # Catching up is paid once, and serves all the rounds that are left.
-        catching_up = backlog * reading * prices[0] / left
-        # A retry also mends a cost that was measured at a bad moment, so that cost must not bar it.
-        retry = (
-            min(seconds[0], by_size[0]) + backlog * min(reading, likely) < RETRY_SHARE * self._idle_seconds
-        )
-        spent = 0.0
-        while True:
-            nodes, gain = self._next_level(model, candidates, prices)
-            price = rate * (seconds[len(nodes) - 1] + catching_up)
-            # A level also opens the way to the next, which is worth having if it is cheap.
-            gain *= 1 + max(0.0, self._hit_rates[0] - price)
-            if not nodes or (gain <= price and not retry):
+    def next_level(self) -> dict[Plan, list[int]]:
+        """The nodes that the draft model should expand in its next pass. None if no pass would pay."""
+        level = {plan: nodes for plan in self._plans if (nodes := plan.frontier())}
+        while level:
+            level, gains = self._gains(level)
+            if not (
+                dear := {
+                    plan for plan in level if gains[plan] <= self._own_price(plan) and not self._retries(plan)
+                }
+            ):
                 break
-            candidates.inform(nodes, model.source.guess(nodes))
-            spent += seconds[len(nodes) - 1]
-            catching_up, retry = 0.0, False
-        if spent:
-            # Calibrated chances tell of a hopeless drafter much sooner than its hits and misses do.
-            chances = [*candidates.model_chances(), *[0.0] * len(self._hit_rates)]
-            self._hit_rates = [
-                0.85 * old + 0.15 * new for old, new in zip(self._hit_rates, chances, strict=False)
+            level = {plan: nodes for plan, nodes in level.items() if plan not in dear}
+        if not level:
+            return {}
+        seconds = self._costs.draft_pass()[sum(map(len, level.values())) - 1]
+        prefill = sum(map(self._prefill_seconds, level))
+        price = self._rate * seconds + sum(map(self._own_price, level))
+        # A level also opens the way to the next, which is worth having if it is cheap.
+        gain = sum(gains[plan] * (1 + max(0.0, plan.hit_rates[0] - price / len(level))) for plan in level)
+        pays = gain > price and seconds + prefill + self._row_seconds[1] <= self._credit - self._drafting
+        if not pays and not all(map(self._retries, level)):
+            return {}
+        self._drafting += seconds + prefill
+        self._prefilling += prefill
+        return level
+
+    def trees(self) -> dict[SequenceState, DraftTree]:
+        """Gives the rows to the best draft tokens of all plans, and enters the round in their ledgers."""
+        plans = [plan for plan in self._plans if not plan.sequence.done]
+        ranked = [(plan.candidates.worths[node], plan, node) for plan in plans for node in plan.ranked()]
+        ranked.sort(key=lambda each: -each[0])
+        rows = self._budget([worth for worth, _, _ in ranked], self._credit - self._drafting).rows
+        chosen: dict[Plan, list[int]] = {plan: [ROOT] for plan in plans}
+        for _, plan, node in ranked[:rows]:
+            chosen[plan].append(node)
+        passes = 1 + (self._row_seconds[rows] + self._drafting) / self._plain
+        for plan, nodes in chosen.items():
+            expected = sum(plan.candidates.worths[node] for node in nodes)
+            plan.ledger.spend(passes, self._prefilling / self._plain, expected, plan.used_model)
+        return {plan.sequence: plan.candidates.tree.pruned(nodes) for plan, nodes in chosen.items()}
+
+    def _gains(self, level: Mapping[Plan, list[int]]) -> tuple[dict[Plan, list[int]], dict[Plan, float]]:
+        """The nodes whose children would probably get rows, and each plan's share of the gain."""
+        known = [plan.candidates.worths[node] for plan in self._plans for node in plan.ranked()]
+        imagined = {
+            plan: [plan.candidates.unclaimed(node) * hit for node in nodes for hit in plan.hit_rates]
+            for plan, nodes in level.items()
+        }
+        credit = self._credit - self._drafting
+        budget = self._budget([*known, *(worth for worths in imagined.values() for worth in worths)], credit)
+        gain = budget.value - self._budget(known, credit).value
+        shares = {
+            plan: sum(worth for worth in worths if worth >= budget.cutoff)
+            for plan, worths in imagined.items()
+        }
+        useful = {
+            plan: [
+                node
+                for node in nodes
+                if node == ROOT or plan.candidates.worths[node] * plan.hit_rates[0] >= 0.8 * budget.cutoff
             ]
-        return spent
+            for plan, nodes in level.items()
+        }
+        gains = {plan: gain * share / (sum(shares.values()) or 1) for plan, share in shares.items()}
+        return {plan: nodes for plan, nodes in useful.items() if nodes}, gains
 
-    def _ranked(self, candidates: Candidates) -> list[int]:
-        """The nodes that the target can run together, best first. No node is worth more than its parent."""
-        if self._target.traits.draft_shapes == "chains":
-            return candidates.best_chain()
-        return sorted(range(len(candidates.tree)), key=lambda node: -candidates.worths[node])
+    def _budget(self, worths: Sequence[float], most_seconds: float) -> _Budget:
+        best = sorted(worths, reverse=True)[:_MAX_BUDGET]
+        seconds = self._row_seconds[: len(best) + 1]
+        values = np.where(
+            seconds <= max(0.0, most_seconds), np.cumsum([0.0, *best]) - self._rate * seconds, -np.inf
+        )
+        rows = int(values.argmax())
+        return _Budget(rows, float(values[rows]), best[rows - 1] if rows else 1.0)
 
-    def _next_level(
-        self, model: DraftModel, candidates: Candidates, prices: NDArray[np.float64]
-    ) -> tuple[list[int], float]:
-        """The nodes that the small model should see next, and the tokens that this should gain."""
-        ranked, worths = self._ranked(candidates), candidates.worths
-        hit_rates = self._hit_rates[: 1 if self._target.traits.draft_shapes == "chains" else None]
-        unseen = [node for node in ranked if node not in candidates.model_odds and candidates.can_grow(node)]
-        nodes = model.source.runnable(unseen)[:_MAX_LEVEL]
-        known = [worths[node] for node in ranked]
-        imagined = [*known, *(candidates.unclaimed(node) * hit for node in nodes for hit in hit_rates)]
-        rows, value = _best_size(imagined, prices)
-        cut = sorted(imagined, reverse=True)[rows - 1]
-        nodes = [node for node in nodes if node == ROOT or worths[node] * hit_rates[0] >= 0.8 * cut]
-        return nodes, value - _best_size(known, prices)[1]
+    def _prefill_seconds(self, plan: Plan) -> float:
+        return (
+            0.0
+            if plan.used_model or plan.round is None
+            else plan.round.backlog * self._costs.draft_prefill_row()
+        )
 
+    def _own_price(self, plan: Plan) -> float:
+        """The draft model's prefill is paid once, and serves all the rounds that are left."""
+        return self._rate * self._prefill_seconds(plan) * plan.ledger.speedup / plan.horizon
 
-def _beside(costs: NDArray[np.float64], others: int) -> NDArray[np.float64]:
-    """The pass's seconds for each size of a tree, beside so many other rows."""
-    return costs[min(others, len(costs) - _MAX_GUESSES - 1) :][: _MAX_GUESSES + 1]
-
-
-def _best_size(worths: Sequence[float], prices: NDArray[np.float64]) -> tuple[int, float]:
-    """How many of the worthiest nodes to run, and their expected tokens less the price."""
-    best = sorted(worths, reverse=True)[: len(prices)]
-    values = np.cumsum(best) - prices[: len(best)]
-    return int(values.argmax()) + 1, float(values.max())
+    def _retries(self, plan: Plan) -> bool:
+        """An idle draft model is tried again, rarely, in case its hit rate or its cost was misjudged."""
+        if plan.used_model or plan.round is None:
+            return False
+        seconds = len(self._plans) * self._costs.least_draft_seconds(plan.round.backlog)
+        return seconds < RETRY_SHARE * plan.ledger.idle_passes * self._plain

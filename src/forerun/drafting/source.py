@@ -1,4 +1,4 @@
-"""What a source of guesses offers, for one request."""
+"""A draft source runs no model, so asking it is all but free. Each serves one request."""
 
 from collections.abc import Sequence
 from typing import Protocol
@@ -9,11 +9,9 @@ Odds = dict[int, float]
 """Tokens that may come next, each with its log-odds against none of them being right."""
 
 
-class Source(Protocol):
-    def begin(self, tokens: Sequence[int], tree: DraftTree) -> None:
+class DraftSource(Protocol):
+    def begin(self, tokens: Sequence[int], tree: DraftTree, /) -> None:
         """Start a round in which `tree` will grow. `tokens` extends those of the last round."""
 
-    def guess(self, nodes: Sequence[int]) -> list[Odds]:
-        """What may follow each node. A node is asked about once, and never before its parent."""
-
-    def close(self) -> None: ...
+    def odds(self, node: int, /) -> Odds:
+        """What may follow a node. Each is asked about once, and never before its parent."""

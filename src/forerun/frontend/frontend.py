@@ -14,10 +14,11 @@ from forerun.decoding.processors import LogitsProcessors, ProcessorConfig
 from forerun.decoding.request import Request
 from forerun.decoding.sampling import Sampler
 from forerun.decoding.scoring import Script
+from forerun.drafting.costs import TimedEngine
 from forerun.errors import ContextError, ForerunError
 from forerun.frontend.inputs import Input, in_range, inputs_for, require_room
 from forerun.frontend.runner import Runner
-from forerun.frontend.speculation import Speculation, rule
+from forerun.frontend.speculation import batch_drafter, draft_settings, rule
 from forerun.frontend.stream import ReplyBuilder
 from forerun.frontend.structure import Shape, Structure
 from forerun.loaded import Pair, kv_cache_bytes
@@ -33,23 +34,22 @@ class Frontend:
         self.pair, self.engine, self.context_length = pair, target.engine, pair.context_length
         self.name, self.run_by, self.defaults = name or target.name, target.run_by, pair.defaults
         self.tokenizer, self.inputs, self.end_tokens = target.tokenizer, inputs_for(target), target.end_tokens
-        self.speculation = Speculation(target.engine, pair.draft)
+        self.timed = TimedEngine(target.engine)
+        self.drafter = batch_drafter(self.timed, pair.draft)
         memory = Memory(
             pair.kv_cache_limit, lru_cache(4096)(partial(kv_cache_bytes, target.engine, pair.draft))
         )
-        drafters = [] if self.speculation.prefixes is None else [self.speculation.prefixes]
-        self.runner = Runner(Loop(self.speculation.target, None, memory, drafters), pair.handovers)
+        self.runner = Runner(Loop(self.timed, self.drafter, memory), pair.handovers)
         self._structure = Structure(self.tokenizer, self.engine.vocab_size, self.end_tokens)
 
     @property
     def summary(self) -> str:
-        return f"{self.name}, drafted by {self.speculation.name}; {self.run_by}"
+        return f"{self.name}, drafted by {self.pair.draft.name}; {self.run_by}"
 
     def forget(self) -> None:
         """Drop the cached prefixes. Only for when no request runs."""
-        self.runner.loop.prefixes.clear()
-        if self.speculation.prefixes is not None:
-            self.speculation.prefixes.clear()
+        for prefixes in self.runner.loop.scheduler.prefix_caches:
+            prefixes.clear()
 
     def settle(self, settings: Mapping[str, object]) -> Options:
         return settle(settings, self.defaults, self.engine.vocab_size)
@@ -88,12 +88,9 @@ class Frontend:
                 request.sampler,
                 request.max_tokens,
                 ends,
-                self.speculation.beam_drafter(options, request, prediction),
                 keep_logits=options.logprobs or options.top_logprobs > 0,
             )
-        else:
-            request.drafter = self.speculation.drafter(options, request, prediction)
-            request.rule = rule(options)
+        request.draft, request.rule = draft_settings(self.pair, options, prediction), rule(options)
         return request, builder
 
     def prepare_score(
@@ -118,7 +115,7 @@ class Frontend:
             )
         options = replace(options, logprobs=True, max_tokens=len(script.tokens) - len(given.prompt))
         request, builder = self._request(given, options, end_tokens=frozenset(), shape=Shape())
-        request.drafter, request.rule = script, script.follow
+        request.draft, request.rule = script.draft, script.follow
         return request, builder
 
     def _ids(

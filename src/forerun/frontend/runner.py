@@ -65,7 +65,7 @@ class Runner:
                 return  # Ctrl-C came while we were being started, and the next call starts another.
         try:
             while self._goes_on():
-                self.loop.step(cancel=self._closed)
+                self.loop.step()
         except BaseException:
             # Not one request's error, so no state can be trusted. But nobody may be left waiting.
             with self._lock:
@@ -75,9 +75,10 @@ class Runner:
 
     def _goes_on(self) -> bool:
         with self._lock:
-            self._working = self.loop.busy
+            if self._closed:
+                self._end_requests()
+            self._working = self.loop.scheduler.busy
             return self._working
 
     def _end_requests(self) -> None:
-        while self.loop.busy:
-            self.loop.step(cancel=True)
+        self.loop.scheduler.retire(everyone=True)

@@ -28,9 +28,12 @@ class Metrics:
         }
         self._drafted = self._accepted = 0
         gauges = {
-            "waiting": ("Sequences in the queue.", lambda: loop.waiting),
-            "running": ("Sequences that share the passes.", lambda: loop.running),
-            "cache_bytes": ("Memory that the caches may be holding.", lambda: loop.cache_bytes),
+            "waiting": ("Sequences in the queue.", lambda: loop.scheduler.load.waiting),
+            "running": ("Sequences that share the passes.", lambda: loop.scheduler.load.running),
+            "cache_bytes": (
+                "Memory that the caches may be holding.",
+                lambda: loop.scheduler.load.kv_cache_bytes,
+            ),
             "acceptance": ("Accepted over drafted, so far.", lambda: self._accepted / max(1, self._drafted)),
         }
         for name, (text, read) in gauges.items():

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from forerun.decoding.processors import ProcessorConfig
 from forerun.decoding.sampling import Sampling
-from forerun.drafting.function import MAX_GUESSES
+from forerun.drafting.function import MAX_CHAIN
 from forerun.errors import ForerunError
 from forerun.settings.checks import ANY_VOCABULARY, checked_biases, checked_ids, checked_stop
 from forerun.settings.declaration import ANYWHERE, CHATS, COMMANDS, REQUESTS, Setting, declared
@@ -156,7 +156,7 @@ class Settings(TypedDict, total=False):
         Literal["coupled", "rejection"] | None,
         _speculation("How draft tokens are verified. By default, coupled.", default="coupled"),
     ]
-    draft_tokens: Annotated[int | None, _speculation("A fixed chain of this many tokens.", 0, MAX_GUESSES)]
+    draft_tokens: Annotated[int | None, _speculation("A fixed chain of this many tokens.", 0, MAX_CHAIN)]
     prediction: Annotated[
         str | None, _speculation("Text that the reply will resemble.", default="", form="TEXT|FILE")
     ]

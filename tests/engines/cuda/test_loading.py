@@ -40,7 +40,7 @@ def test_a_drafter_on_the_gpu_changes_nothing_but_the_passes(folder, unchecked):
     guessed = model.generate([1, 2, 3], draft_tokens=2, **settings)
     assert tiny.exact(guessed) == tiny.exact(plain)
     assert (guessed.stats.accepted, guessed.stats.target_passes, guessed.stats.cached_tokens) == (2, 1, 2)
-    assert isinstance(model._frontend.speculation.small._engine, engine.CudaEngine)
+    assert isinstance(model._frontend.pair.draft.engine, engine.CudaEngine)
 
 
 @pytest.mark.large
@@ -82,10 +82,10 @@ def test_auto_never_picks_it(folder):
 def test_a_sibling_without_room_leaves_only_lookup(folder, unchecked, monkeypatch):
     monkeypatch.setattr(drafters, "sibling", lambda config: str(folder))
     monkeypatch.setattr(drafters, "_WORTH_A_COPY", 0)
-    assert forerun.load(folder, engine="cuda")._frontend.speculation.name == f"{folder.name} and lookup"
+    assert forerun.load(folder, engine="cuda")._frontend.pair.draft.name == f"{folder.name} and lookup"
     monkeypatch.setattr(Device, "free_memory", lambda device: 200_000)
     with pytest.warns(UserWarning, match="too little memory"):
-        assert forerun.load(folder, engine="cuda")._frontend.speculation.name == "lookup"
+        assert forerun.load(folder, engine="cuda")._frontend.pair.draft.name == "lookup"
 
 
 def test_a_card_on_which_many_rows_differ_from_one_is_refused(folder, monkeypatch):

@@ -62,8 +62,8 @@ def test_random_trees_chunks_and_company_change_no_token(kind):
     parts = forerun.load(target)._frontend
     prepared = [parts.prepare(PROMPT, {"max_tokens": LENGTH}) for _ in range(2)]
     for seed, (request, _) in enumerate(prepared):
-        request.drafter = RandomTrees(seed, [0] * lead(target) + truth, VOCAB)
-    for builder in finish(Loop(parts.engine, 3), *(request for request, _ in prepared)):
+        request.draft = RandomTrees(seed, [0] * lead(target) + truth, VOCAB)
+    for builder in finish(Loop(parts.engine, prefill_chunk=3), *(request for request, _ in prepared)):
         *_, reply = (builder.events.get() for _ in range(builder.events.qsize()))
         assert reply.token_ids == truth
         assert reply.stats.accepted > LENGTH / 3

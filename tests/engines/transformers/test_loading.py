@@ -61,7 +61,7 @@ def test_target_and_drafter_may_use_different_engines(tmp_path, native):
     model = (
         forerun.load(tmp_path, draft=theirs) if native == "target" else forerun.load(theirs, draft=tmp_path)
     )
-    exact = [part.traits.bit_exact for part in (model._frontend.engine, model._frontend.speculation.small)]
+    exact = [part.traits.bit_exact for part in (model._frontend.engine, model._frontend.pair.draft.engine)]
     assert exact == [native == "target", native == "drafter"]
     plain, reply = (model.generate(PROMPT, max_tokens=40, draft_tokens=n) for n in (0, 4))
     assert reply.token_ids == plain.token_ids

@@ -51,14 +51,13 @@ def test_it_guesses_only_where_the_user_asks(tmp_path, loading, settings, guesse
         tiny.save(tmp_path, dtype=np.float16, hidden_size=72), engine="transformers", **loading
     )._frontend
     request, _ = parts.prepare(REPEATS, settings)
-    assert (request.drafter is not None) == guesses
-    assert parts.speculation.beam_drafter(parts.settle(settings), request, []) is None or guesses
+    assert (request.draft is not None) == guesses
 
 
 def test_no_sibling_is_sought_for_it(target, monkeypatch):
     monkeypatch.setattr(drafters, "sibling", lambda config: str(target))
-    assert forerun.load(build("llama").bfloat16())._frontend.speculation.small is None
-    assert forerun.load(build("llama"))._frontend.speculation.small is not None
+    assert forerun.load(build("llama").bfloat16())._frontend.pair.draft.engine is None
+    assert forerun.load(build("llama"))._frontend.pair.draft.engine is not None
 
 
 def test_a_repeated_prompt_runs_the_same_passes_and_a_next_turn_is_cached(monkeypatch):
@@ -73,7 +72,7 @@ def test_a_repeated_prompt_runs_the_same_passes_and_a_next_turn_is_cached(monkey
     settings = {"max_tokens": 12, "logprobs": True}
     first, again = (model.generate(LONG[:40], **settings) for _ in range(2))
     model._frontend.forget()
-    model._frontend.runner.loop._prefill_chunk = 7
+    model._frontend.runner.loop.scheduler._prefills._chunk = 7
     _, in_company = model.generate_many([LONG[50:], LONG[:40]], **settings)
     turn = model.generate(LONG[:40] + first.token_ids + LONG[40:50], **settings)
     assert tiny.exact(first) == tiny.exact(again) == tiny.exact(in_company)
@@ -89,7 +88,7 @@ def test_guesses_beams_and_scores_pass_through_the_blocks(kind, length, monkeypa
     monkeypatch.setattr("forerun.engines.transformers.loading.is_low_precision", lambda model: True)
     theirs, prompt = build(kind), LONG[:length]
     model, expected = forerun.load(theirs, draft=build(kind, blur=0.1)), reference(theirs, prompt, 8)
-    model._frontend.runner.loop._prefill_chunk = 7
+    model._frontend.runner.loop.scheduler._prefills._chunk = 7
     reply = model.generate(prompt, max_tokens=8, draft_tokens=3, logprobs=True)
     assert reply.token_ids == expected
     scores = [record.logprob for record in model.score(prompt, expected)]

@@ -67,21 +67,23 @@ def analyze(
     """`drafters` share one target."""
     everyone = list(drafters.values())
     if everyone[0].engine.traits.draft_shapes == "none":
-        raise ForerunError("This model cannot take a wrong guess back, so no drafter can gain; use another.")
+        raise ForerunError(
+            "This model cannot roll back a rejected draft token, so no drafter can gain; use another."
+        )
     check_cases(everyone[0], settings, cases)
     records, target_seconds = [Record() for _ in drafters], []
     for case in cases:
         target_seconds += observe(everyone, settings, case, records)
         advance(1)
     if not target_seconds:
-        raise ForerunError("No reply was long enough to guess at; use other prompts, or more --max-tokens.")
+        raise ForerunError("No reply was long enough to draft for; use other prompts, or more --max-tokens.")
     costs = row_costs(everyone[0], cases[0], MAX_GAMMA + 1)
     advance(1)
 
     verdicts = []
     columns = {PLAIN: own_columns(everyone[0], settings, ())[PLAIN]}
     for (name, frontend), record in zip(drafters.items(), records, strict=True):
-        small = frontend.speculation.small
+        small = frontend.pair.draft.engine
         alpha = statistics.fmean(record.overlaps)
         c = statistics.median(record.seconds) / statistics.median(target_seconds)
         c_operations = 0.0 if small is None else small.pass_weights / frontend.engine.pass_weights

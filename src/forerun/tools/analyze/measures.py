@@ -1,8 +1,9 @@
 """The inputs of the paper's formulas, measured: each drafter's alpha and c, and the cost of extra rows."""
 
+import math
 import statistics
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -10,13 +11,15 @@ from numpy.typing import NDArray
 
 from forerun.decoding import rules
 from forerun.decoding.engine import Logits, Rows, chain_parents
-from forerun.decoding.request import Request
+from forerun.decoding.loop import Loop
+from forerun.decoding.request import Listener, Stats
 from forerun.decoding.sampling import Sampler
-from forerun.decoding.tree import ALONE, ROOT, Crowd, DraftTree
-from forerun.drafting.small_model import SmallModel
-from forerun.drafting.source import Source
+from forerun.decoding.sequence import SequenceState
+from forerun.decoding.tree import ROOT, DraftTree
+from forerun.drafting.draft_model import DraftModel
+from forerun.drafting.lookup import Lookup
+from forerun.drafting.shared_passes import SharedPasses
 from forerun.frontend.frontend import Frontend
-from forerun.frontend.stream import Stream
 from forerun.settings.call import Settings
 from forerun.tools.bench.prompts import Case
 
@@ -31,61 +34,79 @@ class Record:
     seconds: list[float] = field(default_factory=list)
 
 
-class _Observer:
-    """The drafter and the rule of a plain request. At each position it sets every q beside p."""
+@dataclass(frozen=True)
+class _Ending:
+    """A request's own listener tells where its reply stops, and `end` hears how it went."""
 
-    def __init__(self, drafters: Sequence[Frontend], request: Request, records: Sequence[Record]) -> None:
-        pairs = [frontend.speculation.sources(request, []) for frontend in drafters]
-        self._sources: list[Source] = [lookup if model is None else model.source for lookup, model in pairs]
-        self._records = records
-        self._vocab_size = request.sampler.vocab_size
-        self._guesses: list[NDArray[np.float64] | None] = []
-        self._proposed = 0.0
+    listener: Listener
+    end: Callable[[Stats | BaseException], None]
+
+    def token(self, token: int, logits: NDArray[np.float32], drafted: bool) -> bool:
+        return self.listener.token(token, logits, drafted)
+
+
+class _Observer:
+    """The drafts and the rule of a plain request. At each position it sets every q beside p."""
+
+    def __init__(
+        self, drafters: Sequence[Frontend], sequence: SequenceState, records: Sequence[Record]
+    ) -> None:
+        self._models = [frontend.drafter.model for frontend in drafters]
+        self._sequence, self._records = sequence, records
+        encoder_input = sequence.request.encoder_input
+        self._lookup = Lookup((), encoder_input.tokens if encoder_input else ())
+        self._drafted: list[NDArray[np.float64] | None] = []
+        self._drafted_at = 0.0
         self.target_seconds: list[float] = []
 
-    def propose(self, tokens: Sequence[int], depth: int, crowd: Crowd = ALONE) -> DraftTree:
-        for source, record in zip(self._sources, self._records, strict=True):
+    def draft(self, tokens: Sequence[int], depth: int) -> DraftTree:
+        root = DraftTree(tokens[-1])
+        for model, record in zip(self._models, self._records, strict=True):
             started = time.perf_counter()
-            source.begin(tokens, DraftTree(tokens[-1]))
-            self._guesses.append(self._q(source))
+            self._drafted.append(self._looked_up(root) if model is None else self._q(model, root))
             record.seconds.append(time.perf_counter() - started)
-        self._proposed = time.perf_counter()
-        return DraftTree(tokens[-1])
+        self._drafted_at = time.perf_counter()
+        return root
 
     def rule(self, prefix: Sequence[int], tree: DraftTree, logits: Logits, sampler: Sampler) -> Iterator[int]:
-        if self._guesses:
+        if self._drafted:
             p = sampler.distribution(logits.row(ROOT), prefix)
-            self.target_seconds.append(time.perf_counter() - self._proposed)
-            for q, record in zip(self._guesses, self._records, strict=True):
+            self.target_seconds.append(time.perf_counter() - self._drafted_at)
+            for q, record in zip(self._drafted, self._records, strict=True):
                 record.overlaps.append(0.0 if q is None else min(1.0, float(np.minimum(p, q).sum())))
-        self._guesses = []
+        self._drafted = []
         return rules.coupled(prefix, tree, logits, sampler)
 
-    def close(self) -> None:
-        for source in self._sources:
-            source.close()
+    def _q(self, model: DraftModel, root: DraftTree) -> NDArray[np.float64] | None:
+        sequence, passes = self._sequence, SharedPasses(model.engine)
+        round_ = model.begin(sequence, sequence.tokens, root, math.inf)
+        passes.start(sequence, round_.expand([ROOT]))
+        passes.finish([sequence])
+        return round_.distribution(ROOT)
 
-    def _q(self, source: Source) -> NDArray[np.float64] | None:
-        if isinstance(source, SmallModel):
-            return source.distribution(ROOT)
-        [odds] = source.guess([ROOT])
-        return np.eye(1, self._vocab_size, max(odds, key=odds.__getitem__)).ravel() if odds else None
+    def _looked_up(self, root: DraftTree) -> NDArray[np.float64] | None:
+        self._lookup.begin(self._sequence.tokens, root)
+        odds, size = self._lookup.odds(ROOT), self._sequence.request.sampler.vocab_size
+        return np.eye(1, size, max(odds, key=odds.__getitem__)).ravel() if odds else None
 
 
 def observe(
     drafters: Sequence[Frontend], settings: Settings, case: Case, records: Sequence[Record]
 ) -> list[float]:
     """Decode one prompt plainly, and add to each drafter's record. Gives the times of the target's passes."""
-    frontend = drafters[0]
-    request, builder = frontend.prepare(case.prompt, settings | {"audio": case.audio, "speculate": False})
-    observer = _Observer(drafters, request, records)
-    request.drafter, request.rule = observer, observer.rule
-    with Stream(request, builder, frontend) as stream:
-        frontend.runner.submit([request])
-        for _ in stream:
-            pass
-    for each in drafters:
-        each.forget()
+    request, _ = drafters[0].prepare(case.prompt, settings | {"audio": case.audio, "speculate": False})
+    outcomes: list[Stats | BaseException] = []
+    request.listener = _Ending(request.listener, outcomes.append)
+    loop = Loop(drafters[0].engine)
+    observer = _Observer(drafters, sequence := loop.add(request), records)
+    request.draft, request.rule = observer.draft, observer.rule
+    while not request.ended:
+        loop.step()
+    for frontend in drafters:
+        frontend.drafter.release(sequence)
+        frontend.forget()
+    if isinstance(outcomes[0], BaseException):
+        raise outcomes[0]
     return observer.target_seconds
 
 
@@ -93,9 +114,9 @@ def row_costs(frontend: Frontend, case: Case, most: int) -> list[float]:
     """The target's pass over 1 to `most` rows after this prompt, or as many as fit, in passes of one row."""
     engine, (request, _) = frontend.engine, frontend.prepare(case.prompt, {"audio": case.audio})
     cache, prompt = engine.open(request.encoder_input), request.prompt
-    while unread := prompt[cache.length :][: engine.traits.prefill_chunk]:
-        engine.run([Rows(cache, unread, chain_parents(len(unread)), 0)])
-        cache.keep(range(len(unread)))
+    while chunk := prompt[cache.length :][: engine.traits.prefill_chunk]:
+        engine.run([Rows(cache, chunk, chain_parents(len(chunk)), 0)])
+        cache.keep(range(len(chunk)))
 
     def seconds(rows: int) -> float:
         # Tokens differ, since a mixture of experts is cheaper for equal ones.

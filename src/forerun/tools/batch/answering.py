@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, TypeAlias
 
 from forerun.decoding.request import Request
-from forerun.decoding.schedule import MAX_RUNNING
+from forerun.decoding.scheduler import MAX_RUNNING
 from forerun.errors import ContextError, ForerunError
 from forerun.frontend.frontend import Frontend
 from forerun.frontend.reply import Piece, Reply

@@ -36,7 +36,7 @@ def _run(engine: Engine, cache: KVCache, rows: int, *, keep: bool) -> None:
     cache.keep(range(rows if keep else 0))
 
 
-def _read(engine: Engine, length: int) -> KVCache:
+def _prefill(engine: Engine, length: int) -> KVCache:
     cache = engine.open()
     while cache.length < length:
         _run(engine, cache, min(engine.traits.prefill_chunk, length - cache.length), keep=True)
@@ -50,22 +50,22 @@ def _seconds(work: Callable[[], object]) -> float:
 
 
 def measure_passes(frontend: Frontend) -> Passes | None:
-    """Only the native engine has a floor to be held to."""
-    target, small = frontend.engine, frontend.speculation.small
+    """Only the cpu engine has a floor to be held to."""
+    target, small = frontend.engine, frontend.pair.draft.engine
     if not isinstance(target, CpuEngine):
         return None
     if small is not None and not (small.traits.bit_exact and small.pass_bytes):
         small = None
     length = min(_PROMPT_TOKENS, target.context_length)
-    cache = _read(target, min(_CONTEXT, target.context_length // 2))
-    prompt_speed = length / _seconds(lambda: _read(target, length))
+    cache = _prefill(target, min(_CONTEXT, target.context_length // 2))
+    prompt_speed = length / _seconds(lambda: _prefill(target, length))
 
     counts = [rows for rows in _ROWS if cache.length + rows <= target.context_length]
     jobs: dict[int | str, Callable[[], object]] = {"floor": target.read_weights}
     jobs |= {rows: partial(_run, target, cache, rows, keep=False) for rows in counts}
     if small is not None:
         jobs["drafter"] = partial(
-            _run, small, _read(small, min(_CONTEXT, small.context_length // 2)), 1, keep=False
+            _run, small, _prefill(small, min(_CONTEXT, small.context_length // 2)), 1, keep=False
         )
     rounds = [{name: _seconds(job) for name, job in jobs.items()} for _ in range(_REPEATS)]
     ms = {name: 1000 * statistics.median(each[name] for each in rounds) for name in jobs}

@@ -47,8 +47,8 @@ def own_columns(frontend: Frontend, settings: Settings, cases: Sequence[Case]) -
     check_cases(frontend, settings, cases)
 
     def busy() -> tuple[float, float]:
-        target, small = frontend.speculation.target, frontend.speculation.small
-        return target.busy_seconds, 0.0 if small is None else small.busy_seconds
+        small = frontend.drafter.model
+        return frontend.timed.busy_seconds, 0.0 if small is None else small.engine.busy_seconds
 
     def time(case: Case, speculate: bool) -> Timing:
         frontend.forget()

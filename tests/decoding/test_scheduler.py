@@ -1,4 +1,4 @@
-"""Many requests in one loop: shared prefixes, turns at reading, and the limit on the caches."""
+"""Many requests in one loop: shared prefixes, turns at prefilling, and the limit on the KV caches."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ import forerun
 from forerun.decoding.engine import Traits
 from forerun.decoding.loop import Loop
 from forerun.decoding.memory import Memory
-from forerun.decoding.schedule import MAX_RUNNING
+from forerun.decoding.scheduler import MAX_RUNNING, Scheduler
 from forerun.errors import ContextError
 
 MODEL = TableModel(12)
@@ -33,7 +33,7 @@ class Metered(TableModel):
         return found
 
 
-def test_a_prefix_is_read_once_by_requests_that_come_together():
+def test_a_prefix_is_prefilled_once_by_requests_that_come_together():
     model, shared = TableModel(12), text(0, 300)
     prompts = [[*shared, i, i] for i in range(8)]
     runs = finish(Loop(model), *(request(model, prompt, 1) for prompt in prompts))
@@ -49,7 +49,7 @@ def test_chats_that_take_turns_each_find_their_own_prefix():
             [run] = finish(loop, request(MODEL, list(chat), 10))
             assert run.outcome.cached_tokens == len(chat) - 4 if turn else run.outcome.cached_tokens < 4
             chat += [*run.tokens, 1, 2, 3]
-    assert loop.prefixes.held(Memory()) == 5 * 128
+    assert loop.scheduler.prefix_caches[0].held(Memory()) == 5 * 128
 
 
 def test_a_long_prompt_holds_up_neither_a_reply_nor_a_short_prompt():
@@ -81,7 +81,7 @@ def test_requests_wait_for_memory_and_no_token_changes(limit):
             prompt,
             260,
             temperature=1,
-            drafter=lambda _, all_=prompt + run.tokens: RandomTrees(0, all_, 12),
+            draft=RandomTrees(0, prompt + run.tokens, 12),
         )
         for prompt, run in zip(prompts, plain, strict=True)
     ]
@@ -89,7 +89,7 @@ def test_requests_wait_for_memory_and_no_token_changes(limit):
     runs = finish(loop, *requests)
     assert [run.logits for run in runs] == [run.logits for run in plain]
     assert limit / 2 < model.peak <= limit
-    assert 0 < loop.cache_bytes <= limit
+    assert 0 < loop.scheduler.load.kv_cache_bytes <= limit
 
 
 def test_a_cancelled_request_leaves_the_queue_in_the_next_step():
@@ -97,10 +97,10 @@ def test_a_cancelled_request_leaves_the_queue_in_the_next_step():
     for each in requests:
         loop.add(each)
     loop.step()
-    assert (loop.running, loop.waiting) == (MAX_RUNNING, 3)
+    assert (loop.scheduler.load.running, loop.scheduler.load.waiting) == (MAX_RUNNING, 3)
     requests[-1].cancelled = requests[0].cancelled = True
     loop.step()
-    assert (loop.running, loop.waiting) == (MAX_RUNNING, 1)
+    assert (loop.scheduler.load.running, loop.scheduler.load.waiting) == (MAX_RUNNING, 1)
     assert [each.ended for each in requests] == [each.cancelled for each in requests]
 
 
@@ -116,11 +116,10 @@ def test_a_small_limit_changes_no_reply_of_a_real_engine(target, settings, monke
     )
     free = forerun.load(target, draft="quantized").generate_many(prompts, **settings)
     tight = forerun.load(target, draft="quantized", cache_gb=1024 * 1024 / 1e9 + 1e-6)
-    schedule, paused = tight._frontend.runner.loop._schedule, []
-    overflow = schedule.overflow
-    monkeypatch.setattr(schedule, "overflow", lambda: paused.append(overflow()) or paused[-1])
+    preempted, preempt = [], Scheduler._preempt
+    monkeypatch.setattr(Scheduler, "_preempt", lambda *given: preempted.append(preempt(*given)))
     assert [*map(tiny.exact, tight.generate_many(prompts, **settings))] == [*map(tiny.exact, free)]
-    assert any(paused)
+    assert preempted
 
 
 def test_a_limit_below_the_context_shortens_it(target):
@@ -144,7 +143,7 @@ def test_a_short_prompt_does_not_wait_out_a_stranger_for_the_start_that_it_share
 
 
 @pytest.mark.parametrize("shares_passes", [True, False])
-def test_a_pass_that_fails_ends_only_the_request_that_caused_it(shares_passes):
+def test_a_pass_that_fails_ends_only_the_request_that_caused_it(shares_passes, caplog):
     class Fragile(TableModel):
         traits = Traits(shares_passes=shares_passes)
 
@@ -157,3 +156,66 @@ def test_a_pass_that_fails_ends_only_the_request_that_caused_it(shares_passes):
     runs = finish(Loop(model), *(request(model, text(n, n), 9) for n in (3, 40, 5)))
     assert isinstance(runs[1].outcome, MemoryError)
     assert [runs[0].tokens, runs[2].tokens] == [decode(MODEL, text(n, n), 9).tokens for n in (3, 5)]
+    assert [record.exc_info[0] for record in caplog.records] == [MemoryError] * shares_passes
+
+
+def grouped(group, count, max_tokens=200):
+    requests = [request(MODEL, text(0, 5), max_tokens, seed=i, temperature=1) for i in range(count)]
+    for each in requests:
+        each.group = group
+    return requests
+
+
+def started(loop, requests, steps=3):
+    for each in requests:
+        loop.add(each)
+    for _ in range(steps):
+        loop.step()
+    return requests
+
+
+@pytest.mark.parametrize(("count", "limit"), [(128, 2**62), (3000, 2**62), (128, 1024)])
+def test_a_small_call_gets_its_turn_at_once_beside_a_large_one(count, limit):
+    loop = Loop(MODEL, memory=Memory(limit))
+    many = started(loop, grouped("many", count, 40))
+    [chat] = started(loop, grouped("chat", 1, 4), 4)
+    assert chat.ended
+    assert not any(each.ended for each in many)
+    for each in many[MAX_RUNNING:]:
+        each.cancelled = True
+    finish(loop)
+    alone = finish(Loop(MODEL), *grouped(None, MAX_RUNNING, 40))
+    assert [each.listener.tokens for each in many[:MAX_RUNNING]] == [run.tokens for run in alone]
+
+
+def test_large_calls_share_the_places_evenly():
+    loop = Loop(MODEL)
+    calls = [started(loop, grouped(name, 100)) for name in "abcd"]
+    before = [sum(len(each.listener.tokens) for each in call) for call in calls]
+    loop.step()
+    after = [sum(len(each.listener.tokens) for each in call) for call in calls]
+    assert np.subtract(after, before).tolist() == [MAX_RUNNING // 4] * 4
+
+
+def test_more_calls_than_places_take_turns():
+    loop = Loop(MODEL)
+    calls = [started(loop, grouped(name, 20, 3), 0) for name in range(2 * MAX_RUNNING)]
+    started(loop, [], 6)
+    assert [sum(each.ended for each in call) for call in calls] == [1] * len(calls)
+
+
+def test_a_paused_request_gets_no_tokens_and_gives_up_its_place_only_when_it_is_needed():
+    loop = Loop(MODEL)
+    slow = started(loop, grouped("slow", MAX_RUNNING, 30))
+    for each in slow:
+        each.paused = True
+    assert not loop.scheduler.busy
+    assert loop.scheduler.load[:2] == (0, MAX_RUNNING)
+    others = started(loop, grouped("others", MAX_RUNNING, 5), 5)
+    assert all(each.ended for each in others)
+    assert {len(each.listener.tokens) for each in slow} == {3}
+    for each in slow:
+        each.paused = False
+    finish(loop)
+    alone = finish(Loop(MODEL), *grouped(None, MAX_RUNNING, 30))
+    assert [each.listener.logits for each in slow] == [run.logits for run in alone]

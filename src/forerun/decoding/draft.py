@@ -1,0 +1,49 @@
+"""The draft stage: a tree for each sequence whose prefill is done."""
+
+from collections.abc import Mapping
+
+from forerun.decoding.drafter import Drafter, OtherRows
+from forerun.decoding.memory import MAX_TREE_ROWS
+from forerun.decoding.request import DraftSettings
+from forerun.decoding.sequence import SequenceState, each
+from forerun.decoding.tree import DraftTree
+
+
+def draft(drafter: Drafter | None, batch: Mapping[SequenceState, int]) -> dict[SequenceState, DraftTree]:
+    ready = [sequence for sequence, chunk in batch.items() if _needs_logits(sequence, chunk)]
+    trees = each(ready, lambda sequence: _own_tree(sequence, len(batch)))
+    asking = [sequence for sequence in trees if _asks_drafter(sequence)]
+    if drafter is None or not asking:
+        return trees
+    others = {sequence: tree for sequence, tree in trees.items() if sequence not in asking}
+    rows = sum(sequence.new_rows(tree) for sequence, tree in others.items())
+    return {**others, **drafter.draft(asking, OtherRows(len(batch) - len(asking), rows, sum(batch.values())))}
+
+
+def _needs_logits(sequence: SequenceState, chunk: int) -> bool:
+    """The first token comes with the prefill's last chunk.
+
+    Beams, and a reply that resumes, wait a round for the whole KV cache, which a self-draft forks.
+    """
+    with_chunk = sequence.search is None and not sequence.stats.new_tokens
+    return sequence.to_prefill == (chunk if with_chunk else 0)
+
+
+def _can_speculate(sequence: SequenceState) -> bool:
+    """The first token never waits for a drafter."""
+    if sequence.search is not None:
+        return sequence.search.length > 0
+    return sequence.stats.new_tokens > 0 and sequence.max_depth > 0
+
+
+def _asks_drafter(sequence: SequenceState) -> bool:
+    return isinstance(sequence.request.draft, DraftSettings) and _can_speculate(sequence)
+
+
+def _own_tree(sequence: SequenceState, company: int) -> DraftTree:
+    """The tree that it has without the model's drafter."""
+    if sequence.search is not None and sequence.kv_cache is not None:
+        return sequence.search.begin(sequence.kv_cache, sequence.tokens)
+    if callable(own := sequence.request.draft) and _can_speculate(sequence):
+        return own(sequence.tokens, min(sequence.max_depth, max(1, MAX_TREE_ROWS // company - 1)))
+    return DraftTree(sequence.tokens[sequence.root])

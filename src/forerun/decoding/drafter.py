@@ -1,0 +1,41 @@
+"""What the loop asks of a drafter."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.decoding.prefix import PrefixCache
+from forerun.decoding.sequence import SequenceState
+from forerun.decoding.tree import DraftTree
+
+
+class OtherRows(NamedTuple):
+    """What the target's pass holds besides the trees that are being drafted."""
+
+    sequences: int = 0
+    tree_rows: int = 0
+    prefill_rows: int = 0
+
+
+class Drafter(Protocol):
+    """One for each model. Under the coupled rule it can change only the speed."""
+
+    @property
+    def prefix_caches(self) -> Sequence[PrefixCache]:
+        """Its own, which come under the limit on memory too."""
+
+    def hidden_layers(self, sequence: SequenceState, /) -> Sequence[int]:
+        """The target's layers whose hidden states it wants to `observe`."""
+
+    def observe(self, sequence: SequenceState, hidden: NDArray[np.float32], /) -> None:
+        """Take the hidden states of the rows that have just been committed: [row, layer, width]."""
+
+    def draft(
+        self, sequences: Sequence[SequenceState], others: OtherRows, /
+    ) -> Mapping[SequenceState, DraftTree]:
+        """This round's trees. A beam search's own tree is grown in place. A sequence that fails gets none."""
+
+    def release(self, sequence: SequenceState, /) -> None:
+        """Give up its KV caches. Unless the sequence is done, it will be drafted for again."""

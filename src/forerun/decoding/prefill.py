@@ -1,0 +1,109 @@
+"""Chunked prefill: which KV cache a sequence starts from, and which sequences get a pass's prefill rows."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+
+from forerun.decoding.prefix import Entry, Prefix, PrefixCache
+from forerun.decoding.sequence import SequenceState, each
+
+_WORTH_SHARING = 16  # tokens, for which a sequence waits a pass rather than prefilling them too
+_TURN_OPENING = 16  # a prompt's last tokens, which a chat's next turn may spell otherwise
+
+
+@dataclass
+class _ForkPoints:
+    """A windowed or recurrent KV cache forks only near its end, so it leaves forks on its way."""
+
+    inherited: int  # up to here the prefix cache has it already
+    branches: set[int]  # where other prompts part from this one
+    turn: int  # where a chat's next turn may
+
+
+class Prefills:
+    def __init__(self, prefixes: PrefixCache, chunk: int) -> None:
+        self._prefixes, self._traits, self._chunk = prefixes, prefixes.engine.traits, chunk
+        self._forks: dict[SequenceState, _ForkPoints] = {}
+        self._shortest_first = False
+
+    def start(self, running: Sequence[SequenceState]) -> dict[SequenceState, int]:
+        """Gives a KV cache to each that lacks one, unless another is about to prefill its opening.
+
+        The result has all that hold one, with their urgency: the fewest tokens that one of them, or a
+        sequence that waits for it, has to prefill.
+        """
+        left = {sequence: sequence.to_prefill for sequence in running if sequence.kv_cache is not None}
+        for sequence in [sequence for sequence in running if sequence not in left]:
+            if leader := next((other for other in left if _shares_next_chunk(sequence, other)), None):
+                left[leader] = min(left[leader], sequence.to_prefill)
+                if leader in self._forks:
+                    self._forks[leader].branches.add(
+                        min(leader.prefix().lends(sequence.prefix()), sequence.root)
+                    )
+            else:
+                left |= each([sequence], partial(self._take_cache, others=list(left)))
+        return left
+
+    def chunks(self, urgency: dict[SequenceState, int]) -> dict[SequenceState, int]:
+        """The sequences of the next pass, each with the tokens that it prefills.
+
+        Passes take turns between the oldest prompt and the shortest, so that neither starves the other.
+        """
+        batch = {sequence: 0 for sequence in urgency if not sequence.to_prefill}
+        waiting = [sequence for sequence in urgency if sequence.to_prefill]
+        room = min(self._chunk, self._traits.prefill_chunk_beside_decoding) if batch else self._chunk
+        self._shortest_first = len(waiting) > 1 and not self._shortest_first
+        for sequence in sorted(waiting, key=urgency.__getitem__) if self._shortest_first else waiting:
+            if room:
+                batch[sequence] = min(self._until_branch(sequence), room)
+                room -= batch[sequence]
+        return each(batch, lambda sequence: self._leave_fork(sequence, batch[sequence]))
+
+    def release(self, sequence: SequenceState) -> None:
+        """Hand its KV cache to the prefix cache."""
+        kv_cache, sequence.kv_cache = sequence.kv_cache, None
+        self._forks.pop(sequence, None)
+        if kv_cache is None:
+            return
+        if sequence.request.search is not None:
+            sequence.request.search.drop_rows()
+            kv_cache.keep([])
+            kv_cache = kv_cache.fork(kv_cache.length)  # without the memory of the beams' rows
+        self._prefixes.give(kv_cache, sequence.prefix())
+
+    def _take_cache(self, sequence: SequenceState, others: Sequence[SequenceState]) -> int:
+        request, now = sequence.request, time.perf_counter()
+        wanted = Prefix.of(sequence.tokens[: sequence.root + 1], request.encoder_input, request.privacy)
+        live = [Entry(other.kv_cache, other.prefix()) for other in others if other.kv_cache is not None]
+        sequence.kv_cache = self._prefixes.take(wanted, live)
+        if self._traits.forgets:
+            branches = {self._prefixes.shared(wanted)}
+            self._forks[sequence] = _ForkPoints(sequence.cached, branches, sequence.root - _TURN_OPENING)
+        if not sequence.started:
+            sequence.started, sequence.started_at = True, now
+            sequence.stats = replace(sequence.stats, cached_tokens=sequence.cached)
+        return sequence.to_prefill
+
+    def _until_branch(self, sequence: SequenceState) -> int:
+        branches = self._forks[sequence].branches if sequence in self._forks else ()
+        ahead = [branch - sequence.cached for branch in branches]
+        return min([sequence.to_prefill, *(tokens for tokens in ahead if tokens >= _WORTH_SHARING)])
+
+    def _leave_fork(self, sequence: SequenceState, chunk: int) -> int:
+        """If the next pass goes past a fork point. Gives the chunk back."""
+        points, kv_cache = self._forks.get(sequence), sequence.kv_cache
+        if points and kv_cache and kv_cache.length > points.inherited and (chunk or not sequence.search):
+            end = kv_cache.length + chunk + (chunk == sequence.to_prefill)
+            if any(kv_cache.length <= point < end for point in (*points.branches, points.turn)):
+                self._prefixes.give(kv_cache.fork(kv_cache.length), sequence.prefix())
+        return chunk
+
+
+def _shares_next_chunk(sequence: SequenceState, leader: SequenceState) -> bool:
+    end = leader.cached + _WORTH_SHARING
+    return (
+        end <= min(sequence.root, leader.root)
+        and leader.tokens[:end] == sequence.tokens[:end]
+        and leader.prefix().lends(sequence.prefix()) >= end
+    )

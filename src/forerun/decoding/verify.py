@@ -1,0 +1,59 @@
+"""The verify stage: the rule walks a draft tree, and the listener gets each token that stands."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from forerun.decoding.beam import BeamSearch
+from forerun.decoding.engine import Logits
+from forerun.decoding.sequence import SequenceState
+from forerun.decoding.tree import ROOT, DraftTree
+
+
+class Verdict(NamedTuple):
+    """What a pass gave one sequence."""
+
+    path: Sequence[int] | None  # the nodes that were walked; a beam search commits its own rows
+    new_tokens: int = 0
+    drafted: int = 0
+    accepted: int = 0
+
+
+def verify(sequence: SequenceState, tree: DraftTree | None, logits: Logits) -> Verdict:
+    if tree is None:
+        return Verdict([])
+    if sequence.search is not None:
+        return _verify_beams(sequence, sequence.search, logits)
+    if sequence.blank is not None:
+        among = list(sequence.blank.among)
+        sequence.tokens[sequence.blank.place] = among[logits.row(ROOT)[among].argmax()]
+        sequence.blank = None
+        return Verdict([ROOT])
+    return _walk(sequence, tree, logits)
+
+
+def _walk(sequence: SequenceState, tree: DraftTree, logits: Logits) -> Verdict:
+    request, accepted = sequence.request, 0
+    path: list[int] = []
+    node: int | None = ROOT
+    for token in request.rule(tuple(sequence.tokens), tree, logits, request.sampler):
+        assert node is not None, "a rule went on past the end of its tree"
+        path.append(node)
+        row, node = logits.row(node), tree.children[node].get(token)
+        accepted += node is not None
+        sequence.tokens.append(token)
+        stop = request.listener.token(token, row, node is not None)
+        sequence.done = stop or len(path) > sequence.max_depth
+        if sequence.done:
+            break
+    return Verdict(path, len(path), len(tree) - 1, accepted)
+
+
+def _verify_beams(sequence: SequenceState, search: BeamSearch, logits: Logits) -> Verdict:
+    """No token is certain until the search ends, so all come out then."""
+    best, stats = search.verify(logits), sequence.stats
+    tokens = () if best is None else zip(best.tokens, best.steps, strict=True)
+    for token, (row, drafted) in tokens:
+        sequence.request.listener.token(token, row, drafted)
+    sequence.done = best is not None
+    new_tokens = 0 if best is None else len(best.tokens)
+    return Verdict(None, new_tokens, search.drafted - stats.drafted, search.accepted - stats.accepted)

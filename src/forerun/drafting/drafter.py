@@ -1,0 +1,128 @@
+"""Drafting for the whole batch: planned trees, fixed chains and beams, which share their passes."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.decoding.drafter import OtherRows
+from forerun.decoding.request import DraftSettings
+from forerun.decoding.sequence import SequenceState, each
+from forerun.decoding.tree import DraftTree
+from forerun.drafting.beams import BeamDraft
+from forerun.drafting.chain import model_chain, sampled_chain, source_chain
+from forerun.drafting.costs import CostModel, TimedEngine
+from forerun.drafting.draft_model import DraftModel
+from forerun.drafting.forced import Forced
+from forerun.drafting.function import DraftFunction, Function, Rationed
+from forerun.drafting.lookup import Lookup
+from forerun.drafting.plan import Plan
+from forerun.drafting.planner import Planner
+from forerun.drafting.shared_passes import SharedPasses
+from forerun.drafting.source import DraftSource
+
+
+class BatchDrafter:
+    """Requests share nothing through it but the times of passes and the prefix cache."""
+
+    def __init__(
+        self, target: TimedEngine, model: DraftModel | None, function: DraftFunction | None = None
+    ) -> None:
+        self.model = model
+        self.prefix_caches = model.prefix_caches if model else ()
+        self._target, self._function = target, function
+        self._costs = CostModel(target, model.engine if model else None)
+        self._plans: dict[SequenceState, Plan] = {}
+        self._chain_sources: dict[SequenceState, DraftSource] = {}
+        self._beams: dict[SequenceState, BeamDraft] = {}
+
+    def hidden_layers(self, sequence: SequenceState) -> Sequence[int]:
+        return self.model.hidden_layers if self.model else ()
+
+    def observe(self, sequence: SequenceState, hidden: NDArray[np.float32]) -> None:
+        if self.model is not None:
+            self.model.observe(sequence, hidden)
+
+    def draft(self, sequences: Sequence[SequenceState], others: OtherRows) -> dict[SequenceState, DraftTree]:
+        passes = SharedPasses(self.model.engine if self.model else self._target)
+        planned = [it for it in sequences if it.search is None and _settings(it).length is None]
+        fixed = each([it for it in sequences if it not in planned], lambda it: self._start_fixed(it, passes))
+        plans = list(each(planned, self._begin_plan).values())
+        rows = sum(_settings(it).length or it.new_rows(tree) for it, tree in fixed.items())
+        others = OtherRows(others.sequences + len(fixed), others.tree_rows + rows, others.prefill_rows)
+        if self._target.traits.shares_passes:
+            planners = [Planner(self._costs, plans, others)] if plans else []
+        else:
+            planners = [Planner(self._costs, [plan], OtherRows()) for plan in plans]
+
+        while level := [item for planner in planners for item in planner.next_level().items()]:
+            for plan, nodes in level:
+                passes.start(plan.sequence, plan.expand(nodes))
+            passes.finish([plan.sequence for plan, _ in level])
+        passes.finish(fixed)
+        return fixed | {sequence: tree for planner in planners for sequence, tree in planner.trees().items()}
+
+    def release(self, sequence: SequenceState) -> None:
+        self._beams.pop(sequence, None)
+        if sequence.done:
+            self._plans.pop(sequence, None)
+            self._chain_sources.pop(sequence, None)
+        if self.model is not None:
+            self.model.release(sequence)
+
+    def _begin_plan(self, sequence: SequenceState) -> Plan:
+        if sequence not in self._plans:
+            sampler = sequence.request.sampler
+            sources: list[DraftSource] = [_lookup(sequence), *[Forced(sampler)] * sampler.can_force]
+            if self._function is not None:
+                sources.append(Rationed(self._function, sampler.vocab_size, self._target.costs))
+            chains = self._target.traits.draft_shapes == "chains"
+            self._plans[sequence] = Plan(sequence, sources, self.model, chains)
+        self._plans[sequence].begin(self._costs.target_pass()[0] / self._costs.draft_prefill_row())
+        return self._plans[sequence]
+
+    def _start_fixed(self, sequence: SequenceState, passes: SharedPasses) -> DraftTree:
+        """A tree that the planner has no say in. It is complete once the `passes` have finished."""
+        settings, sampler = _settings(sequence), sequence.request.sampler
+        model = None if settings.prediction else self.model
+        if (search := sequence.search) is not None:
+            if sequence not in self._beams:
+                model = model if model and model.engine.traits.draft_shapes == "trees" else None
+                self._beams[sequence] = BeamDraft(self._costs, _lookup(sequence), model, settings.length)
+            passes.start(sequence, self._beams[sequence].grow(sequence, search))
+            return search.tree
+        chain, length = DraftTree(sequence.tokens[-1]), min(settings.length or 0, sequence.max_depth)
+        if model is None:
+            source = self._chain_source(sequence)
+            source.begin(sequence.tokens, chain)
+            source_chain(source, chain, length)
+        elif settings.sampled:
+            passes.start(
+                sequence,
+                sampled_chain(
+                    model.begin(sequence, sequence.tokens, chain, math.inf), chain, length, sampler
+                ),
+            )
+        else:
+            passes.start(
+                sequence, model_chain(model.begin(sequence, sequence.tokens, chain, math.inf), chain, length)
+            )
+        return chain
+
+    def _chain_source(self, sequence: SequenceState) -> DraftSource:
+        if sequence not in self._chain_sources:
+            function = None if _settings(sequence).prediction else self._function
+            size = sequence.request.sampler.vocab_size
+            self._chain_sources[sequence] = Function(function, size) if function else _lookup(sequence)
+        return self._chain_sources[sequence]
+
+
+def _settings(sequence: SequenceState) -> DraftSettings:
+    assert isinstance(sequence.request.draft, DraftSettings)
+    return sequence.request.draft
+
+
+def _lookup(sequence: SequenceState) -> Lookup:
+    encoder_input = sequence.request.encoder_input
+    return Lookup(_settings(sequence).prediction, encoder_input.tokens if encoder_input else ())

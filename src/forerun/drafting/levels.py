@@ -1,0 +1,128 @@
+"""The round of an autoregressive draft model: one pass for each level of the tree."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.decoding.engine import Engine, KVCache, Logits, Rows, chain_parents
+from forerun.decoding.sampling import Sampler
+from forerun.decoding.tree import ROOT, DraftTree
+from forerun.drafting.bridge import NO_TOKEN, Bridge
+from forerun.drafting.draft_model import Passes
+from forerun.drafting.priors import ModelEvidence, log_odds
+from forerun.drafting.source import Odds
+
+_CANDIDATES = 8
+
+
+@dataclass
+class Levels:
+    engine: Engine
+    bridge: Bridge
+    weights: ModelEvidence
+    sampler: Sampler
+    tokens: Sequence[int]  # the target's, down to the root
+    tree: DraftTree
+    context: Sequence[int]  # what the draft model sees of them, in its own tokens
+    backlog: int
+    kv_cache: Callable[[], KVCache]  # of a start of the context, opened at the first call
+    _rows: dict[int, range] = field(default_factory=dict)  # of each node that has run
+    _lengths: dict[int, int] = field(default_factory=dict)  # of the context down to each node
+    _logits: dict[int, tuple[Logits, int]] = field(default_factory=dict)
+
+    def runnable(self, nodes: Sequence[int]) -> list[int]:
+        """Some engines only extend one chain."""
+        if self.engine.traits.draft_shapes == "trees":
+            return list(nodes)
+        chain = [next(reversed(self._rows), self.tree.parents[ROOT])]
+        for node in nodes:
+            if self.tree.parents[node] == chain[-1]:
+                chain.append(node)
+        return chain[1:]
+
+    def expand(self, nodes: Sequence[int]) -> Passes:
+        self._logits = {}
+        if not (nodes := [node for node in nodes if self._fits(node)]):
+            return
+        kv_cache, chunk = self.kv_cache(), self.engine.traits.prefill_chunk
+        while not self._rows and len(self.context) - kv_cache.length > chunk:
+            yield Rows(kv_cache, self.context[kv_cache.length :][:chunk], chain_parents(chunk), 0)
+            kv_cache.keep(range(chunk))
+        rows, places = self._lay_out(kv_cache, nodes)
+        output = yield rows
+        self._rows |= places
+        first = next(reversed(places.values())).stop - rows.wanted
+        self._logits = {node: (output, own[-1] - first) for node, own in places.items()}
+
+    def commit(self, tokens: Sequence[int]) -> None:
+        """Keep the rows of the root and of those `tokens` that have run below it."""
+        if self._rows:
+            self.kv_cache().keep([row for node in self.tree.walk(tokens) for row in self._rows.get(node, ())])
+        self._rows = {}
+
+    def odds(self, node: int) -> Odds:
+        return {token: log_odds(self.weights, evidence) for token, evidence in self.evidence(node).items()}
+
+    def evidence(self, node: int) -> dict[int, ModelEvidence]:
+        if node not in self._logits:
+            return {}
+        logits, row = self._logits[node]
+        top = logits.top(row, _CANDIDATES)
+        pooled: dict[int, float] = {}
+        for token, logit in zip(self.bridge.back[top.ids].tolist(), top.logits.tolist(), strict=True):
+            if token != NO_TOKEN:
+                pooled[token] = np.logaddexp(pooled[token], logit) if token in pooled else logit
+        if not math.isfinite(top.log_total) or not pooled:
+            return {}
+        ids, own = np.array(list(pooled), np.int32), np.array(list(pooled.values()), np.float32)
+        scores = (self.sampler.imitate(ids, own, self._history(node)) - top.log_total).tolist()
+        rest = math.log(max(1e-4, 1 - float(np.exp(top.logits - top.log_total).sum())))
+        best, heat = max(scores), self.sampler.settings.temperature
+        return {
+            token: ModelEvidence(score - best, best, rest, heat * max(1.0, heat))
+            for token, score in zip(pooled, scores, strict=True)
+            if math.isfinite(score)
+        }
+
+    def distribution(self, node: int) -> NDArray[np.float64] | None:
+        if node not in self._logits:
+            return None
+        logits, i = self._logits[node]
+        row = logits.row(i).astype(np.float64)
+        if not np.isfinite(row.max()):
+            return None
+        # Several tokens may suggest the same one. Slot 0 takes those that suggest none.
+        mass = np.bincount(self.bridge.back - NO_TOKEN, np.exp(row - row.max()), self.sampler.vocab_size + 1)
+        pooled = np.log(np.maximum(mass[1:], np.finfo(np.float64).tiny)) + row.max()
+        return self.sampler.distribution(pooled.astype(np.float32), self._history(node))
+
+    def _history(self, node: int) -> list[int]:
+        return [*self.tokens, *self.tree.paths[node]]
+
+    def _fits(self, node: int) -> bool:
+        own = self.context if node == ROOT else self.bridge.token(self.tree.tokens[node])
+        self._lengths[node] = self._lengths.get(self.tree.parents[node], 0) + len(own)
+        return self._lengths[node] <= self.engine.context_length
+
+    def _lay_out(self, kv_cache: KVCache, nodes: Sequence[int]) -> tuple[Rows, dict[int, range]]:
+        """The pass's rows, and each node's among all of this round. The root's include any prefill."""
+        start, places = next(reversed(self._rows.values()), range(0)).stop, dict[int, range]()
+        tokens: list[int] = []
+        parents: list[int] = []
+        for node in nodes:
+            own = (
+                self.context[kv_cache.length :] if node == ROOT else self.bridge.token(self.tree.tokens[node])
+            )
+            rows = places[node] = range(start + len(tokens), start + len(tokens) + len(own))
+            parent = self.tree.parents[node]
+            parents += [
+                rows[0] - 1 if node == ROOT else (places.get(parent) or self._rows[parent])[-1],
+                *rows[:-1],
+            ]
+            tokens += own
+        # A chain may drop only rows that had logits, and those of any node but the root may be dropped.
+        wanted = len(tokens) - (len(places[ROOT]) - 1 if ROOT in places else 0)
+        return Rows(kv_cache, tokens, parents, wanted), places

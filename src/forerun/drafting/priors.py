@@ -1,0 +1,52 @@
+"""The one table of fitted numbers: how likely a draft token is, before its request has shown anything.
+
+Each prior is a multinomial logistic model. A token's log-odds against all suggestions being wrong are the sum
+of its evidence times the weights of the same names. benchmarks/fit_priors.py prints the table.
+"""
+
+import operator
+from typing import NamedTuple, TypeVar
+
+_Evidence = TypeVar("_Evidence", bound=tuple[float, ...])
+
+
+class LookupEvidence(NamedTuple):
+    match: float  # the log of the longest match that the token has followed
+    best_match: float  # the same for any token
+    votes: float  # the log of the matches that it has followed
+    all_votes: float
+    resumes: float  # 1 if it goes on from where a copy broke off
+    bias: float = 1.0
+
+
+class ModelEvidence(NamedTuple):
+    gap: float  # its score less the best one. A score is a log-probability, with the target's noise added
+    best: float
+    rest: float  # the log of the probability of all tokens that are not suggested
+    heat: float  # the temperature, squared above 1. Noise lifts a token from the rest more often then
+    bias: float = 1.0
+
+
+class JointEvidence(NamedTuple):
+    """Of a draft source's token, once the draft model has spoken too."""
+
+    source: float  # the source's log-odds
+    model: float  # the draft model's, or 0 if it did not suggest the token
+    bias: float = 1.0
+
+
+LOOKUP = LookupEvidence(match=1.95, best_match=-0.4, votes=1.1, all_votes=-0.55, resumes=0.9, bias=-1.4)
+SEPARATE_MODEL = ModelEvidence(gap=1.1, best=1.1, rest=-1.15, heat=-1.7, bias=0.6)
+SELF_DRAFT = ModelEvidence(gap=2.3, best=0.0, rest=0.0, heat=0.0, bias=5.8)
+AGREED = JointEvidence(source=0.25, model=1.0, bias=0.4)
+DISPUTED = JointEvidence(source=0.8, model=0.0, bias=-2.2)
+SEPARATE_MODEL_HIT_RATES = (0.66, 0.12, 0.05)
+SELF_DRAFT_HIT_RATES = (0.88, 0.1, 0.02)
+
+# These two are set by judgement. A grammar forces text, which the target may split into other tokens.
+FORCED, FUNCTION = 6.0, 1.0
+
+
+def log_odds(weights: _Evidence, evidence: _Evidence) -> float:
+    total: float = sum(map(operator.mul, weights, evidence))
+    return total

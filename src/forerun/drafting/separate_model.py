@@ -1,0 +1,64 @@
+"""A smaller model, or a table of n-grams, as the draft model. It has KV caches of its own."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun.decoding.engine import Engine
+from forerun.decoding.prefix import PrefixCache
+from forerun.decoding.sequence import SequenceState
+from forerun.decoding.tree import DraftTree
+from forerun.drafting import priors
+from forerun.drafting.bridge import Bridge
+from forerun.drafting.context import DraftContext
+from forerun.drafting.costs import TimedEngine
+from forerun.drafting.levels import Levels
+
+
+class SeparateModel:
+    hit_rates = priors.SEPARATE_MODEL_HIT_RATES
+    hidden_layers = ()
+
+    def __init__(self, engine: Engine, bridge: Bridge) -> None:
+        self.engine = TimedEngine(engine)
+        self.prefix_caches = [PrefixCache(self.engine)]
+        self._bridge = bridge
+        self._contexts: dict[SequenceState, DraftContext] = {}
+        self._rounds: dict[SequenceState, Levels] = {}
+
+    def observe(self, sequence: SequenceState, hidden: NDArray[np.float32]) -> None:
+        pass
+
+    def begin(
+        self, sequence: SequenceState, tokens: Sequence[int], tree: DraftTree, prefill: float
+    ) -> Levels:
+        if sequence not in self._contexts:
+            request = sequence.request
+            prompt = tokens[: len(request.prompt)]  # with any blank filled
+            self._contexts[sequence] = DraftContext(self.prefix_caches[0], self._bridge, request, prompt)
+        context = self._contexts[sequence]
+        if sequence in self._rounds:
+            self._rounds.pop(sequence).commit(tokens[context.target_length : -1])
+        context.extend(tokens, prefill)
+        self._rounds[sequence] = Levels(
+            self.engine,
+            self._bridge,
+            priors.SEPARATE_MODEL,
+            sequence.request.sampler,
+            tokens,
+            tree,
+            context.tokens,
+            context.uncached - 1,
+            context.kv_cache,
+        )
+        return self._rounds[sequence]
+
+    def release(self, sequence: SequenceState) -> None:
+        if sequence in self._contexts:
+            # The beams' shared tokens start afresh when a search resumes.
+            ends = sequence.done or sequence.request.search is not None
+            context = self._contexts.pop(sequence) if ends else self._contexts[sequence]
+            if sequence in self._rounds:
+                self._rounds.pop(sequence).commit(())
+            context.release()
