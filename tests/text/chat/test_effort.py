@@ -1,7 +1,7 @@
 import pytest
 
 from forerun.text.chat.conversation import render
-from forerun.text.template import ChatTemplate
+from forerun.text.template.chat_template import ChatTemplate
 
 LEVELS = ["none", "minimal", "low", "medium", "high", "xhigh"]
 

@@ -6,7 +6,7 @@ from support.templates import TEMPLATES
 
 from forerun.errors import ForerunError
 from forerun.text.chat.conversation import render
-from forerun.text.template import ChatTemplate
+from forerun.text.template.chat_template import ChatTemplate
 
 
 def written(source, messages, **variables):

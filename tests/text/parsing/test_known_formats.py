@@ -10,7 +10,7 @@ from support.scripted import added_up
 from forerun.text.chat.conversation import render
 from forerun.text.parsing.reply_parser import ReplyParser
 from forerun.text.parsing.response_format import response_format
-from forerun.text.template import ChatTemplate
+from forerun.text.template.chat_template import ChatTemplate
 
 TYPES = {"code": "string", "digits": "string", "line-count": "integer", "save": "boolean", "at": "array"}
 TOOLS = {"edit.file-2": {"properties": {key: {"type": kind} for key, kind in TYPES.items()}}, "g": {}}

@@ -15,7 +15,7 @@ from forerun.engines.transformers.quiet import quietly
 from forerun.errors import ForerunError, one_line
 from forerun.files import read_object
 from forerun.text.parsing.known_formats import turn_ends
-from forerun.text.template import ChatTemplate
+from forerun.text.template.chat_template import ChatTemplate
 from forerun.text.tokenizer.config import read_model_type, read_templates, require_chat_config
 from forerun.text.tokenizer.corrections import correct_special_tokens, with_trained_pattern
 from forerun.text.tokenizer.tokenizer import Tokenizer

@@ -20,7 +20,7 @@ from forerun.errors import ForerunError
 from forerun.text.chat.conversation import render
 from forerun.text.chat.messages import Message
 from forerun.text.parsing.known_formats import known_fields
-from forerun.text.template import REASONING_KEYS, ChatTemplate
+from forerun.text.template.chat_template import REASONING_KEYS, ChatTemplate
 from forerun.text.tokenizer.tokenizer import Tokenizer
 
 _BARRED = re.compile(r"<[|\uff5c].*[|\uff5c]>")

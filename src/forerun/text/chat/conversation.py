@@ -12,7 +12,7 @@ from forerun.text.chat.fitting import fitted, require_documents
 from forerun.text.chat.messages import Message, read_messages
 from forerun.text.chat.repairs import Chat
 from forerun.text.parsing.known_formats import TURN_ENDS, known_fields
-from forerun.text.template import REASONING_KEYS, ChatTemplate
+from forerun.text.template.chat_template import REASONING_KEYS, ChatTemplate
 
 _END = "9047163825"  # follows a continued text, to show where the template has put it
 _QUESTION: Message = {"role": "user", "content": "?"}

@@ -4,8 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from forerun.errors import ForerunError
-from forerun.text.template import ChatTemplate
+from forerun.text.template.chat_template import ChatTemplate, RenderError
 
 _LEVELS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 _USUAL = ("low", "medium", "high")
@@ -26,7 +25,7 @@ def with_effort(template: ChatTemplate, variables: Mapping[str, Any]) -> Mapping
     def written(value: str) -> str | None:
         try:
             return template.render([{"role": "user", "content": "?"}], {**variables, name: value})
-        except ForerunError:
+        except RenderError:
             return None
 
     named = {

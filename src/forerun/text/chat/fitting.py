@@ -13,6 +13,7 @@ from forerun.errors import ForerunError, must_be
 from forerun.text.chat import repairs
 from forerun.text.chat.messages import Message
 from forerun.text.chat.repairs import Chat, Repair
+from forerun.text.template.chat_template import RenderError
 
 Write = Callable[[Chat], str]
 
@@ -82,7 +83,7 @@ def _with_known_roles(chat: Chat, write: Write, known: Set[str]) -> Chat:
     def shows(role: str, messages: list[Message]) -> bool:
         try:
             return role in write(Chat(messages))
-        except ForerunError:
+        except RenderError:
             return False
 
     def is_only_echoed(role: str) -> bool:
@@ -137,7 +138,7 @@ def _puts_system_last(write: Write) -> bool:
     system, question, *_ = names
     try:
         text = write(tagged)
-    except ForerunError:
+    except RenderError:
         return False
     return text.find(system) > text.find(question)
 
@@ -176,7 +177,7 @@ def _tagged(chat: Chat) -> tuple[Chat, dict[str, str]]:
 def _failure(tagged: Chat, names: Mapping[str, str], write: Write) -> ForerunError | None:
     try:
         text = write(tagged)
-    except ForerunError as error:
+    except RenderError as error:
         return error
     # A list of parts that is written as Python prints it is no text.
     printed = isinstance(tagged.messages[0]["content"], list) and "[{'type': 'text'" in text
@@ -201,5 +202,5 @@ def _takes_the_opener_for_the_user(chat: Chat, text: str, write: Write) -> bool:
     messages[index] = messages[index] | {"role": "user"}
     try:
         return write(replace(chat, messages=messages)) == text
-    except ForerunError:
+    except RenderError:
         return False

@@ -14,7 +14,7 @@ from forerun.errors import ForerunError
 from forerun.text.chat.control_tokens import ControlTokens
 from forerun.text.chat.conversation import continues, reply_gap, turn_start
 from forerun.text.chat.messages import read_messages
-from forerun.text.template import ChatTemplate
+from forerun.text.template.chat_template import ChatTemplate
 from forerun.text.tokenizer.tokenizer import Tokenizer
 from forerun.text.tokenizer.windows import require_within
 

@@ -7,7 +7,7 @@ Each is a field of a response template. A `_spelling` says what a grammar writes
 from typing import Any
 
 from forerun.text.parsing.call_syntax import PARAMETER_TAGS
-from forerun.text.template import ChatTemplate
+from forerun.text.template.chat_template import ChatTemplate
 
 Field = dict[str, Any]
 

@@ -15,7 +15,7 @@ from forerun.errors import one_line
 from forerun.text.parsing.call_syntax import PARAMETER_TAGS, CallSyntax
 from forerun.text.parsing.known_formats import QWEN_TAGS, known_fields
 from forerun.text.parsing.parameter_tags import CLOSE, OPEN
-from forerun.text.template import ChatTemplate
+from forerun.text.template.chat_template import ChatTemplate
 
 NAME = regex.compile(r"\(\?P<name>([^()]*)\)")  # the group of a marker's pattern that holds a tool's name
 TAG = regex.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")

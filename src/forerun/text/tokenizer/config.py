@@ -11,7 +11,7 @@ from tokenizers import AddedToken
 from forerun.errors import ForerunError
 from forerun.files import read_object, reading
 from forerun.text.parsing.known_formats import TURN_ENDS
-from forerun.text.template import ChatTemplate
+from forerun.text.template.chat_template import ChatTemplate
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 # The chat models that have these end a turn as their base models end a text.

@@ -12,7 +12,7 @@ from tokenizers.models import BPE
 
 from forerun.errors import ForerunError
 from forerun.files import reading
-from forerun.text.template import ChatTemplate
+from forerun.text.template.chat_template import ChatTemplate
 from forerun.text.tokenizer.corrections import is_tekken
 from forerun.text.tokenizer.gguf_vocabulary import (
     GgufVocabulary,

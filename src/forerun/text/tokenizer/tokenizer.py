@@ -11,7 +11,7 @@ import tokenizers
 
 from forerun.files import read_object, reading
 from forerun.text.parsing.known_formats import turn_ends
-from forerun.text.template import ChatTemplate
+from forerun.text.template.chat_template import ChatTemplate
 from forerun.text.tokenizer.config import read_config, require_chat_config
 from forerun.text.tokenizer.corrections import correct_special_tokens, with_trained_pattern
 from forerun.text.tokenizer.windows import encode_in_windows

@@ -3,7 +3,7 @@ from datetime import datetime
 import pytest
 
 from forerun.errors import ForerunError
-from forerun.text.template import ChatTemplate
+from forerun.text.template.chat_template import ChatTemplate
 from forerun.text.tokenizer.tokenizer import FileTokenizer
 
 MESSAGES = [

@@ -1,6 +1,5 @@
 """Chat templates, in the dialect of Jinja that transformers defines."""
 
-import json
 from collections.abc import Callable, Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
@@ -10,12 +9,17 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from forerun.errors import ForerunError, one_line
+from forerun.text.template.sandbox import Sandbox, render
 
 # Templates disagree on where a message keeps its reasoning.
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_MAX_CHARACTERS = 250_000  # Real ones have up to a tenth of this.
+
+
+class RenderError(ForerunError):
+    """The template rejects these messages, and may take them in another form."""
 
 
 class ChatTemplate:
@@ -26,7 +30,7 @@ class ChatTemplate:
     ) -> None:
         """A conversation begins with `start` once, whether or not the template writes it."""
         self._sources, self._start = dict(sources), start
-        self.source = "\n".join(sources.values())  # of them all
+        self.source = "\n".join(sources.values())  # of all its templates
         self._defaults = {"tools": None, "documents": None, "add_generation_prompt": True, **special_tokens}
 
     def render(self, messages: Sequence[Mapping[str, Any]], variables: Mapping[str, object]) -> str:
@@ -36,16 +40,18 @@ class ChatTemplate:
         source = self._source(with_tools=variables.get("tools") is not None)
         context = {**self._defaults, **variables, "messages": [_normalized(message) for message in messages]}
         try:
-            text = _compile(source).render(context)
+            text = render(_compile(source), context)
+        except ForerunError:
+            raise
         except jinja2.TemplateSyntaxError as error:
-            raise ForerunError(
+            raise RenderError(
                 f"The chat template is broken at line {error.lineno}: {one_line(error)}. "
                 "Repair it in chat_template.jinja, tokenizer_config.json or the GGUF file, "
                 "or pass a string with raw=True."
             ) from error
         except Exception as error:  # A template is a program, and can raise anything.
-            raise ForerunError(
-                f"The chat template failed on these messages: {one_line(error)}. "
+            raise RenderError(
+                f"The chat template failed on these messages: {one_line(error):.500}. "
                 "Change the messages or the template's variables, or pass a string with raw=True."
             ) from error
         if self._start and text.lstrip().startswith(self._start):
@@ -53,7 +59,7 @@ class ChatTemplate:
         return self._start + text
 
     def words(self, *, with_tools: bool) -> frozenset[str]:
-        """The names and strings in the template, which tell what it knows of."""
+        """The names and strings in the template, which tell the roles and variables that it knows."""
         return _words(self._source(with_tools=with_tools))
 
     def mentions(self, text: str) -> bool:
@@ -90,41 +96,29 @@ class _GenerationTag(Extension):
         return nodes.Scope(body, lineno=tag.lineno)
 
 
-def _tojson(
-    value: object,
-    ensure_ascii: bool = False,
-    indent: int | str | None = None,
-    separators: tuple[str, str] | None = None,
-    sort_keys: bool = False,
-) -> str:
-    # Jinja's own filter sorts keys and escapes HTML, which is not what models were trained on.
-    return json.dumps(
-        value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys
-    )
-
-
 def _raise_exception(message: object) -> NoReturn:
     raise jinja2.TemplateRuntimeError(str(message))
 
 
+def _strftime_now(format: str) -> str:
+    if len(format) > 1000:  # Each of its fields may be padded to any width.
+        raise ValueError("the format of strftime_now has over 1,000 characters")
+    return datetime.now().strftime(format)
+
+
 _FUNCTIONS: dict[str, Callable[..., str]] = {
     "raise_exception": _raise_exception,
-    "strftime_now": lambda format: datetime.now().strftime(format),
+    "strftime_now": _strftime_now,
 }
 
 
-def _environment() -> jinja2.Environment:
-    environment = ImmutableSandboxedEnvironment(
-        extensions=[loopcontrols, _GenerationTag], lstrip_blocks=True, trim_blocks=True
-    )
-    environment.filters["tojson"] = _tojson
-    return environment
+_SANDBOX = Sandbox([loopcontrols, _GenerationTag])
 
 
 @lru_cache(maxsize=16)
 def _words(source: str) -> frozenset[str]:
     try:
-        tree = _environment().parse(source)
+        tree = _SANDBOX.parse(source if len(source) <= _MAX_CHARACTERS else "")
     except (jinja2.TemplateSyntaxError, RecursionError):  # `render` reports it.
         return frozenset()
     values = (value for node in tree.find_all(nodes.Expr) for _, value in node.iter_fields(exclude=("ctx",)))
@@ -134,4 +128,9 @@ def _words(source: str) -> frozenset[str]:
 # Compiled at first use, so that a model with a broken template still takes raw prompts.
 @lru_cache(maxsize=16)
 def _compile(source: str) -> jinja2.Template:
-    return _environment().from_string(source, globals=_FUNCTIONS)
+    if len(source) > _MAX_CHARACTERS:
+        raise ForerunError(
+            f"The chat template has over {_MAX_CHARACTERS:,} characters. "
+            "Shorten it, or pass a string with raw=True."
+        )
+    return _SANDBOX.compiled(source, _FUNCTIONS)

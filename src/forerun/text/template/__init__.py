@@ -1,0 +1,1 @@
+"""Chat templates: Jinja programs that come with a model, run within a budget."""
