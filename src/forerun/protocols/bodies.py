@@ -4,6 +4,8 @@ import json
 from collections.abc import Mapping
 from typing import Any, NoReturn, TypeAlias, TypeVar
 
+import numpy as np
+
 from forerun.errors import ForerunError, must_be, one_line
 
 Json: TypeAlias = dict[str, Any]
@@ -12,25 +14,36 @@ _T = TypeVar("_T")
 
 MAX_BODY_BYTES = 16 * 2**20
 MAX_DEPTH = 128
+# `json` holds the GIL while it builds them, which takes seconds for the 8 million that fit in a body.
+MAX_NODES = 2**20  # arrays, objects and the objects' members
 _KINDS: dict[type, str] = {dict: "an object", list: "an array", str: "a string", bool: "true or false"}
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'[]{}:"'))
 
 
 def parse_json(data: bytes) -> object:
-    too_deep = ForerunError(f"The JSON is nested more than {MAX_DEPTH} deep; flatten it.")
     try:
-        value = json.loads(data.decode("utf-8-sig"), parse_constant=_no_number)
+        text = data.decode("utf-8-sig")
+        _require_limits(data)
+        # Unlike the built-in `float`, a Python function lets other threads run between the numbers.
+        return json.loads(text, parse_constant=_no_number, parse_float=lambda number: float(number))
     except UnicodeDecodeError as error:
         raise ForerunError(f"This is not UTF-8 text ({error}); save it as UTF-8.") from error
     except ValueError as error:
         raise ForerunError(f"This is not JSON ({one_line(error)}); give one object in UTF-8.") from error
-    except RecursionError as error:
-        raise too_deep from error
-    level = [value]
-    for _ in range(MAX_DEPTH + 1):
-        if not (outers := [each for each in level if isinstance(each, dict | list)]):
-            return value
-        level = [each for outer in outers for each in (outer.values() if isinstance(outer, dict) else outer)]
-    raise too_deep
+
+
+def _require_limits(data: bytes) -> None:
+    """Counts the punctuation outside strings, so that no value is built before the limits are checked."""
+    marks = data.replace(rb"\\", b"").replace(rb"\"", b"").translate(None, _NOT_STRUCTURE)
+    if len(marks) <= MAX_DEPTH:
+        return
+    codes = np.frombuffer(marks, np.uint8)
+    codes = codes[~np.logical_xor.accumulate(codes == ord('"'))]
+    opens, closes = (codes == ord("[")) | (codes == ord("{")), (codes == ord("]")) | (codes == ord("}"))
+    if np.count_nonzero(opens | (codes == ord(":"))) > MAX_NODES:
+        raise ForerunError(f"The JSON has over {MAX_NODES:,} arrays, objects and members; send fewer.")
+    if np.cumsum(opens.view(np.int8) - closes, dtype=np.int32).max(initial=0) > MAX_DEPTH:
+        raise ForerunError(f"The JSON is nested more than {MAX_DEPTH} deep; flatten it.")
 
 
 def _no_number(name: str) -> NoReturn:
