@@ -39,12 +39,14 @@ class _BatchCommand(Command):
 
 
 @click.command(cls=_BatchCommand)
-@click.argument("source", metavar="IN", type=Path, help="A JSONL file of prompts, or an OpenAI batch file.")
+@click.argument(
+    "input_path", metavar="IN", type=Path, help="A JSONL file of prompts, or an OpenAI batch file."
+)
 @click.option("--output", "-o", "path", type=Path, required=True, help="The JSONL file to write or resume.")
 @click.option("--system", help="A system message, for chats that have none.")
 @click.option("--ray", metavar="[ADDRESS]", help="Run on the Ray at HOST:PORT, or else start a local one.")
-def batch(source: Path, path: Path, system: str | None, ray: str | None, **flags: Any) -> None:
-    """Answer each line of a file, in order. After a stop, the same command goes on where it was.
+def batch(input_path: Path, path: Path, system: str | None, ray: str | None, **flags: Any) -> None:
+    """Answer each line of a file, in order. After an interruption, the same command resumes.
 
     The flags apply to what a line leaves unset. The exit status is 1 if any line got an error record.
     """
@@ -53,11 +55,11 @@ def batch(source: Path, path: Path, system: str | None, ray: str | None, **flags
         if loading.engine == "cuda":
             raise ForerunError("Ray's actors get no GPU; leave out --ray, or --engine cuda.")
         require_ray(ray)
-    defaults = Defaults(settings, system, source.absolute().parent)
-    found = survey(source, defaults)
+    defaults = Defaults(settings, system, input_path.absolute().parent)
+    found = survey(input_path, defaults)
     if not (path.is_file() and path.stat().st_size):
         found.require_a_good_line()
-    with hold_files(path, source) as files:
+    with hold_files(path, input_path) as files:
         found.warn()
         with terminal.loading() as progress:
             target = find_target(asdict(loading), progress)
@@ -73,9 +75,9 @@ def batch(source: Path, path: Path, system: str | None, ray: str | None, **flags
             # Free memory differs from run to run, so without the flag only the lines that need more fail.
             context = None if loading.cache_gb is None else output.context
             if ray is None:
-                answers = _answer_here(source, spans, defaults, loading, context)
+                answers = _answer_here(input_path, spans, defaults, loading, context)
             else:
-                job = RayJob(ray, source, spans, defaults, asdict(loading), target, context)
+                job = RayJob(ray, input_path, spans, defaults, asdict(loading), target, context)
                 answers = answer_on_ray(job, terminal.note)
             try:
                 with closing(answers):
@@ -96,12 +98,12 @@ def batch(source: Path, path: Path, system: str | None, ray: str | None, **flags
 
 
 def _answer_here(
-    source: Path, spans: Iterable[Span], defaults: Defaults, loading: ModelFlags, context: int | None
+    input_path: Path, spans: Iterable[Span], defaults: Defaults, loading: ModelFlags, context: int | None
 ) -> Generator[Answered]:
     frontend = loading.load()
     with closing(frontend.runner):
         require_context(frontend, context)
-        yield from answer(frontend, read_spans(source, spans), defaults)
+        yield from answer(frontend, read_spans(input_path, spans), defaults)
 
 
 def _write(answers: Iterable[Answered], output: Output, total: int) -> None:

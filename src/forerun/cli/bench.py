@@ -102,7 +102,7 @@ def _machine_lines(passes: Passes | None) -> list[str]:
         f"Floor:   {passes.floor_ms:.1f} ms to read the weights, at {passes.gigabytes_per_second:.1f} GB/s",
         f"Pass:    {', '.join(f'{ms:.1f}' for ms in passes.rows_ms.values())} ms "
         f"for {', '.join(map(str, passes.rows_ms))} rows",
-        f"Prompt:  {passes.prompt_tokens_per_second:.0f} tokens/s over {passes.prompt_tokens} tokens, "
+        f"Prefill: {passes.prompt_tokens_per_second:.0f} tokens/s over {passes.prompt_tokens} tokens, "
         f"{passes.prompt_gigaflops:.0f} GFLOP/s",
     ]
     if passes.drafter_ms is not None:

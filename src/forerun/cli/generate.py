@@ -15,7 +15,7 @@ from forerun.model import Model
 @click.command(cls=Command, params=[*REPLY_FLAGS])
 @click.argument("prompt", required=False, help="In quotes. Text on stdin comes before it.")
 def generate(prompt: str | None, system: str | None, **flags: Any) -> None:
-    """Answer one prompt, or transcribe one sound."""
+    """Answer one prompt, or transcribe an audio file."""
     require_printable(flags)
     settings, raw, audio = read_settings(flags), flags["raw"], flags["audio"]
     if raw and system is not None:

@@ -25,7 +25,7 @@ def app() -> None:
 
 
 def main() -> None:
-    """Every failure exits with 2, where Python would give 1 or 120, since `batch` and `bench` report by 1."""
+    """Every failure exits with 2, where Python would give 1 or 120, since 1 is a result of some commands."""
     streams.prepare()
     warnings.showwarning = lambda message, *_, **__: terminal.note(f"warning: {message}")
     status = _run()

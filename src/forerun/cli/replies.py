@@ -43,7 +43,7 @@ def print_reply(stream: Stream, flags: Mapping[str, Any]) -> tuple[dict[str, Any
                 if not as_json:
                     if piece.reasoning or (thinking and piece.text):
                         thinking = not piece.text
-                        _show_thought(piece.reasoning + "\n" * (not thinking))
+                        _show_reasoning(piece.reasoning + "\n" * (not thinking))
                     colour = _GREEN if piece.guessed else _YELLOW
                     terminal.show(piece.text, colour if show_drafts else "")
             whole = True
@@ -52,7 +52,7 @@ def print_reply(stream: Stream, flags: Mapping[str, Any]) -> tuple[dict[str, Any
         finally:
             text = "".join(piece.text for piece in pieces)
             if thinking:
-                _show_thought("\n")
+                _show_reasoning("\n")
             if not as_json and pieces and (text or not any(piece.tool_calls for piece in pieces)):
                 terminal.show("\n")
     calls = stream.reply.tool_calls if whole else []
@@ -73,8 +73,8 @@ def print_reply(stream: Stream, flags: Mapping[str, Any]) -> tuple[dict[str, Any
     return {"role": "assistant", "content": text, "reasoning": reasoning, "tool_calls": finished}, whole
 
 
-def _show_thought(text: str) -> None:
-    """On stderr, so that a pipe gets the answer alone."""
+def _show_reasoning(text: str) -> None:
+    """Writes to stderr, so that a pipe gets only the answer."""
     text = terminal.inert(text)
     print(f"\x1b[2m{text}\x1b[0m" if sys.stderr.isatty() else text, end="", file=sys.stderr, flush=True)
 

@@ -1,4 +1,4 @@
-"""The three standard streams, made such that their state cannot bend a result or an exit status."""
+"""Sets up the standard streams, so that a closed or failing one changes no result or exit status."""
 
 import io
 import os
@@ -7,7 +7,7 @@ from typing import Any
 
 
 class _Lossy(io.FileIO):
-    """A message that cannot be written is no reason to stop, and there is nowhere to tell of it."""
+    """Ignores errors in writing to stderr: they are no reason to stop, and could not be reported."""
 
     def write(self, data: Any) -> int:
         try:
@@ -17,7 +17,7 @@ class _Lossy(io.FileIO):
 
 
 def prepare() -> None:
-    """All three are UTF-8, whatever the locale."""
+    """Makes all three streams UTF-8, whatever the locale."""
     # A closed stream's number would go to the next file that is opened, and so would what is written to it.
     # Without stdout a result is lost, so writing to it must still fail.
     for number, name in enumerate(("stdin", "stdout", "stderr")):
@@ -36,7 +36,7 @@ def prepare() -> None:
 
 
 def flush() -> None:
-    """What stdout does not take is dropped, or Python would fail on it again at exit."""
+    """Drops output that cannot be written, since Python would otherwise fail on it again at exit."""
     try:
         sys.stdout.flush()
     except OSError:

@@ -1,4 +1,4 @@
-"""Results go to stdout, and all else to stderr. Nobody's text may steer the terminal."""
+"""Results go to stdout, and all else to stderr. No text may send control codes to the terminal."""
 
 import contextlib
 import sys
@@ -17,7 +17,7 @@ _CONTROLS = {code: f"\\x{code:02x}" for code in [*range(0x20), *range(0x7F, 0xA0
 
 
 def inert(text: str) -> str:
-    """With its control characters spelled out."""
+    """The text with its control characters escaped."""
     return text.translate(_CONTROLS)
 
 
@@ -30,7 +30,7 @@ def fail(message: str) -> None:
 
 
 def show(text: str, colour: str = "") -> None:
-    """A pipe gets the very text. `colour` is an ANSI code."""
+    """A pipe gets the text unescaped. `colour` is an ANSI code."""
     text = inert(text) if sys.stdout.isatty() else text
     print(f"\x1b[{colour}m{text}\x1b[0m" if colour and text else text, end="", flush=True)
 

@@ -14,7 +14,7 @@ _MAX_JSON_BYTES = 2**24
 
 
 def _text_or_file(flag: str, given: str) -> str:
-    # Unlike Path's, this test takes a text that is too long for a name.
+    # Path.exists would raise an error for a text that is too long for a file's name.
     if not os.path.exists(given) or os.path.isdir(given):  # noqa: PTH110, PTH112
         return given
     return read_text(Path(given), f"{flag} {given}")
@@ -34,7 +34,7 @@ def _json_or_file(flag: str, given: str) -> object:
 
 
 def _read_bytes(flag: str, name: str) -> bytes:
-    """As bytes, since `json` knows the UTF-16 that PowerShell saves."""
+    """Returns bytes, in which `json` also detects the UTF-16 that PowerShell saves."""
     try:
         with Path(name).expanduser().open("rb") as file:
             data = file.read(_MAX_JSON_BYTES + 1)
@@ -65,5 +65,5 @@ READERS: Mapping[str | None, Callable[[str, Any], object]] = {
     "JSON|FILE": _json_or_file,
     "TEXT|FILE": _text_or_file,
     "TOOL": _tool_choice,
-    "SOUND": lambda flag, path: read_audio(path),
+    "AUDIO": lambda flag, path: read_audio(path),
 }

@@ -10,7 +10,7 @@ from forerun.settings.call import SETTINGS
 from forerun.settings.checks import real_number, whole_number
 from forerun.settings.fields import GENERATION_CONFIG, unmet
 
-# What transformers takes where a config is silent, and what older releases wrote out for "unset".
+# transformers' default top_k, and the max_length that its older releases saved when none was set.
 _TOP_K, _MAX_LENGTH = 50, 20
 _CUTOFFS = ("epsilon_cutoff", "eta_cutoff", "top_h")  # these change nothing in greedy decoding
 

@@ -10,7 +10,7 @@ _ANY_OBJECT = {"type": "object"}
 
 
 def schema_setting(body: Body) -> Json:
-    """Empty where the body says nothing, and None for plain text, which overrides a default schema."""
+    """Empty if the body has no format. Its schema is None for plain text, which cancels a default schema."""
     structured = optional(body, "structured_outputs", dict) or {}
     for name, value in structured.items():
         if value and name not in ("json", "json_object"):

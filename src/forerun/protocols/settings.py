@@ -16,7 +16,7 @@ from forerun.settings.fields import FIELDS, require_met
 MAX_N = 128
 MAX_FIELDS = 512
 
-_NO_LIMIT = 2**31  # lowered to the context's room, as any other is
+_NO_LIMIT = 2**31  # like any max_tokens, it is lowered to what the context has left
 _COUNTS = ("n", "n_cmpl", "num_return_sequences")
 _SETTINGS = {
     **{name: f.setting for name, f in FIELDS.items() if f.setting and name not in ("raw", "audio", "schema")},
@@ -24,12 +24,12 @@ _SETTINGS = {
     "reasoning.enabled": "thinking",
 }
 _PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
-# Fields of some servers that are more often a data set's columns.
+# These are fields of some servers, but in a batch's line they are more often a data set's columns.
 _COLUMNS = ("options", "format", "reasoning", "constraints")
 
 
 def request_settings(body: Body, place: Place) -> Json:
-    """Only those that the body sets. A None among them overrides a default."""
+    """The settings that the body sets. A value of None cancels the command's default."""
     if len(body) > MAX_FIELDS:
         raise ForerunError(f"The body has over {MAX_FIELDS} fields; send fewer.")
     for name in (name for name, value in body.items() if value is not None and name not in FIELDS):
@@ -40,12 +40,12 @@ def request_settings(body: Body, place: Place) -> Json:
 
 
 def line_settings(row: Body) -> Json:
-    """Of a batch's plain line. Its prompt, `system`, `raw`, `audio` and `n` are the caller's to read."""
+    """The settings of a batch's plain line. The caller reads its prompt, `system`, `raw`, `audio` and `n`."""
     return _settings({name: plain_number(value) for name, value in row.items() if is_field(name)}, "line")
 
 
 def over_defaults(own: Json, defaults: Mapping[str, Any]) -> Json:
-    """A body's settings overrule the command's, also those that say the opposite in other words."""
+    """A body's settings overrule the command's, even under another name, as num_beams does temperature."""
     settings = {**defaults, **own}
     variables = own.get("chat_template_kwargs", {})
     if "chat_template_kwargs" in own:
@@ -63,7 +63,7 @@ def over_defaults(own: Json, defaults: Mapping[str, Any]) -> Json:
 
 
 def is_field(name: str) -> bool:
-    """Whether a batch's line reads it. Any other is a column of the user's own."""
+    """Whether a batch's line reads this name as a field. Any other name is a column of the user's own."""
     return name in FIELDS and name not in _COLUMNS
 
 
@@ -90,7 +90,7 @@ def _settings(body: Body, place: Place) -> Json:
     raw = place == "completions"
     read = {name: given[name] for name in given.keys() & FIELDS.keys() if place in FIELDS[name].places}
     settings = _renamed({name: read[name] for name in sorted(read) if name in _SETTINGS} | _reasoning(read))
-    # What holds anyway needs no support.
+    # An unsupported field passes if it only asks for what happens anyway.
     holds: Json = {"best_of": choice_count(body), "raw": raw, "add_special_tokens": raw}
     if all(settings.get(name, off) == off for name, off in _PENALTIES.items()):
         holds["repeat_last_n"] = given.get("repeat_last_n")
@@ -115,7 +115,7 @@ def _renamed(fields: Body) -> Json:
         if settings.setdefault(setting, value) != value:
             raise ForerunError(f"{names[setting]} and {name} mean the same and differ; send only one.")
         names[setting] = name
-        if name != setting and value not in (None, 0):  # an echo may ask for no token
+        if name != setting and value not in (None, 0):  # a completion with echo may have max_tokens=0
             SETTINGS[setting].checked(name, value)
     return settings
 
@@ -123,7 +123,7 @@ def _renamed(fields: Body) -> Json:
 def _logit_bias(value: object) -> object:
     """OpenAI's object, or llama.cpp's pairs, which add up."""
     if isinstance(value, dict):
-        # JSON's keys are strings. Those that are no ids stay, for the settings' check to refuse.
+        # JSON's keys are strings. Those that are not ids stay as they are, and the check refuses them.
         return {int(key) if key.isdecimal() and len(key) < 20 else key: bias for key, bias in value.items()}
     if not isinstance(value, list):
         return value
@@ -179,7 +179,7 @@ _READERS: dict[str, Callable[[Any], object]] = {
 
 
 def _reasoning(body: Body) -> Json:
-    """Its members, as fields of their own."""
+    """The members of the `reasoning` object, as fields of their own."""
     members = {
         f"reasoning.{name}": value for name, value in (optional(body, "reasoning", dict) or {}).items()
     }

@@ -21,7 +21,7 @@ from forerun.settings.schemas import checked_schema, checked_tool_choice, checke
 
 Audio: TypeAlias = str | os.PathLike[str] | ArrayLike | tuple[ArrayLike, int]
 
-_MOST = COMMANDS - {"serve", "analyze"}
+_MOST = COMMANDS - {"serve", "analyze"}  # these two have only the common sampling flags
 _sampling = partial(Setting, section="Sampling", places=ANYWHERE)
 _decoding = partial(Setting, section="Sampling")
 _speculation = partial(Setting, section="Speculation", commands=_MOST)
@@ -100,7 +100,8 @@ class Settings(TypedDict, total=False):
     ]
     logprobs: Annotated[bool | None, _output("Put log-probabilities in the JSON.", default=False)]
     top_logprobs: Annotated[
-        int | None, _output("Those of this many best tokens too.", 0, 100, default=0, places=CHATS)
+        int | None,
+        _output("Also give the logprobs of this many top tokens.", 0, 100, default=0, places=CHATS),
     ]
     raw: Annotated[
         bool | None,
@@ -168,10 +169,10 @@ class Settings(TypedDict, total=False):
     audio: Annotated[
         Audio | None,
         Setting(
-            "A sound file of up to 30 seconds, for Whisper.",
+            "An audio file of up to 30 seconds, for Whisper.",
             check=lambda name, value, vocab_size: value,
             commands={"generate"},
-            form="SOUND",
+            form="AUDIO",
             places={"line"},
         ),
     ]

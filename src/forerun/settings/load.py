@@ -1,4 +1,4 @@
-"""The arguments of `load`, checked before any file is sought."""
+"""The arguments of `load`, checked before any file is looked up."""
 
 import os
 import sys

@@ -14,6 +14,7 @@ from forerun.settings.call import SETTINGS, checked
 from forerun.text.chat.messages import read_messages
 from forerun.tools.batch.columns import require_no_misplaced_setting, require_no_setting_beside
 
+_BAD_MESSAGES = '"messages" is not a list of messages; give objects with "role" and "content".'
 # Azure leaves out the version, and some tools write the whole address.
 _ROUTE = re.compile(
     r"(https?://[^/]+)?/?(openai/(deployments/[^/]+/)?)?(v1/)?(?P<chat>chat/)?completions/?(\?.*)?"
@@ -26,14 +27,16 @@ class Defaults:
 
     settings: Mapping[str, Any] = field(default_factory=dict)
     system: str | None = None
-    folder: Path = Path()  # where the paths of sounds start
+    folder: Path = Path()  # relative paths of audio files start here
 
 
 @dataclass(frozen=True)
 class Prompted:
+    """A plain line."""
+
     prompt: Any
     settings: Mapping[str, Any]
-    has_system: bool = False  # of its own
+    has_system: bool = False  # the line has its own system message
 
 
 @dataclass(frozen=True)
@@ -53,8 +56,8 @@ def read_request(row: Mapping[str, Any], defaults: Defaults) -> Prompted | Poste
     return _posted(row, defaults) if is_posted(row) else _prompted(row, defaults)
 
 
-def sound_settings(asked: Prompted | Posted, defaults: Defaults) -> Mapping[str, Any]:
-    """Refuses what no model would answer, and nothing else."""
+def checked_settings(asked: Prompted | Posted, defaults: Defaults) -> Mapping[str, Any]:
+    """Refuses only a line that would fail with every model."""
     if isinstance(asked, Prompted):
         is_ids = isinstance(asked.prompt, list) and all(isinstance(each, int) for each in asked.prompt)
         if isinstance(asked.prompt, list) and asked.prompt and isinstance(asked.prompt[0], dict):
@@ -69,7 +72,7 @@ def sound_settings(asked: Prompted | Posted, defaults: Defaults) -> Mapping[str,
     if asked.url == CHAT:
         _require_messages(required(body, "messages", list))
         return checked(settings)
-    # A completion's logprobs is a count, and its echo may ask for no token.
+    # In a completion, logprobs is a count, and max_tokens may be 0 with echo.
     if (top := settings.pop("logprobs", False)) is not False and "logprobs" in own:
         SETTINGS["top_logprobs"].checked("logprobs", top)
     if optional(body, "echo", bool) and settings.get("max_tokens") == 0:
@@ -79,8 +82,8 @@ def sound_settings(asked: Prompted | Posted, defaults: Defaults) -> Mapping[str,
 
 def _require_messages(messages: list[Any]) -> None:
     if not (messages and all(isinstance(message, dict) for message in messages)):
-        raise ForerunError('"messages" is no list of messages; give objects with "role" and "content".')
-    # Only the template tells which roles it knows.
+        raise ForerunError(_BAD_MESSAGES)
+    # Any role passes here, since only the chat template knows which ones it takes.
     read_messages(messages, {str(message.get("role")) for message in messages})
 
 
@@ -89,7 +92,7 @@ def _posted(row: Mapping[str, Any], defaults: Defaults) -> Posted:
         case {"custom_id": str(), "method": "POST", "url": str(url), "body": dict(body)}:
             require_no_setting_beside(row, body)
             if isinstance(body.get("messages"), list):
-                body = body | {"messages": _opened(body["messages"], defaults.system)}
+                body = body | {"messages": _with_system(body["messages"], defaults.system)}
             if route := _ROUTE.fullmatch(url):
                 url = CHAT if route["chat"] else COMPLETIONS
             return Posted(url, body)
@@ -117,11 +120,11 @@ def _prompted(row: Mapping[str, Any], defaults: Defaults) -> Prompted:
         case _, None:
             return Prompted(prompt, settings)
         case None, _:
-            raise ForerunError('"messages" is no list of messages; give objects with "role" and "content".')
+            raise ForerunError(_BAD_MESSAGES)
         case _:
             raise ForerunError('The line has both "prompt" and "messages"; drop one of them.')
-    if not system:  # as a data set's empty cell is
-        return Prompted(_opened(chat, defaults.system), settings)
+    if not system:  # a data set's empty cell counts as no system message
+        return Prompted(_with_system(chat, defaults.system), settings)
     if not isinstance(system, str | list):
         raise must_be("system", system, "a text, or a list of text parts")
     own = {"role": "system", "content": system}
@@ -142,7 +145,7 @@ def _settings(row: Mapping[str, Any], defaults: Defaults) -> dict[str, Any]:
     return settings
 
 
-def _opened(messages: list[Any], system: str | None) -> list[Any]:
+def _with_system(messages: list[Any], system: str | None) -> list[Any]:
     match messages:
         case [] | [{"role": "system" | "developer"}, *_]:
             return messages

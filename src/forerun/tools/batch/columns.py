@@ -1,4 +1,4 @@
-"""Telling a user's own columns, which pass, from settings that are misspelt or misplaced."""
+"""Tells a user's own columns, which are ignored, from settings that are misspelt or misplaced."""
 
 from collections.abc import Mapping
 from difflib import get_close_matches
@@ -11,7 +11,7 @@ from forerun.settings.call import SETTINGS
 from forerun.settings.fields import FIELDS
 
 _OURS = ("prompt", "messages", *SETTINGS)
-# A single word of another server's, such as user or documents, is too like a column.
+# Other servers' one-word fields, such as user or documents, are too likely to be a column's name.
 _COMPOUNDS = [name for name, field in FIELDS.items() if "_" in name and field.verdict != "metadata"]
 _SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
 # Where other tools keep a line's settings.
@@ -23,7 +23,7 @@ def columns(row: Mapping[str, Any]) -> list[str]:
 
 
 def require_no_misplaced_setting(row: Mapping[str, Any]) -> None:
-    """Of a plain line."""
+    """In a plain line, a column must not be a misspelt setting, or an object of settings."""
     for name in columns(row):
         if row[name] not in (None, "") and (meant := _meant(name[:80])):
             raise ForerunError(f"There is no field {name!r:.60}; did you mean {meant}?")
@@ -37,7 +37,7 @@ def require_no_misplaced_setting(row: Mapping[str, Any]) -> None:
 
 
 def require_no_setting_beside(row: Mapping[str, Any], body: Mapping[str, Any]) -> None:
-    """Of an OpenAI line, where only the body is read."""
+    """In a line of an OpenAI batch, settings are read only from the body."""
     for name, value in row.items():
         if value not in (None, "") and name not in body and _is_setting(name):
             raise ForerunError(f'{name} is not read beside "body"; move it inside.')

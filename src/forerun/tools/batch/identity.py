@@ -1,4 +1,4 @@
-"""All but the input that decides a job's tokens. What is computed here is stored, and must not change."""
+"""What decides a job's tokens, apart from its input. It is stored in the job file, and must not change."""
 
 import hashlib
 import json

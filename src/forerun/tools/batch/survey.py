@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from forerun.errors import ForerunError
-from forerun.tools.batch.asking import Defaults, is_posted, read_request, sound_settings
+from forerun.tools.batch.asking import Defaults, checked_settings, is_posted, read_request
 from forerun.tools.batch.columns import columns
 from forerun.tools.batch.lines import DIGEST_BYTES, read_lines, read_object
 
@@ -80,7 +80,7 @@ def survey(path: Path, defaults: Defaults) -> Survey:
         try:
             row = read_object(line)
             objects += 1
-            settings = sound_settings(read_request(row, defaults), defaults)
+            settings = checked_settings(read_request(row, defaults), defaults)
         except ForerunError as error:
             bad.append(True)
             first_fault = first_fault or f"Line {line.place.number}: {error}"
