@@ -1,5 +1,6 @@
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from support import gpu
 from triton.runtime import interpreter
@@ -23,6 +24,20 @@ def quick_interpreter(monkeypatch):
         return patching(function, *arguments, **named)
 
     monkeypatch.setattr(interpreter.InterpretedFunction, "__call__", call)
+
+
+@pytest.fixture(autouse=True)
+def dot_in_float64(monkeypatch):
+    """A tensor core sums every row alike. The interpreter calls BLAS, which on a Zen 1 goes by a row's place.
+
+    In float64, the order of summing products of 16-bit floats hardly ever reaches the float32 result.
+    """
+
+    def dot(builder, a, b, sums, *precision):
+        exact = np.matmul(a.data, b.data, dtype=np.float64) + sums.data
+        return interpreter.TensorHandle(exact.astype(sums.data.dtype), sums.dtype.scalar)
+
+    monkeypatch.setattr(interpreter.InterpreterBuilder, "create_dot", dot)
 
 
 @pytest.fixture(autouse=True)

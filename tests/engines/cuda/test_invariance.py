@@ -60,7 +60,7 @@ def test_every_split_of_a_long_context_changes_no_bit(tmp_path):
 
 
 @pytest.mark.large
-def test_no_family_changes_a_bit_of_a_reply_for_guesses_chunks_or_company(family):
+def test_no_family_changes_a_bit_of_a_reply_for_drafts_chunks_or_batches(family):
     lengths, new, chunks = ((1, 29), 6, [16]) if gpu.INTERPRETED else ((1, 13, 110, 245), 30, [1, 7, 72, 300])
     cases = [
         (gpu.tokens(n, n), new, {"temperature": 0.9 * (i % 2), "seed": i}) for i, n in enumerate(lengths)
@@ -71,7 +71,7 @@ def test_no_family_changes_a_bit_of_a_reply_for_guesses_chunks_or_company(family
         check_guessed_together(family, chunk, requests, plain, accepted=1)
 
 
-def test_a_guess_that_computes_nan_reaches_neither_its_siblings_nor_later_rows(tmp_path):
+def test_a_draft_token_with_nan_reaches_neither_its_siblings_nor_later_rows(tmp_path):
     folder = gpu.one_layer(
         tmp_path, edit=lambda tensors: tensors["model.embed_tokens.weight"][7].fill(np.nan)
     )

@@ -11,10 +11,12 @@ from support import command, families, gpu, tiny
 
 import forerun
 from forerun import ForerunError
+from forerun.decoding.engine import Rows
 from forerun.engines.cuda import engine, loading
 from forerun.engines.cuda.coverage import require_covered
 from forerun.engines.cuda.device import Device
 from forerun.engines.cuda.logits import DeviceLogits
+from forerun.errors import UnsupportedError
 from forerun.loading import drafters
 from forerun.loading.progress import Progress
 from forerun.models import graph as op
@@ -86,6 +88,18 @@ def test_a_sibling_without_room_leaves_only_lookup(folder, unchecked, monkeypatc
     monkeypatch.setattr(Device, "free_memory", lambda device: 200_000)
     with pytest.warns(UserWarning, match="too little memory"):
         assert forerun.load(folder, engine="cuda")._frontend.pair.draft.name == "lookup"
+
+
+def test_two_layers_pass_the_check_at_load_where_blas_rounds_a_row_by_its_place(tmp_path, monkeypatch):
+    matmul = np.matmul
+
+    def by_place(a, b, dtype):
+        backwards = np.indices((len(a), b.shape[1])).sum(0) % 2
+        return np.where(backwards, matmul(a[:, ::-1], b[::-1], dtype=dtype), matmul(a, b, dtype=dtype))
+
+    monkeypatch.setattr(np, "matmul", by_place)
+    folder = tiny.save(tmp_path, dtype=np.float16, num_hidden_layers=2)
+    assert forerun.load(folder, engine="cuda", context_length=12).context_length == 12
 
 
 def test_a_card_on_which_many_rows_differ_from_one_is_refused(folder, monkeypatch):
@@ -175,6 +189,18 @@ def test_quantized_graphs_are_refused():
         require_covered(graph)
     with pytest.raises(ForerunError, match="does not quantize"):
         require_covered(replace(graph, bits=8))
+
+
+def test_an_operation_without_a_kernel_is_refused_by_name():
+    with pytest.raises(UnsupportedError, match="no kernel for Input"):
+        require_covered(op.Graph([op.Input("x", 8)], 1, 2))
+
+
+def test_it_returns_no_hidden_states(folder):
+    model = gpu.engine(folder)
+    assert model.traits.hidden_layers == 0
+    with pytest.raises(ValueError, match="only logits"):
+        model.run([Rows(model.open(), [1], [-1], 1, hidden_layers=[0])])
 
 
 def test_a_batch_job_belongs_to_its_kind_of_card(folder):

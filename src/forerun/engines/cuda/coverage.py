@@ -4,6 +4,10 @@ from forerun.errors import ForerunError, UnsupportedError
 from forerun.models import graph as op
 
 _MAX_HEAD_SIZE = 512
+_LOWERED = (
+    op.Embed, op.Norm, op.AddBias, op.Scale, op.Add, op.Slice, op.Activate, op.Linear, op.RopeTable,
+    op.ApplyRope, op.WriteKV, op.Attend, op.Output,
+)  # fmt: skip
 
 
 def require_covered(graph: op.Graph) -> None:
@@ -23,3 +27,5 @@ def require_covered(graph: op.Graph) -> None:
                 raise UnsupportedError("The cuda engine runs no recurrent layers")
             case op.WriteKV(head_size=size) if size > _MAX_HEAD_SIZE:
                 raise UnsupportedError(f"The cuda engine runs no heads of more than {_MAX_HEAD_SIZE} values")
+            case _ if not isinstance(operation, _LOWERED):
+                raise UnsupportedError(f"The cuda engine has no kernel for {type(operation).__name__}")

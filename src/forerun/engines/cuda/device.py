@@ -30,7 +30,7 @@ class Device:
         return self.place.type == "cuda"
 
     def precision(self, graph: Graph) -> torch.dtype:
-        """Of the matrices, their inputs and the cache. The interpreter's bf16 dot product is wrong."""
+        """Of the matrices, their inputs and the KV cache. The interpreter's bf16 dot product is wrong."""
         stored = {weight.dtype for weight in graph.matrices}
         return torch.bfloat16 if "BF16" in stored and self.place.type != "cpu" else torch.float16
 
@@ -92,5 +92,5 @@ def room_for_caches() -> Iterator[None]:
         yield
     except torch.OutOfMemoryError as error:
         raise EngineError(
-            "The GPU has no memory left for the cache; use shorter or fewer prompts, or lower cache_gb."
+            "The GPU has no memory left for the KV cache; use shorter or fewer prompts, or lower cache_gb."
         ) from error

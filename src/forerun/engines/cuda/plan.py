@@ -15,19 +15,19 @@ _SPARE_ENTRIES = 2**16
 
 class Row(NamedTuple):
     cache: PagedCache
-    place: int  # among the cache's rows since its last `keep`
+    place: int  # among the KV cache's rows since its last `keep`
     token: int
     wanted: bool
 
 
 class Tile(NamedTuple):
-    """Neighbouring rows of one cache that attend together, and the paths from the kept tokens to them."""
+    """Neighbouring rows of one KV cache that attend together, and the paths from the kept tokens to them."""
 
     first: int
     rows: int
     kept: int
     lowest: int  # of its rows' positions
-    table: int  # where the addresses of the cache's pages start in the lists
+    table: int  # where the addresses of the KV cache's pages start in the lists
     trails: int  # and where its paths do: [path][depth], each entry a slot, or -1 past the path's end
     paths: int
     depth: int

@@ -1,4 +1,4 @@
-"""DraftTree attention, in blocks of keys by absolute position.
+"""Tree attention, in blocks of keys by absolute position.
 
 Block b belongs to split b % SPLITS, a split takes its blocks in order, and a second kernel merges the
 splits. Within a block a key takes the lane of its position, whatever slot it lies in. So a query meets the
