@@ -16,7 +16,7 @@ _RECORDED_ROWS = 16  # each holds a copy of every recurrent state
 
 
 class TorchCache:
-    """Rows lie in the model's own cache in the order in which they ran, after the kept tokens.
+    """Rows lie in the model's own KV cache in the order in which they ran, after the kept tokens.
 
     A recurrent layer can return only to the states that it has recorded: those around rows with logits.
     Without `rolls_back`, every row must be kept, and rows after the first pass run one at a time.
@@ -25,7 +25,7 @@ class TorchCache:
     def __init__(self, network: Network, encoder_input: EncoderInput | None, *, rolls_back: bool) -> None:
         self.length = 0
         self._network = network
-        self._source = encoder_input
+        self._encoder_input = encoder_input
         self._rolls_back = rolls_back
         self._encoded: Any = None
         self._state = network.new_state()
@@ -52,8 +52,8 @@ class TorchCache:
             self._state.crop(0)
             tokens, parents, start = tokens[_RECORDED_ROWS:], parents[_RECORDED_ROWS:], start + _RECORDED_ROWS
         self._sound = False
-        if self._source is not None and self._encoded is None:
-            self._encoded = self._network.encode(self._source)
+        if self._encoder_input is not None and self._encoded is None:
+            self._encoded = self._network.encode(self._encoder_input)
         self._parents += parents
         tree = None if self._parents == chain_parents(len(self._parents)) else self._layout(len(tokens))
         for layer in self._layers() if self._rolls_back else ():
@@ -83,7 +83,7 @@ class TorchCache:
 
     @torch.inference_mode()
     def fork(self, length: int, /) -> Self:
-        other = type(self)(self._network, self._source, rolls_back=self._rolls_back)
+        other = type(self)(self._network, self._encoder_input, rolls_back=self._rolls_back)
         other._encoded = self._encoded
         if self.reach(length):
             # Keys and values are copied only after the crop, since it may leave few of very many.

@@ -24,8 +24,8 @@ from forerun.engines.transformers.probe import probe
 from forerun.engines.transformers.whole_passes import WholePassCache
 from forerun.errors import EngineError
 
-# torch reads a prompt fastest in one piece. This only bounds the attention's memory.
-_PROMPT_ROWS = 2048
+# torch prefills a prompt fastest in one piece. This only bounds the attention's memory.
+_PREFILL_CHUNK = 2048
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class TransformersEngine:
             probe(network),
             bit_exact=False,
             shares_passes=False,
-            prefill_chunk=_PROMPT_ROWS,
+            prefill_chunk=_PREFILL_CHUNK,
             encoder=network.encoder,
             encoder_length=network.encoder_length or context_length,
         )

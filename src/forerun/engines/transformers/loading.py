@@ -129,7 +129,7 @@ def is_low_precision(model: Any) -> bool:
 def start_engine(
     model: Any, context_length: int, threads: int | None, spare_bytes: int, *, plain: bool
 ) -> TransformersEngine:
-    """Where it checks no guesses, a `plain` engine rounds as the model itself does."""
+    """In a pass without draft tokens, a `plain` engine rounds as the model itself does."""
     if threads is not None:
         torch.set_num_threads(threads)
     features = None

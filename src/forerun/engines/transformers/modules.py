@@ -22,17 +22,20 @@ _USUAL_ROWS = 8
 _torch_only = ContextVar("torch_only", default=False)
 
 
-def own_copy(module: Any) -> Any:
+def own_copy(model: torch.nn.Module) -> Any:
     """New modules in evaluation mode around the same weights, so that the user's model stays as it was."""
-    other = copy.copy(module)
-    for name, value in vars(module).items():
-        if name.endswith("_hooks") or name.startswith("_forward_"):
-            vars(other)[name] = copy.copy(value)
-    other._modules = {
-        name: None if child is None else own_copy(child) for name, child in module._modules.items()
-    }
-    other.training = False
-    return other
+    copies: dict[str, torch.nn.Module] = {}
+    for path, module in model.named_modules(remove_duplicate=False):
+        other = copies[path] = copy.copy(module)
+        # A module holds its children and its hooks in dictionaries.
+        vars(other).update(
+            {name: copy.copy(each) for name, each in vars(module).items() if isinstance(each, dict)}
+        )
+        other.training = False
+        if path:
+            parent, _, name = path.rpartition(".")
+            copies[parent].register_module(name, other)
+    return copies[""]
 
 
 def use_onednn(model: Any, spare_bytes: int) -> None:

@@ -1,9 +1,10 @@
-"""How a model of transformers is called: its arguments, its kind of cache, and the masks of a tree."""
+"""How a model of transformers is called: its arguments, its kind of KV cache, and the masks of a tree."""
 
 import inspect
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -80,9 +81,19 @@ class Network:
         kinds = set(cache_utils.get_layer_types_and_kwargs(self._config)[0])
         return not unknown and kinds <= {"full_attention", "sliding_attention", "dummy"}
 
+    @cached_property
+    def _has_own_cache(self) -> bool:
+        """Whether a decoder that is given no KV cache makes one that a `DynamicCache` cannot replace."""
+        if self.encoder:
+            return False
+        with torch.inference_mode():
+            output = self._model(input_ids=self._ids([0]), use_cache=True, return_dict=True)
+        # Older code returns a tuple unless it is given a `DynamicCache`.
+        return type(output.get(self._state_name)) not in (cache_utils.DynamicCache, tuple, type(None))
+
     def new_state(self) -> Any:
-        """None where the model makes a cache of its own kind."""
-        if not self._model._supports_default_dynamic_cache():
+        """None where the model makes a KV cache of its own kind."""
+        if self._has_own_cache:
             return None
         state: Any = cache_utils.DynamicCache(config=self._config)
         state.layers = [
@@ -95,7 +106,7 @@ class Network:
 
     @staticmethod
     def holds_all(layer: Any) -> bool:
-        """Whether a cache's layer can return to any earlier length."""
+        """Whether a KV cache's layer can return to any earlier length."""
         if type(layer) is _Window:
             return bool(layer.cumulative_length < layer.sliding_window)
         return type(layer) in (cache_utils.DynamicLayer, cache_utils.DummyLayer)

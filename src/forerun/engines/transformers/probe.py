@@ -100,8 +100,8 @@ def probe(network: Network) -> DraftShapes:
     noise = gap(singly)
     if not noise <= _TOLERANCE.get(network.dtype, _LOW_PRECISION_TOLERANCE):
         raise ForerunError(
-            "The model's logits change when it reads a text token by token beside another, so it is no "
-            "causal language model with a cache of its own; use another."
+            "The model's logits change when it runs a text token by token beside another, so it is no "
+            "causal language model with a KV cache of its own; use another."
         )
     bound = _NOISE_MARGIN * max(noise, _LEAST_NOISE, torch.finfo(network.dtype).eps)
     if not agrees(trials.chains, bound):

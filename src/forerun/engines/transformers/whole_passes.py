@@ -23,7 +23,7 @@ class WholePassCache:
         self._inner = inner
         self._edges = list(edges)  # the lengths at which a pass ended
         self._deferred: list[int] = []  # tokens that wait for the rest of their block
-        self._shift: int | None = None  # from our rows to the inner cache's, while that has some
+        self._shift: int | None = None  # from our rows to the inner KV cache's, while that has some
 
     def run(self, tokens: Sequence[int], parents: Sequence[int], wanted: int) -> torch.Tensor:
         if self._shift is not None:
