@@ -20,7 +20,7 @@ std::shared_ptr<char> allocate(size_t bytes) {
   if (start == MAP_FAILED) throw std::bad_alloc();
   char* memory = reinterpret_cast<char*>(round_up(reinterpret_cast<uintptr_t>(start), huge ? kHugePage : 1));
 #ifdef MADV_HUGEPAGE
-  // The tail stays on small pages. A huge one would take up to twice what the caches' limit has counted.
+  // The tail stays on small pages. A huge one would take up to twice the KV caches' counted size.
   if (huge) madvise(memory, bytes, MADV_HUGEPAGE);
 #endif
   return {memory, [start, mapped](char*) { munmap(start, mapped); }};

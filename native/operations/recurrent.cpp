@@ -12,11 +12,11 @@ namespace {
 
 constexpr int kNone = -1;
 
-// The way through one cache's tree: its new rows, and the earlier ones that they descend from.
+// The way through one KV cache's tree: its new rows, and the earlier ones that they descend from.
 // The states on the way lie in a few slots, since a state is done with after its last child.
 struct Walk {
   struct Step {
-    int index;     // in the cache
+    int index;     // in the KV cache
     int row;       // in the pass, or none
     int from, to;  // slots; none is the kept state, or a state that nothing needs
   };
@@ -24,7 +24,7 @@ struct Walk {
   std::vector<Step> steps;
   int slots = 0;
 
-  // `rows` has the pass's row, or none, for each of the cache's.
+  // `rows` has the pass's row, or none, for each of the KV cache's.
   Walk(const KVCache* cache, const std::vector<int>& rows) : cache(cache) {
     const std::vector<int>& parents = cache->parents();
     std::vector<int> children(rows.size()), held(rows.size(), kNone), free;

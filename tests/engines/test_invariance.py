@@ -60,16 +60,16 @@ def last_logits(model, cache, tokens):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_no_format_changes_a_bit(tmp_path, isa, variant):
     fields, bits = VARIANTS[variant]
-    check_trees_threads_chunks_and_company(tiny.save(tmp_path, **fields), bits)
+    check_trees_threads_chunks_and_batches(tiny.save(tmp_path, **fields), bits)
 
 
 @pytest.mark.parametrize("dtype", BLOCK_TYPES)
 def test_no_block_type_changes_a_bit(dtype):
-    check_trees_threads_chunks_and_company(in_blocks([dtype]))
+    check_trees_threads_chunks_and_batches(in_blocks([dtype]))
 
 
 def test_no_mix_of_block_types_changes_a_bit(isa):
-    check_trees_threads_chunks_and_company(in_blocks(BLOCK_TYPES))
+    check_trees_threads_chunks_and_batches(in_blocks(BLOCK_TYPES))
 
 
 @pytest.mark.parametrize("variant", [*VARIANTS, "blocks"])
@@ -87,15 +87,15 @@ def test_stripes_and_a_single_stream_give_the_same_bits_from_as_many_bytes(tmp_p
 
 
 def test_no_family_changes_a_bit(family, isa):
-    check_trees_threads_chunks_and_company(family)
+    check_trees_threads_chunks_and_batches(family)
 
 
 @pytest.mark.parametrize("name", ["qwen3.5 moe", "gemma4 moe"])
 def test_no_quantized_family_changes_a_bit(name):
-    check_trees_threads_chunks_and_company(families.saved(name), 4)
+    check_trees_threads_chunks_and_batches(families.saved(name), 4)
 
 
-def check_trees_threads_chunks_and_company(folder, bits=None):
+def check_trees_threads_chunks_and_batches(folder, bits=None):
     rng = np.random.default_rng(1)
     # The replies cross the edges of a vector, a group and a page.
     prompts = [rng.integers(0, 259, length).tolist() for length in (1, 13, 110, 245)]
@@ -175,7 +175,7 @@ def test_nan_stays_in_its_branch_through_experts_and_recurrent_layers(name, tmp_
     assert last_logits(model, cache, [4]) == last_logits(model, model.open(), [1, 2, 4])
 
 
-def test_a_guess_that_computes_nan_reaches_neither_its_siblings_nor_later_rows(tmp_path, isa):
+def test_a_draft_token_with_nan_reaches_neither_its_siblings_nor_later_rows(tmp_path, isa):
     model = engine(
         tiny.save(tmp_path, edit=lambda tensors: tensors["model.embed_tokens.weight"][7].fill(np.nan))
     )

@@ -1,1 +1,1 @@
-"""Engines: tokens in, logits out, and the cache."""
+"""Engines: tokens in, logits out, and the KV cache."""
