@@ -58,17 +58,9 @@ def _times(ratio: float | None) -> str:
 
 
 def _print(found: Analysis) -> None:
-    titles = (
-        "α",
-        "c",
-        "formula\nγ",
-        "formula\ngain",
-        "here\nγ",
-        "here\ngain",
-        "opera-\ntions",
-        "measured\ngain",
-    )
-    columns = [Column(title, justify="right") for title in (*titles, "planner's\ngain")]
+    predicted = ("formula\nγ", "formula\ngain", "here\nγ", "here\ngain", "opera-\ntions")
+    titles = ("α", "c", *predicted, "measured\ngain", "planner's\ngain")
+    columns = [Column(title, justify="right") for title in titles]
     table = Table(Column("draft", overflow="fold"), *columns, box=box.SIMPLE_HEAD, pad_edge=False)
     for each in found.drafters:
         cells = [f"{each.alpha:.3f}", f"{each.c:.3f}"]

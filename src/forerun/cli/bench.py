@@ -36,9 +36,8 @@ def bench(repeats: int, server: str | None, as_json: bool, **flags: Any) -> None
     loading = ModelFlags.read(flags)
     peers = {}
     if server is not None:
-        peers["server"] = Server(
-            server, flags["server_model"] or loading.model, settings, flags["server_key"]
-        )
+        name = flags["server_model"] or loading.model
+        peers["server"] = Server(server, name, settings, flags["server_key"])
         peers["server"].warm_up()
     frontend = loading.load()
     columns: dict[str, Column] = {**own_columns(frontend, settings, cases), **peers}
@@ -57,8 +56,10 @@ def bench(repeats: int, server: str | None, as_json: bool, **flags: Any) -> None
     else:
         print(terminal.inert(setup))
         print_table(groups)
-        for line in (*_machine_lines(passes), *_round_lines(summary.round)):
-            print(line)
+        if passes is not None:
+            _print_passes(passes)
+        if summary.round is not None:
+            _print_round(summary.round)
     if flags["plot_path"] is not None:
         plot(groups, setup.replace("; ", "\n"), flags["plot_path"])
     if not equal and frontend.engine.traits.bit_exact and settings.get("rule") != "rejection":
@@ -68,15 +69,8 @@ def bench(repeats: int, server: str | None, as_json: bool, **flags: Any) -> None
 
 def print_table(groups: Mapping[str, Mapping[str, Figures]]) -> None:
     table = Table("task", "decoding", box=box.SIMPLE_HEAD, pad_edge=False, padding=(0, 1, 0, 0))
-    for title in (
-        "decode\ntok/s",
-        "first\ntoken s",
-        "overall\ntok/s",
-        "tokens\na pass",
-        "ratio",
-        "spread",
-        "equal",
-    ):
+    speed_titles = ("decode\ntok/s", "first\ntoken s", "overall\ntok/s", "tokens\na pass")
+    for title in (*speed_titles, "ratio", "spread", "equal"):
         table.add_column(title, justify="right")
     for task, group in groups.items():
         for index, (name, each) in enumerate(group.items()):
@@ -95,27 +89,20 @@ def print_table(groups: Mapping[str, Mapping[str, Figures]]) -> None:
     Console(width=120).print(table)
 
 
-def _machine_lines(passes: Passes | None) -> list[str]:
-    if passes is None:
-        return []
-    lines = [
-        f"Floor:   {passes.floor_ms:.1f} ms to read the weights, at {passes.gigabytes_per_second:.1f} GB/s",
+def _print_passes(passes: Passes) -> None:
+    print(
+        f"Floor:   {passes.floor_ms:.1f} ms to read the weights, at {passes.gigabytes_per_second:.1f} GB/s\n"
         f"Pass:    {', '.join(f'{ms:.1f}' for ms in passes.rows_ms.values())} ms "
-        f"for {', '.join(map(str, passes.rows_ms))} rows",
+        f"for {', '.join(map(str, passes.rows_ms))} rows\n"
         f"Prefill: {passes.prompt_tokens_per_second:.0f} tokens/s over {passes.prompt_tokens} tokens, "
-        f"{passes.prompt_gigaflops:.0f} GFLOP/s",
-    ]
+        f"{passes.prompt_gigaflops:.0f} GFLOP/s"
+    )
     if passes.drafter_ms is not None:
-        lines.append(
-            f"Drafter: {passes.drafter_ms:.1f} ms a pass, over a floor of {passes.drafter_floor_ms:.1f} ms"
-        )
-    return lines
+        print(f"Drafter: {passes.drafter_ms:.1f} ms a pass, over a floor of {passes.drafter_floor_ms:.1f} ms")
 
 
-def _round_lines(mean: Round | None) -> list[str]:
-    if mean is None:
-        return []
-    return [
+def _print_round(mean: Round) -> None:
+    print(
         f"Round:   {mean.target_ms:.1f} ms target ({mean.rows:.1f} rows), "
         f"{mean.drafter_ms:.1f} ms drafter, {mean.rest_ms:.1f} ms Python and the rest"
-    ]
+    )

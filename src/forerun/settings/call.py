@@ -35,15 +35,13 @@ class Settings(TypedDict, total=False):
     max_tokens: Annotated[
         int | None,
         _decoding(
-            "The most tokens in a reply.",
+            "The maximum reply length, in tokens.",
             1,
             aliases="max_completion_tokens max_output_tokens n_predict",
             config_name="max_new_tokens",
         ),
     ]
-    min_tokens: Annotated[
-        int | None, _decoding("The fewest tokens in a reply.", config_name="min_new_tokens")
-    ]
+    min_tokens: Annotated[int | None, _decoding("The minimum reply length.", config_name="min_new_tokens")]
     temperature: Annotated[
         float | None, _sampling("0 is greedy. By default, the model's own.", 0, 100, default=0.0)
     ]
@@ -248,11 +246,8 @@ def checked(settings: Mapping[str, object], vocab_size: int = ANY_VOCABULARY) ->
         similar = difflib.get_close_matches(name, SETTINGS, 1)
         way_out = f"did you mean {similar[0]}?" if similar else f"the settings are {', '.join(SETTINGS)}."
         raise ForerunError(f"There is no setting {name!r}; {way_out}")
-    given = {
-        name: SETTINGS[name].checked(name, value, vocab_size)
-        for name, value in settings.items()
-        if value is not None
-    }
+    given: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
+    given = {name: SETTINGS[name].checked(name, value, vocab_size) for name, value in given.items()}
     if given.get("lenience", 1) < 1 and given.get("rule") != "rejection":
         raise ForerunError("lenience belongs to the paper's rule; pass rule='rejection' with it.")
     require_chosen_tool(given.get("tools", []), given.get("tool_choice"))
