@@ -103,13 +103,12 @@ def _drafter_options(model: Name | LoadedModel, options: LoadOptions, hardware: 
 def _find_copy(options: LoadOptions, progress: Progress) -> DraftModel:
     """A target on the transformers engine is copied onto the cpu engine, with a KV cache of its own."""
     try:
-        return DraftModel(
-            find_model(replace(options, engine="cpu", context_length=None), progress), _SELF_DRAFT_BITS
-        )
+        copy = find_model(replace(options, engine="cpu", context_length=None), progress)
     except ForerunError as error:
         raise ForerunError(
             "draft='quantized' needs a name or folder that the cpu engine can run; use another draft."
         ) from error
+    return DraftModel(copy, _SELF_DRAFT_BITS)
 
 
 def _start_auto(auto: AutoDraft, target: Started, hardware: Hardware, progress: Progress) -> Draft:

@@ -24,25 +24,20 @@ from forerun.text.tokenizer.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
-class _Saved:
-    folder: Path
-    tensors: Sequence[Tensor]  # of its safetensors files, if it has those
-    pickles: Sequence[str]  # or else its .bin files
-
-
-@dataclass(frozen=True)
 class TransformersModel:
     name: str
     config: Mapping[str, Any]
     tokenizer: Tokenizer
     generation_config: Mapping[str, Any]
     options: LoadOptions
-    saved: _Saved | None = None  # None if `options.model` is a model that the user has loaded
+    folder: Path | None = None  # None if `options.model` is a model that the user has loaded
+    tensors: Sequence[Tensor] = ()  # of the folder's safetensors files
+    pickles: Sequence[str] = ()  # or else its .bin files
 
     def start(self, hardware: Hardware, progress: Progress, draft_bits: Bits = None) -> Started:
-        model = self.options.model if self.saved is None else self._read(self.saved)
+        model = self.options.model if self.folder is None else self._read(self.folder)
         # The engine may repack a copy of the weights, but not of those that the user may still change.
-        spare_bytes = 0 if self.saved is None else free_memory() // 2
+        spare_bytes = 0 if self.folder is None else free_memory() // 2
         context_length = self.options.context_within(loading.longest_context(model))
         low_precision = loading.is_low_precision(model)
         plain = low_precision and draft_bits is None  # a drafter's rounding changes only its draft tokens
@@ -51,14 +46,14 @@ class TransformersModel:
         generation, run_by = loading.generation_config(self.generation_config), loading.describe(model)
         return Started(short_name(self.name), engine, self.tokenizer, generation, ends, run_by, low_precision)
 
-    def _read(self, saved: _Saved) -> Any:
-        model = loading.read_model(saved.folder, self.config, self.options.trust_remote_code)
+    def _read(self, folder: Path) -> Any:
+        model = loading.read_model(folder, self.config, self.options.trust_remote_code)
         weights.require_finite_parameters(model, self.name)
         # These checks come second because transformers has left the files in the page cache.
-        for file in saved.pickles:
-            weights.refuse_pickled_holes(saved.folder / file)
+        for file in self.pickles:
+            weights.refuse_pickled_holes(folder / file)
         # We do not know every family's norms, but the probe finds a last one that is zero.
-        refuse_holes(saved.tensors, ordinary_tokens(self.tokenizer), gains_may_be_zero=True)
+        refuse_holes(self.tensors, ordinary_tokens(self.tokenizer), gains_may_be_zero=True)
         return model
 
 
@@ -76,8 +71,10 @@ def find_saved(name: Name, options: LoadOptions, progress: Progress) -> Transfor
     if (first := files.first_weights(present := files_in(folder))) is None:
         raise no_weights_error(str(folder), present)
     pickles = weight_files(folder, first) if first in PICKLED_FILES else []
-    saved = _Saved(folder, [] if pickles else list(read_tensors(folder).values()), pickles)
-    return TransformersModel(os.fspath(name), config, tokenizer, generation, options, saved)
+    tensors = [] if pickles else list(read_tensors(folder).values())
+    return TransformersModel(
+        os.fspath(name), config, tokenizer, generation, options, folder, tensors, pickles
+    )
 
 
 def find_loaded(model: Any, options: LoadOptions) -> TransformersModel:

@@ -67,9 +67,8 @@ def free_memory(root: Path = Path("/")) -> int:
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     limits += [1024 * size for size in _numbers(r"^MemAvailable: +(\d+)", root / "proc/meminfo")]
     for group in _groups(root):
-        used = sum(
-            _numbers(r"^(?:anon|total_rss) (\d+)", group / "memory.stat", group / "memory/memory.stat")
-        )
+        stats = group / "memory.stat", group / "memory/memory.stat"
+        used = sum(_numbers(r"^(?:anon|total_rss) (\d+)", *stats))
         files = group / "memory.max", group / "memory/memory.limit_in_bytes"
         limits += [limit - used for limit in _numbers(r"\d+", *files)]
     return min(limits)

@@ -30,10 +30,8 @@ class GgufModel:
 
 def read_gguf(path: Path) -> GgufModel:
     parts, origin = read_parts(path), str(path)
-    metadata, stored = (
-        parts[0].metadata,
-        {name: each for part in parts for name, each in part.tensors.items()},
-    )
+    metadata = parts[0].metadata
+    stored = {name: each for part in parts for name, each in part.tensors.items()}
     architecture = str(metadata.get("general.architecture"))
     if side := _SIDE_FILES.get("mmproj" if architecture == "clip" else str(metadata.get("general.type"))):
         raise ForerunError(f"{path} is {side}, and no model; give the file of a whole model.")

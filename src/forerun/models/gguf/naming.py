@@ -33,9 +33,7 @@ def choose(origin: str, tag: str, files: Iterable[str]) -> list[str]:
         or [first for first in models.values() if _tag(first) == f"UD-{wanted}"]
     )
     if not models:
-        raise ForerunError(
-            f"{origin} has no GGUF model; leave out {':' + tag!r}, or name another repository."
-        )
+        raise ForerunError(f"{origin} has no GGUF model; leave out {':' + tag!r}, or give another name.")
     if not found:
         raise ForerunError(f"{origin} has no GGUF file tagged {tag!r}; give one of {', '.join(tags(files))}.")
     if len(found) > 1:

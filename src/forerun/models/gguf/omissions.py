@@ -31,9 +31,8 @@ def omitted(config: Mapping[str, Any], metadata: Mapping[str, Any]) -> dict[str,
     if rope["rope_theta"] == 1e8 and shape == (4096, 12_288, 8):
         # Ministral 8B, most of whose layers have a window of this size.
         return {"max_position_embeddings": min(context, _MISTRAL_CONTEXT)}
-    if (rope["rope_theta"], context) == (5e5, _LLAMA3_1_CONTEXT) and config[
-        "vocab_size"
-    ] in _LLAMA3_VOCABULARIES:
+    is_llama3 = rope["rope_theta"] == 5e5 and config["vocab_size"] in _LLAMA3_VOCABULARIES
+    if is_llama3 and context == _LLAMA3_1_CONTEXT:
         # Converted before the format could hold its scaling.
         return {"rope_parameters": rope | _LLAMA3_1_ROPE}
     return {}

@@ -21,10 +21,8 @@ def generation_config(metadata: Mapping[str, Any], origin: str) -> dict[str, Any
 
     What the file leaves out is off, where transformers would take a `top_k` of its own.
     """
-    given = {
-        key.removeprefix(_PREFIX): float(f"{value:.7g}")
-        if isinstance(value, float)
-        else value  # from float32
+    given = {  # a float32 has seven digits
+        key.removeprefix(_PREFIX): float(f"{value:.7g}") if isinstance(value, float) else value
         for key, value in metadata.items()
         if key.startswith(_PREFIX)
     }
@@ -47,9 +45,7 @@ def _unsupported(given: Mapping[str, Any]) -> str | None:
     active = [name for key, _, name, off in _SAMPLERS if given.get(key, off) != off]
     if "penalties" in active and given.get("penalty_last_n", -1) != -1:
         return "penalty_last_n"
-    if (
-        "sequence" in given
-        and [name for name in str(given["sequence"]).split(";") if name in active] != active
-    ):
+    ordered = [name for name in str(given.get("sequence")).split(";") if name in active]
+    if "sequence" in given and ordered != active:
         return "sequence"
     return next((key for key in ("mirostat", "xtc_probability") if given.get(key)), None)

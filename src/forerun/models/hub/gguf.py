@@ -42,20 +42,16 @@ def locate_gguf(
     name, path = os.fspath(model), os.path.expanduser(model)  # noqa: PTH111
     with needs_extra("gguf", name):
         import gguf  # noqa: F401
-    repository, _, tag = path.rpartition(":")
+    repo, _, tag = path.rpartition(":")
     is_file = os.path.isfile(path)  # noqa: PTH113
-    if is_file or os.path.isdir(repository):  # noqa: PTH112
+    if is_file or os.path.isdir(repo):  # noqa: PTH112
         if revision is not None:
             raise ForerunError(f"{name} is on the disk, which has no revisions; leave the revision out.")
-        return (
-            Path(path)
-            if is_file
-            else Path(repository, choose(repository, tag, files_in(Path(repository)))[0])
-        )
-    if not repository or not isinstance(model, str) or is_path(repository):
+        return Path(path) if is_file else Path(repo, choose(repo, tag, files_in(Path(repo)))[0])
+    if not repo or not isinstance(model, str) or is_path(repo):
         raise ForerunError(f"There is no file {name!r}; check the path, or give owner/model:Q4_K_M.")
     revision = revision or "main"
-    return _find_cached(repository, tag, revision) or _download(repository, tag, revision, announce)
+    return _find_cached(repo, tag, revision) or _download(repo, tag, revision, announce)
 
 
 def _find_cached(name: str, tag: str, revision: str) -> Path | None:

@@ -35,7 +35,7 @@ _NODE = "ray.io/node-id"
 
 def answer_on_cluster(job: RayJob, say: Callable[[str], None]) -> Generator[Answered]:
     """Runs in the driver."""
-    input_path, loading, target = job.input_path, job.loading, job.target
+    input_path, loading = job.input_path, job.loading
     if not (chunks := [{"spans": pickle.dumps(chunk)} for chunk in _chunks(input_path, job.spans)]):
         return  # The input has been emptied, which the output's last check tells.
     with _connected(job.address, loading["threads"]):
@@ -48,6 +48,7 @@ def answer_on_cluster(job: RayJob, say: Callable[[str], None]) -> Generator[Answ
         say(f"Ray runs {actors} of the model, each with --threads {threads}.")
 
         paths = {name: _absolute(loading[name]) for name in ("model", "draft")}
+        actor_loading = {**loading, **paths, "threads": threads}
         pool = ray.data.ActorPoolStrategy(
             size=actors,
             max_tasks_in_flight_per_actor=_CHUNKS_AT_ONCE,
@@ -65,12 +66,7 @@ def answer_on_cluster(job: RayJob, say: Callable[[str], None]) -> Generator[Answ
             )
             .map(
                 Worker,
-                fn_constructor_args=[
-                    {**loading, **paths, "threads": threads},
-                    target,
-                    job.defaults,
-                    job.context,
-                ],
+                fn_constructor_args=[actor_loading, job.target, job.defaults, job.context],
                 compute=pool,
                 num_cpus=threads,
                 max_restarts=_RESTARTS,
