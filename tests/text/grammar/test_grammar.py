@@ -86,3 +86,59 @@ def test_whitespace_cannot_run_on(byte_level):
 def test_an_object_gets_only_the_properties_that_its_schema_speaks_of(byte_level, more, extra_allowed):
     schema = {"type": "array", "items": {"type": "object", "properties": {"a": {}}, **more}}
     assert accepts(byte_level, schema, [{"a": 1, "b": 2}]) == extra_allowed
+
+
+class CountedTokens(list):
+    """Counts the tokens that are read from it."""
+
+    reads = 0
+
+    def __getitem__(self, index):
+        found = super().__getitem__(index)
+        self.reads += len(found) if isinstance(index, slice) else 1
+        return found
+
+    def __iter__(self):
+        self.reads += len(self)
+        return super().__iter__()
+
+
+@pytest.mark.parametrize(
+    ("schema", "value"), [({"type": "string"}, "d" * 600), ({"type": "array"}, [1] * 200)]
+)
+def test_a_token_reads_only_the_replys_end(byte_level, schema, value):
+    target, reply = grammar(byte_level, schema), CountedTokens()
+    draft = target.copy()
+    for token in byte_level.encode(json.dumps(value), add_special_tokens=False):
+        reply.reads = 0
+        assert target.allowed(reply)[token]
+        reply.append(END + 40)  # a draft token, which is rejected
+        draft.forced(reply)
+        reply[-1] = token
+        assert np.array_equal(draft.allowed(reply), target.allowed(reply))
+        target.follow(reply)
+        assert reply.reads < 30
+
+
+def test_a_new_reply_shares_no_committed_token(byte_level):
+    compiled = grammar(byte_level, {"enum": [123, 456]})
+    first, second = compiled.for_new_reply(), compiled.for_new_reply()
+    one, two, four, five = (byte_level.vocabulary()[digit] for digit in "1245")
+    first.follow([one, two])
+    assert second.allowed([one])[two]
+    assert second.allowed([four])[five]
+
+
+@pytest.mark.parametrize("text", ["abc d" * 2000, "語é" * 2000], ids=["ascii", "wide"])
+def test_a_mask_tokenizes_only_the_start_of_a_long_forced_text(byte_level, monkeypatch, text):
+    walker, encode, lengths, reply = grammar(byte_level, {"const": text}), byte_level.encode, [], []
+    written = json.dumps(text, ensure_ascii=False)
+    expected = encode(written, add_special_tokens=False)
+    assert walker.continuing(written, []).allowed([])[END]
+    monkeypatch.setattr(
+        byte_level, "encode", lambda text, **more: lengths.append(len(text)) or encode(text, **more)
+    )
+    for token in expected[:40]:
+        assert not reply or np.flatnonzero(walker.allowed(reply)).tolist() == [token]
+        reply.append(token)
+    assert 0 < max(lengths) < 1100

@@ -16,12 +16,15 @@ from forerun.text.tokenizer.tokenizer import Tokenizer
 
 MAX_GAP = 4  # characters of whitespace between the parts of a reply
 
-# Each optional property takes four items.
+# Each optional property takes four Earley items.
 _LIMITS = LLParserLimits(max_items_in_row=5000, verbose_errors=False)
+# For each mask, llguidance tokenizes all text that is forced from there on, and uses only the first token.
+_FORCED_BYTES = 1024
+_TOKENS_PER_CALL = 64  # Consuming tokens holds the GIL. Compiling and masking release it.
 
 
 class _Spellings:
-    """A tokenizer as llguidance takes it. Its one end token lies past the model's, and stands for all."""
+    """A tokenizer as llguidance takes it. One extra id stands for all of the model's end tokens."""
 
     bos_token_id = None
 
@@ -36,22 +39,25 @@ class _Spellings:
         self.eos_token_id, self.special_token_ids = size, [size]
 
     def __call__(self, text: bytes) -> list[int]:
-        """Tokens with exactly these bytes, as the model would have read them in the middle of a text."""
+        return self.encode(text[:_FORCED_BYTES].decode(errors="ignore").encode())
+
+    def encode(self, text: bytes) -> list[int]:
+        """Tokens with exactly these bytes, as the tokenizer gives them in the middle of a text."""
         # Many tokenizers put a space before a text's first word.
         for lead, skip in (("", 0), ("\n", len(self._lead))):
             ids = self._tokenizer.encode(lead + text.decode(), add_special_tokens=False)[skip:]
             pieces = [self.tokens[token] if token < self.eos_token_id else b"" for token in ids]
             if all(pieces) and b"".join(pieces) == text:
                 return ids
-        ids = []
-        while starts := [text[:n] for n in range(min(len(text), self._longest) + 1) if text[:n] in self._ids]:
-            ids.append(self._ids[starts[-1]])
-            text = text[len(starts[-1]) :]
+        ids, place = [], 0
+        while found := [n for n in range(1, self._longest + 1) if text[place : place + n] in self._ids]:
+            ids.append(self._ids[text[place : place + found[-1]]])
+            place += found[-1]
         return ids
 
 
 class _Bytes:
-    """A tokenizer for trying grammars out."""
+    """A tokenizer of single bytes, for testing whether a grammar compiles."""
 
     bos_token_id, eos_token_id, special_token_ids = None, 256, (256,)
     tokens = (*(bytes([byte]) for byte in range(256)), b"<end>")
@@ -94,35 +100,46 @@ class Vocabulary:
         """Of the special tokens only the `markers` are text, so no grammar allows another."""
         self.size, self.ends = size, [token for token in ends if token < size]
         hidden = (tokenizer.special_token_ids - markers) | ends
-        self.tokens = LLTokenizer(TokenizerWrapper(_Spellings(tokenizer, size, frozenset(hidden))))
+        spellings = _Spellings(tokenizer, size, frozenset(hidden))
+        self.tokens, self.encode = LLTokenizer(TokenizerWrapper(spellings)), spellings.encode
 
 
 class Grammar:
-    """Answers for any reply so far, and most quickly for one that is close to the last."""
+    """Gives the mask after any reply. Each must agree with the tokens that `follow` has committed."""
 
     def __init__(self, vocabulary: Vocabulary, lark: str) -> None:
         self._vocabulary = vocabulary
         self._matcher = LLMatcher(vocabulary.tokens, lark, log_level=0, limits=_LIMITS)
-        self._read: list[int] = []
+        self._consumed: list[int] = []
+        self._committed = [0]  # how many tokens `follow` has seen; shared with copies
+        self._final = 0  # how many of the consumed tokens are committed ones, which need no comparing
         self._stop_tokens: list[int] = []
         # Whitespace may come first, and would hide that nothing can follow it.
         self.allowed(vocabulary.tokens.tokenize_str(" " * MAX_GAP))
         self._seek([])
 
     def copy(self) -> Self:
+        """For the same reply's draft tokens."""
         other = copy.copy(self)
-        other._matcher, other._read = self._matcher.deep_copy(), list(self._read)
+        other._matcher, other._consumed = self._matcher.deep_copy(), list(self._consumed)
+        return other
+
+    def for_new_reply(self) -> Self:
+        other = self.copy()
+        other._committed, other._final = [0], 0
         return other
 
     def continuing(self, begun: str, stop_tokens: Sequence[int]) -> Self | None:
-        """A copy that has read what the prompt has `begun`, if it can. `stop_tokens` may end it too."""
-        other, tokens = self.copy(), self._vocabulary.tokens.tokenize_str(begun)
+        """A copy after the text that the prompt has `begun`, if that fits. `stop_tokens` may end it too."""
+        other, tokens = self.for_new_reply(), self._vocabulary.encode(begun.encode())
         other._stop_tokens = list(stop_tokens)
         spelled = self._vocabulary.tokens.decode_bytes(tokens) == begun.encode()
-        return other if spelled and other._matcher.try_consume_tokens(tokens) == len(tokens) else None
+        runs = (tokens[at : at + _TOKENS_PER_CALL] for at in range(0, len(tokens), _TOKENS_PER_CALL))
+        fits = spelled and all(other._matcher.try_consume_tokens(run) == len(run) for run in runs)
+        return other if fits else None
 
     def allowed(self, reply: Sequence[int]) -> NDArray[np.bool_] | None:
-        """None after a reply that is over, or that the grammar forbids: only guesses lead there."""
+        """None after a reply that is over, or that the grammar forbids: only draft tokens lead there."""
         if not self._seek(reply):
             return None
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
@@ -137,25 +154,27 @@ class Grammar:
         return tokens[0] if tokens and tokens[0] < self._vocabulary.size else None
 
     def follow(self, reply: Sequence[int]) -> bool:
-        """Whether no text can follow the tokens that were really chosen. It refuses any that went astray."""
+        """Commits the reply so far, and tells whether it is complete. A forbidden token raises."""
         if reply[-1] in self._stop_tokens:
             return True
         ended = reply[-1] in self._vocabulary.ends
         if not self._seek(reply[:-1] if ended else reply) or (ended and not self._matcher.is_accepting()):
             raise ForerunError("The model has no tokens for what the schema asks next; use another model.")
+        self._committed[0] = len(reply) - ended
         return self._matcher.is_stopped()
 
     def _seek(self, reply: Sequence[int]) -> bool:
-        reply, shared = list(reply), min(len(reply), len(self._read))
-        while reply[:shared] != self._read[:shared]:
-            shared -= 1
-        if shared < len(self._read):
-            self._matcher.rollback(len(self._read) - shared)
-        if shared < len(reply):
-            shared += self._matcher.try_consume_tokens(reply[shared:])
-        self._read = reply[:shared]
+        """Moves the matcher to the reply's end, and tells whether the grammar allows all of it."""
+        consumed, shared = self._consumed, min(self._final, len(reply))
+        while shared < min(len(reply), len(consumed)) and reply[shared] == consumed[shared]:
+            shared += 1
+        if shared < len(consumed):
+            self._matcher.rollback(len(consumed) - shared)
+        new = list(reply[shared:])
+        consumed[shared:] = new[: self._matcher.try_consume_tokens(new)] if new else ()
+        self._final = min(len(consumed), self._committed[0])
         self._check()
-        return shared == len(reply)
+        return len(consumed) == len(reply)
 
     def _check(self) -> None:
         if cause := _cause(self._matcher):

@@ -12,6 +12,7 @@ from forerun.text.parsing.streamed_calls import TAIL, Arguments, goes_on
 
 # Each marker that may end the calls costs a reading of them. Later ones are taken to stand in a value.
 _MAX_READINGS = 32
+_MAX_MARKUP = 1024  # characters before a call's arguments, or in its closing marker, that each token rescans
 
 
 class CallReader:
@@ -42,7 +43,7 @@ class CallReader:
 
     def next_head(self, seen: str, limit: int) -> Any:
         """The match up to the arguments of a call that can be streamed."""
-        return self._head and self._head.match(seen, self.place, limit)
+        return self._head and self._head.match(seen, self.place, min(limit, self.place + _MAX_MARKUP))
 
     def announce(self, seen: str, head: Any) -> None:
         (prompted := Arguments()).take(seen[head.end() : self._parts.prompted])
@@ -95,6 +96,7 @@ class CallReader:
                     return int(closed.end())
             else:
                 self._examined = closed.start()
+        self._examined = max(self._examined, stop - _MAX_MARKUP)
         return None
 
     def _closes(self, seen: str, start: int, stop: int) -> list[Any]:

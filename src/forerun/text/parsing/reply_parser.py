@@ -12,7 +12,10 @@ from forerun.text.parsing.schema_choices import Schema
 from forerun.text.parsing.stop_strings import StopStrings
 
 _JSON_STARTS = ("{", '"', "[{", '["')
-_MAX_DRAFTS = 8  # each place where the calls at a thought's end may start costs a reading of them
+_MAX_DRAFTS = 8  # each place where the calls at a thought's end may start costs a parse of them
+# A text that may still become a marker is scanned from its start. Past this length, that waits until the
+# text has doubled, so that the total work stays linear.
+_LONGEST_MARKER = 1024
 
 
 class ReplyParser:
@@ -46,7 +49,7 @@ class ReplyParser:
         self._form, self._tools, self._is_json = form, tools or {}, is_json
         self._outside = next((kind for kind, each in form.regions.items() if each.open is None), None)
         self._opener: Any = (marker := form.regions["calls"].open if tools else None) and marker.pattern
-        self._seen, self._place = opening, 0
+        self._seen, self._place, self._next_scan = opening, 0, 0
         # In the thinking, this is a draft. Its text is held back, since the reply may end with it.
         self._calls: CallReader | None = None
         self._any_opened = self._enough = self._cut = self._mend = self._unread = False
@@ -69,12 +72,18 @@ class ReplyParser:
 
     def push(self, text: str, *, final: bool = False, cut: bool = False) -> Split:
         """The `final` text is `cut` unless the model itself ended the reply."""
-        self._seen += text
+        # CPython extends a string in place if only a local variable refers to it.
+        seen, self._seen = self._seen, ""
+        seen += text
+        self._seen = seen
         self._cut = final and cut
         if self._cut:
             self._advance(final=False, settled=False)
             self.parts.unfinished |= self._ends_in_an_opener()
-        self._advance(final=final, settled=final)
+        if final or len(seen) >= self._next_scan:
+            self._advance(final=final, settled=final)
+            held = len(seen) - self._place
+            self._next_scan = len(seen) + held if held > _LONGEST_MARKER else 0
         return self.parts.take_step(last=final or self.finished)
 
     def _advance(self, *, final: bool, settled: bool) -> None:

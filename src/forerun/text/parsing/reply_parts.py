@@ -24,7 +24,8 @@ class _Prose:
         self.started = False
         self.after_marker = True
         self._stops = stops
-        self._leading = self._trailing = ""
+        self._leading: list[str] = []  # whitespace that is held back, in pieces
+        self._trailing: list[str] = []
 
     def skip(self, text: str) -> None:
         """Text that the prompt has written."""
@@ -33,20 +34,24 @@ class _Prose:
 
     def push(self, text: str, *, trim_start: bool, trim_end: bool) -> str:
         if self.after_marker and not text.strip():
-            self._leading += text
+            self._leading.append(text)
             return ""
-        text, self._leading = self._leading + text, ""
+        text, self._leading = "".join([*self._leading, text]), []
         text = text.lstrip() if trim_start and not self.started else text
         self.started, self.after_marker = True, False
-        text = self._trailing + self._stops.push(text, visible=True)
-        shown = text.rstrip() if trim_end and not (self._stops.matched and self._stops.include) else text
-        self._trailing = text[len(shown) :]
-        return shown
+        text = self._stops.push(text, visible=True)
+        trims = trim_end and not (self._stops.matched and self._stops.include)
+        shown = text.rstrip() if trims else text
+        if trims and not shown:
+            self._trailing.append(text)
+            return ""
+        held, self._trailing = self._trailing, [text[len(shown) :]]
+        return "".join([*held, shown])
 
     def finish(self, *, trim_end: bool) -> str:
-        if trim_end:
-            return (self._trailing + self._stops.flush()).rstrip()
-        return self._trailing + self._stops.push(self._leading, visible=True) + self._stops.flush()
+        leading = "" if trim_end else self._stops.push("".join(self._leading), visible=True)
+        text = "".join([*self._trailing, leading, self._stops.flush()])
+        return text.rstrip() if trim_end else text
 
 
 class ReplyParts:
@@ -56,14 +61,20 @@ class ReplyParts:
         self, prompted: int, stops: StopStrings, key: int, *, one_call: bool, is_json: bool, has_tools: bool
     ) -> None:
         """The first `prompted` characters of the text that is parsed are the prompt's."""
-        self.whole = Split()
         self.prompted = prompted
         self.marked = False
         self.unfinished = False  # a call was broken off
         self._key, self._one_call, self._is_json, self._has_tools = key, one_call, is_json, has_tools
         self._prose = {"text": _Prose(stops), "reasoning": _Prose(StopStrings())}
+        self._pieces: dict[str, list[str]] = {kind: [] for kind in self._prose}
+        self._calls: list[tuple[str, list[str]]] = []  # each one's name, and the pieces of its arguments
         self._step = Split()
         self._ended = False
+
+    @property
+    def whole(self) -> Split:
+        calls = [self._call(index) for index in range(len(self._calls))]
+        return Split("".join(self._pieces["text"]), "".join(self._pieces["reasoning"]), calls)
 
     @property
     def has_answered(self) -> bool:
@@ -72,13 +83,12 @@ class ReplyParts:
     @property
     def is_full(self) -> bool:
         """Whether it takes no more calls."""
-        return self._one_call and bool(self.whole.tool_calls)
+        return self._one_call and bool(self._calls)
 
     @property
     def called(self) -> bool:
         """Whether there are calls, and a client can read them all."""
-        calls = self.whole.tool_calls
-        return bool(calls) and all(is_object(call["function"]["arguments"]) for call in calls)
+        return bool(self._calls) and all(is_object("".join(pieces)) for _, pieces in self._calls)
 
     def write(self, kind: str | None, seen: str, start: int, end: int) -> None:
         if kind in self._prose:
@@ -89,21 +99,16 @@ class ReplyParts:
 
     def add_call(self, name: str) -> None:
         self.marked = self._prose["text"].after_marker = True
-        index = len(self.whole.tool_calls)
-        digest = hashlib.blake2b(f"{self._key} {index}".encode(), digest_size=12).hexdigest()
-        for split, more in ((self.whole, {}), (self._step, {"index": index})):
-            function = {"name": name, "arguments": ""}
-            split.tool_calls.append(
-                {**more, "id": f"call_{digest}", "type": "function", "function": function}
-            )
+        index = len(self._calls)
+        self._calls.append((name, []))
+        self._step.tool_calls.append({"index": index, **self._call(index)})
 
     def add_arguments(self, text: str) -> None:
         if text:
-            index = len(self.whole.tool_calls) - 1
+            self._calls[-1][1].append(text)
             if not self._step.tool_calls:
-                self._step.tool_calls.append({"index": index, "function": {"arguments": ""}})
-            for split in (self._step, self.whole):
-                split.tool_calls[-1]["function"]["arguments"] += text
+                self._step.tool_calls.append({"index": len(self._calls) - 1, "function": {"arguments": ""}})
+            self._step.tool_calls[-1]["function"]["arguments"] += text
 
     def take_step(self, *, last: bool) -> Split:
         if last and not self._ended:
@@ -113,6 +118,13 @@ class ReplyParts:
         step, self._step = self._step, Split()
         return step
 
+    def _call(self, index: int) -> dict[str, Any]:
+        name, pieces = self._calls[index]
+        digest = hashlib.blake2b(f"{self._key} {index}".encode(), digest_size=12).hexdigest()
+        function = {"name": name, "arguments": "".join(pieces)}
+        return {"id": f"call_{digest}", "type": "function", "function": function}
+
     def _emit(self, kind: str, text: str) -> None:
-        for split in (self._step, self.whole) if text else ():
-            setattr(split, kind, getattr(split, kind) + text)
+        if text:
+            self._pieces[kind].append(text)
+            setattr(self._step, kind, getattr(self._step, kind) + text)
