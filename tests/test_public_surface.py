@@ -3,6 +3,7 @@
 A line there may be added, and none may change or go. `python tests/test_public_surface.py` prints the file.
 """
 
+import asyncio
 import dataclasses
 import inspect
 import json
@@ -60,9 +61,16 @@ def library(model):
         "Reply.stats": members(reply.stats),
         "a record of log-probabilities": members(reply.logprobs[0]),
         "a stream": members(stream),
+        "an async stream": members(asyncio.run(read_async(model))),
         "a piece": members(piece),
         "environment": variables(),
     }
+
+
+async def read_async(model):
+    async for _ in (stream := model.astream(MESSAGES)):
+        pass
+    return stream
 
 
 def call(name, function):
@@ -72,7 +80,7 @@ def call(name, function):
 
 def members(value):
     names = [name for name in dir(value) if not name.startswith("_")]
-    names += [name for name in ("__enter__", "__iter__") if hasattr(value, name)]
+    names += [name for name in ("__enter__", "__iter__", "__aenter__", "__aiter__") if hasattr(value, name)]
     if dataclasses.is_dataclass(value):
         return [f"{name}: {type(getattr(value, name)).__name__}" for name in names]
     return [call(name, member) if callable(member := getattr(value, name)) else name for name in names]

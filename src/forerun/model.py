@@ -1,17 +1,18 @@
 """The public surface: `load` and `Model`."""
 
-import math
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from copy import copy
+from functools import partial
 from itertools import chain
 from typing import Any, Literal, Self, Unpack
 
-from forerun.decoding.request import Request
 from forerun.errors import ForerunError
 from forerun.frontend.frontend import Frontend
+from forerun.frontend.handle import Handle
+from forerun.frontend.job import Job
 from forerun.frontend.reply import Reply, TokenLogprob
-from forerun.frontend.stream import ReplyBuilder, Stream
+from forerun.frontend.stream import AsyncStream, Stream
 from forerun.loading.drafters import DraftChoice
 from forerun.loading.load import load_pairs
 from forerun.loading.progress import Progress
@@ -21,12 +22,12 @@ from forerun.text.chat.prompt import Prompt
 
 
 class Model:
-    """Made by `forerun.load`. Several threads may call it at once, and then share its passes."""
+    """Made by `forerun.load`. Several threads and tasks may call it at once, and then share its passes."""
 
     def __init__(self, frontend: Frontend) -> None:
         self._frontend: Frontend | None = frontend
         self._context_length = frontend.context_length
-        self._stop = weakref.finalize(self, frontend.runner.close)
+        self._stop = weakref.finalize(self, frontend.close)
 
     @property
     def context_length(self) -> int:
@@ -41,13 +42,30 @@ class Model:
         """Each prompt's reply, in order, and the same as `generate` would give. They share passes."""
         if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
             raise ForerunError("generate_many takes a list of prompts; for one prompt, call generate.")
-        return self._replies([self._open().prepare(prompt, settings) for prompt in prompts])
+        return self._replies([*chain.from_iterable(self._open().prepare_each(prompts, settings))])
 
     def stream(self, prompt: Prompt | None = None, **settings: Unpack[Settings]) -> Stream:
         """The reply in pieces, one for each token."""
-        with ExitStack() as stack:
-            [stream] = self._start([self._open().prepare(prompt, settings)], stack)
-            stack.pop_all()
+        jobs, handle = self._open().prepare(prompt, settings), Handle(streaming=True)
+        stream = Stream(handle, self)
+        try:
+            self._open().submit(jobs, handle)
+        except BaseException:
+            stream.close()  # A notebook keeps the traceback of a Ctrl-C, and with it this stream.
+            raise
+        return stream
+
+    async def agenerate(self, prompt: Prompt | None = None, **settings: Unpack[Settings]) -> Reply:
+        """As `generate`, for asyncio. Cancelling the task cancels the request."""
+        with Handle() as handle:
+            self._submit_in_thread(prompt, settings, handle)
+            await handle.wait_async()
+            return handle.replies[0]
+
+    def astream(self, prompt: Prompt | None = None, **settings: Unpack[Settings]) -> AsyncStream:
+        """As `stream`, for `async for`. A bad prompt or setting is raised by the first read."""
+        stream = AsyncStream(handle := Handle(streaming=True), self)
+        self._submit_in_thread(prompt, settings, handle)
         return stream
 
     def score(
@@ -59,8 +77,8 @@ class Model:
         audio: Audio | None = None,
     ) -> list[TokenLogprob]:
         """A record for each token of `continuation`, as if the model had generated it."""
-        prepared = self._open().prepare_score(prompt, continuation, {"raw": raw, "audio": audio})
-        return self._replies([prepared])[0].logprobs or []
+        job = self._open().prepare_score(prompt, continuation, {"raw": raw, "audio": audio})
+        return self._replies([job])[0].logprobs or []
 
     def tokenize(
         self,
@@ -72,12 +90,8 @@ class Model:
         thinking: bool | None = None,
     ) -> list[int]:
         """The token ids that `generate` reads for this prompt: with the chat template, unless `raw`."""
-        frontend = self._open()
-        if frontend.engine.traits.encoder == "audio":
-            raise ForerunError("This model reads sound, not tokens; call generate with audio=.")
         settings = {"chat_template_kwargs": chat_template_kwargs, "tools": tools, "thinking": thinking}
-        given = frontend.inputs(prompt, frontend.settle_reading({"raw": raw, **settings}), math.inf)
-        return list(given.prompt if given.encoder_input is None else given.encoder_input.tokens)
+        return self._open().tokenize(prompt, {"raw": raw, **settings}, must_fit=False)
 
     def close(self) -> None:
         """End the requests under way, and free the weights."""
@@ -95,18 +109,18 @@ class Model:
             raise ForerunError("This model is closed; load it again.")
         return frontend
 
-    def _start(self, prepared: Sequence[tuple[Request, ReplyBuilder]], stack: ExitStack) -> list[Stream]:
-        """The `stack` has the streams before any runs, so an error or Ctrl-C cancels them all."""
-        streams = [stack.enter_context(Stream(request, builder, self)) for request, builder in prepared]
-        self._open().runner.submit(request for request, _ in prepared)
-        return streams
+    def _replies(self, jobs: Sequence[Job]) -> list[Reply]:
+        with Handle() as handle:
+            self._open().submit(jobs, handle)
+            return handle.result()
 
-    def _replies(self, prepared: Sequence[tuple[Request, ReplyBuilder]]) -> list[Reply]:
-        with ExitStack() as stack:
-            streams = self._start(prepared, stack)
-            for _ in chain.from_iterable(streams):
-                pass
-        return [stream.reply for stream in streams]
+    def _submit_in_thread(
+        self, prompt: Prompt | None, settings: Mapping[str, object], handle: Handle
+    ) -> None:
+        # The caller may append to its messages while they are being tokenized.
+        prompt = copy(prompt) if isinstance(prompt, list) else prompt
+        frontend = self._open()
+        frontend.submit_in_thread(partial(frontend.prepare, prompt, settings), handle)
 
 
 def load(
@@ -126,7 +140,7 @@ def load(
     "owner/model:Q4_K_M" names a repository's GGUF file. A cached model loads with no network.
     `draft` is "auto" (a small sibling or a quantized copy, and lookup), "lookup", "quantized" (a 4-bit
     copy of the model), "unigram:FILE" or "bigram:FILE" (counts of a text), another model, or a function
-    from the token ids so far to guessed ids. Under the default rule it changes only the speed.
+    from the token ids so far to draft tokens. Under the default rule it changes only the speed.
     `quantize` rounds the model's own weights, which does change its replies. The engine "cuda" is
     experimental, and "auto" never picks it.
     """

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support import tiny
 from support.architectures import build
+from support.requests import request_of
 from support.tiny import exact
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
@@ -82,10 +83,10 @@ def test_no_pair_of_tokenizers_changes_a_token(tmp_path, finer, drafter, rule):
 def test_a_bridged_q_is_a_distribution_over_the_targets_tokens(tmp_path):
     big, small = (with_merges(tmp_path / str(size), size, f"<{size}>") for size in (262, 285))
     parts = forerun.load(big, draft=small)._frontend
-    request, _ = parts.prepare(TEXT, {"temperature": 1, "rule": "rejection"})
+    request = request_of(parts, TEXT, {"temperature": 1, "rule": "rejection"})
     sequence = SequenceState(request)
     sequence.tokens.append(70)
-    chain = parts.drafter.draft([sequence], OtherRows())[sequence]
+    chain = parts.probe.drafter.draft([sequence], OtherRows())[sequence]
     for node, q in chain.drawn_from.items():
         assert (len(q), q.sum()) == (265, pytest.approx(1))
         assert q[chain.tokens[node]] > 0

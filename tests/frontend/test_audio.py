@@ -8,6 +8,7 @@ import soundfile
 import torch
 import transformers
 from support.architectures import PROMPT, build
+from support.requests import request_of
 
 import forerun
 from forerun import ForerunError
@@ -127,7 +128,7 @@ def test_a_transcript_is_that_of_generate(whisper, prompt, flags):
 @pytest.mark.parametrize("language", ["French", "fr", "<|fr|>"])
 def test_a_checkpoint_may_name_its_language_as_transformers_lets_it(language):
     model = forerun.load(build("whisper", generation=MARKS | {"language": language}))
-    request, _ = model._frontend.prepare(None, {"audio": tone(16_000)})
+    request = request_of(model._frontend, None, {"audio": tone(16_000)})
     assert (request.prompt[1:], request.blank) == ([LANGUAGES["<|fr|>"], TASKS["transcribe"], 258], None)
 
 

@@ -77,7 +77,7 @@ def test_a_large_image_is_refused_as_an_image(model):
 def test_choices_share_one_tokenizing_and_calls_one_compiled_schema(model, encoded, monkeypatch):
     compiled, matcher = [], grammar.LLMatcher
     monkeypatch.setattr(grammar, "LLMatcher", lambda *a, **k: compiled.append(a) or matcher(*a, **k))
-    assert len(model._frontend.prepare_choices("once", {"schema": {"const": 1}}, 8)) == 8
+    assert len(model._frontend.prepare("once", {"schema": {"const": 1}}, 8)) == 8
     replies = [model.generate("a", schema={"const": value}).text.strip() for value in (1, 1, 2)]
     over_the_vocabulary = [each for each in compiled if each[0] is not grammar._bytes()]
     assert (sum("once" in text for text in encoded), len(over_the_vocabulary)) == (1, 2)

@@ -9,6 +9,7 @@ import numpy as np
 import pydantic
 import pytest
 from support import scripted, tiny
+from support.requests import request_of
 from support.scripted import ANSWER, CALL, THOUGHT, WEATHER, added_up
 
 import forerun
@@ -135,7 +136,7 @@ def test_guesses_change_nothing_under_a_grammar(babbler, wanted, temperature):
 def test_forced_tokens_are_right_guesses(ending, temperature):
     settings = {"schema": PERSON, "temperature": temperature, "seed": 3, "logprobs": True}
     with forerun.load(ending, draft=lambda ids: guess(ids)) as model:
-        sampler = model._frontend.prepare("Hi", settings)[0].sampler
+        sampler = request_of(model._frontend, "Hi", settings).sampler
 
         def guess(ids):
             token = sampler.forced(ids)
@@ -147,7 +148,7 @@ def test_forced_tokens_are_right_guesses(ending, temperature):
 
 
 def test_a_drafter_loses_the_candidates_that_the_grammar_forbids(babbler):
-    sampler = babbler._frontend.prepare("Hi", {"schema": PERSON})[0].sampler
+    sampler = request_of(babbler._frontend, "Hi", {"schema": PERSON}).sampler
     ids = np.array(babbler.tokenize("{a", raw=True), np.int32)
     assert sampler.imitate(ids, np.ones(2, np.float32), babbler.tokenize("Hi")).tolist() == [1, -np.inf]
 

@@ -4,6 +4,7 @@ import jsonschema
 import pytest
 from support import scripted, tiny
 from support.formats import FORMATS
+from support.requests import request_of
 from support.scripted import WEATHER, added_up
 from support.writers import WRITERS
 
@@ -105,7 +106,7 @@ def test_enforced_calls_fit_their_tools(tmp_path, name):
 
 def takes(model, parameters, tags):
     settings = {"tools": [tool("f", parameters=parameters)], "tool_choice": "required"}
-    grammar = model._frontend.prepare("Hi", settings)[1]._grammar
+    grammar = request_of(model._frontend, "Hi", settings).listener._grammar
     text = "".join(f"<parameter={key}>\n{value}\n</parameter>\n" for key, value in tags)
     ids = model.tokenize(f"<tool_call>\n<function=f>\n{text}</function>\n</tool_call>", raw=True)
     return grammar.allowed(ids) is not None

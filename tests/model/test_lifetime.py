@@ -128,7 +128,7 @@ def test_closing_wakes_the_callers_in_other_threads(endless):
 @pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
 def test_a_fault_of_the_loop_itself_leaves_nobody_waiting(target):
     model = forerun.load(target)
-    loop = model._frontend.runner.loop
+    loop = model._frontend._runner.loop
 
     def fail(cancel):
         del loop.step
@@ -186,8 +186,10 @@ def interrupt_at(count):
     places = itertools.count()
 
     def profile(frame, event, argument):
-        ours = Path(frame.f_code.co_filename).name in ("model.py", "stream.py", "runner.py")
+        ours = Path(frame.f_code.co_filename).name in ("model.py", "stream.py", "handle.py", "runner.py")
         waits = frame.f_code is threading.Event.wait.__code__ and event == "call"
+        if event == "c_call" and frame.f_code.co_name == "wait_for_any" and argument.__name__ == "get":
+            raise KeyboardInterrupt("waiting")  # for a reply that never ends
         if (waits or (ours and event in ("call", "c_return"))) and next(places) == count:
             raise KeyboardInterrupt
 
@@ -196,15 +198,17 @@ def interrupt_at(count):
 
 def test_ctrl_c_anywhere_in_a_call_cancels_it_and_leaves_the_model_sound(endless, expected):
     model, places = forerun.load(endless, threads=1), set()
-    for count in range(40):
+    for count in itertools.count():
         interrupt_at(count)
         with pytest.raises(KeyboardInterrupt) as kept:  # as a notebook keeps it
             model.generate("hi")
         places |= {entry.name for entry in kept.traceback}
         assert exact(model.generate("hi", **SHORT)) == expected
-        assert not model._frontend.runner.loop.scheduler.busy
-        model._frontend.runner._thread.join()
-    assert places >= {"submit", "wait", "__next__"}
+        assert not model._frontend._runner.loop.scheduler.busy
+        model._frontend._runner._thread.join()
+        if kept.value.args == ("waiting",):
+            break
+    assert places >= {"submit", "wait", "wait_for_any"}
 
 
 def test_ctrl_c_cancels_a_stream_that_waits_for_a_long_prompt(endless, expected):
@@ -214,7 +218,7 @@ def test_ctrl_c_cancels_a_stream_that_waits_for_a_long_prompt(endless, expected)
     with pytest.raises(KeyboardInterrupt):
         next(stream)
     assert exact(model.generate("hi", **SHORT)) == expected
-    assert not model._frontend.runner.loop.scheduler.busy
+    assert not model._frontend._runner.loop.scheduler.busy
 
 
 @pytest.mark.parametrize("matrices", [1, 20], ids=["the target", "its drafter"])
@@ -250,7 +254,7 @@ def test_both_processes_go_on_after_a_fork_in_the_middle_of(endless, expected, p
 
     def child():
         goes_on()
-        assert not model._frontend.runner.loop.scheduler.busy
+        assert not model._frontend._runner.loop.scheduler.busy
         with pytest.raises(ForerunError, match="before the process forked"):
             next(stream)
         model.close()
@@ -258,16 +262,16 @@ def test_both_processes_go_on_after_a_fork_in_the_middle_of(endless, expected, p
     for _ in range(4):
         goes_on()
         assert in_a_fork(child) == 0
-    assert model._frontend.runner.loop.scheduler.busy
+    assert model._frontend.load.running == 1
     model.close()
 
 
 def test_a_fork_while_the_loops_thread_holds_its_lock_hangs_nothing(target):
     model = forerun.load(target)
     with ThreadPoolExecutor(1) as other:
-        other.submit(model._frontend.runner._lock.acquire).result()
+        other.submit(model._frontend._runner._lock.acquire).result()
         status = in_a_fork(lambda: model.generate("hi", max_tokens=2))
-        other.submit(model._frontend.runner._lock.release)
+        other.submit(model._frontend._runner._lock.release)
     assert status == 0
 
 

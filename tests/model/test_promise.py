@@ -128,7 +128,7 @@ class Trial:
         self.model = load(draft=draft, threads=rng.choice([1, 1, 1, 1, 2, 2, 3, 5]))
         frontend, chunk = self.model._frontend, rng.choice([None, None, 19, 50, 300])
         memory = Memory(10**5, lambda slots, rows: slots * self.pressure)
-        self.loop = Loop(frontend.timed, frontend.drafter, memory, chunk)
+        self.loop = Loop(frontend.probe.timed, frontend.probe.drafter, memory, chunk)
         fake_clock(patch, rng)
 
     def guess(self, ids):
@@ -164,7 +164,7 @@ class Trial:
 
     def alone(self, prompt, settings, drafted=False):
         reference = self.reference(drafted)
-        reference._frontend.forget()
+        reference._frontend.probe.clear_prefix_caches()
         return reference.generate(prompt, speculate=drafted, **settings)
 
     def call(self):
@@ -191,12 +191,12 @@ class Trial:
             cut = rng.randint(0, len(expected.text))
             settings["prediction"] = expected.text[:cut] + rng.choice(["", "x"]) + expected.text[cut + 1 :]
         if way == "score":
-            request, builder = frontend.prepare_score(prompt, expected.token_ids, {})
+            job = frontend.prepare_score(prompt, expected.token_ids, {})
         else:
-            request, builder = frontend.prepare(prompt, settings | {"speculate": way != "plain"})
+            [job] = frontend.prepare(prompt, settings | {"speculate": way != "plain"})
+        request = frontend.probe.request(job, (events := []).append)
         if way == "random trees":
             request.draft = RandomTrees(rng.randrange(2**32), text + rng.choices(text, k=30), VOCAB)
-        builder.send = (events := []).append
         self.seen["schema"] += "schema" in settings
         patience = rng.randrange(8) if rng.random() < 0.2 else np.inf
         return Call(way, expected, request, events, rng.choice([0, 0, rng.randrange(9)]), patience)

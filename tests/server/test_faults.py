@@ -19,9 +19,9 @@ GATED = """
 import os, time
 from forerun.engines.cpu.engine import CpuEngine
 from forerun.engines.cpu.machine import start_machine
-from forerun.server import exchange
+from forerun.server import exchange, transport
 start_machine(1)  # its check of the kernels takes a thousand passes, once
-exchange.KEEP_ALIVE_SECONDS, exchange.BODY_SECONDS, run = 0.02, 1, CpuEngine.run
+exchange.KEEP_ALIVE_SECONDS, transport.BODY_SECONDS, run = 0.02, 1, CpuEngine.run
 def gated(self, batch):
     time.sleep(0.01)
     while os.path.exists({gate!r}):

@@ -38,7 +38,7 @@ def analyze(drafts: tuple[str, ...], as_json: bool, **flags: Any) -> None:
             found = analysis.analyze(drafters, settings, cases, advance)
     finally:
         for frontend in drafters.values():
-            frontend.runner.close()
+            frontend.close()
 
     first = drafters[names[0]]
     setup = f"{first.name}; {first.run_by} of {cpu_name()}"

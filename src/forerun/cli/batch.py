@@ -101,7 +101,7 @@ def _answer_here(
     input_path: Path, spans: Iterable[Span], defaults: Defaults, loading: ModelFlags, context: int | None
 ) -> Generator[Answered]:
     frontend = loading.load()
-    with closing(frontend.runner):
+    with closing(frontend):
         require_context(frontend, context)
         yield from answer(frontend, read_spans(input_path, spans), defaults)
 

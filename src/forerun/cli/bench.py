@@ -62,7 +62,7 @@ def bench(repeats: int, server: str | None, as_json: bool, **flags: Any) -> None
             _print_round(summary.round)
     if flags["plot_path"] is not None:
         plot(groups, setup.replace("; ", "\n"), flags["plot_path"])
-    if not equal and frontend.engine.traits.bit_exact and settings.get("rule") != "rejection":
+    if not equal and frontend.probe.engine.traits.bit_exact and settings.get("rule") != "rejection":
         terminal.fail("Speculation changed a reply. That is a fault in Forerun; please report it.")
         raise click.exceptions.Exit(1)
 

@@ -35,12 +35,12 @@ class ModelFlags(LoadOptions):
         given["model"] = name or given["model"]
         return cls(**given)
 
-    def load(self) -> Frontend:
-        return self.load_each([self.draft])[0]
+    def load(self, name: str | None = None) -> Frontend:
+        return self.load_each([self.draft], name)[0]
 
-    def load_each(self, drafts: Sequence[str]) -> list[Frontend]:
+    def load_each(self, drafts: Sequence[str], name: str | None = None) -> list[Frontend]:
         with terminal.loading() as progress:
-            return [Frontend(pair) for pair in load_pairs(self, drafts, progress)]
+            return [Frontend(pair, name) for pair in load_pairs(self, drafts, progress)]
 
 
 _LOAD_OPTIONS = declared(ModelFlags)

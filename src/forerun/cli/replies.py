@@ -9,9 +9,8 @@ from typing import Any
 import click
 
 from forerun.cli import terminal
-from forerun.decoding.request import Stats
 from forerun.errors import ForerunError
-from forerun.frontend.reply import Piece
+from forerun.frontend.reply import Piece, Stats
 from forerun.frontend.stream import Stream
 
 _GREEN, _YELLOW = "32", "33"

@@ -1,5 +1,6 @@
 """`forerun serve`"""
 
+import logging
 import os
 import signal
 import socket
@@ -10,9 +11,9 @@ import click
 from forerun.cli import terminal
 from forerun.cli.flags import Command, ModelFlags, model_argument, read_settings
 from forerun.errors import ForerunError, needs_extra, one_line
-from forerun.frontend.frontend import Frontend
 
 _DRAIN_SECONDS = 600
+_UNSENT_BYTES = 2**16
 
 
 @click.command(cls=Command)
@@ -22,7 +23,7 @@ _DRAIN_SECONDS = 600
 @click.option("--api-key", help="What clients must send. By default, FORERUN_API_KEY.")
 @click.option("--no-api-key", is_flag=True, help="Answer anyone who can connect, under any host name.")
 @click.option("--cors-origin", multiple=True, help="Let the pages of this origin call. May be repeated.")
-@click.option("--max-queue", type=click.IntRange(1), default=2048, help="The most sequences in flight.")
+@click.option("--max-queue", type=click.IntRange(1), default=2048, help="The most replies that run or wait.")
 def serve(name: str | None, host: str, port: int, max_queue: int, **flags: Any) -> None:
     """Serve OpenAI clients, with a playground at /. The sampling flags are defaults for the requests."""
     with needs_extra("server", "The server"):
@@ -41,21 +42,28 @@ def serve(name: str | None, host: str, port: int, max_queue: int, **flags: Any) 
                 f"Other machines could use a server on {host!r}; set --api-key or FORERUN_API_KEY, "
                 "or pass --no-api-key to let anyone in."
             )
-        frontend = loading.load()
-        if frontend.engine.traits.encoder == "audio":
+        frontend = loading.load(loading.model)
+        if frontend.reads_audio:
             raise ForerunError("The server takes only text; use `forerun generate --audio` for Whisper.")
         frontend.settle(defaults)
         access = Access(key, flags["cors_origin"], max_queue, host if local else None)
-        app = create_app(Frontend(frontend.pair, loading.model), defaults, access)
+        app = create_app(frontend, defaults, access)
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        # uvicorn drains, and then raises the signal again.
-        server = uvicorn.Server(
-            uvicorn.Config(app, log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS, ws="none")
+        # httptools drops the body of a request that offers an upgrade, as Java's client does; h11 reads it.
+        config = uvicorn.Config(
+            app, http="h11", ws="none", log_level="warning", timeout_graceful_shutdown=_DRAIN_SECONDS
         )
+        logging.getLogger("uvicorn.error").addFilter(_is_not_about_upgrades)
+        server = uvicorn.Server(config)  # which drains, and then raises the signal again
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         terminal.note(frontend.summary)
         terminal.note(f"Base URL {url}/v1, playground {url}/", "bold")
         server.run([listener])
+
+
+def _is_not_about_upgrades(record: logging.LogRecord) -> bool:
+    """A server may ignore the offer of another protocol, yet uvicorn warns twice for each."""
+    return not str(record.msg).startswith(("Unsupported upgrade", "No supported WebSocket"))
 
 
 def _key(given: str | None, unwanted: bool) -> str | None:
@@ -82,4 +90,6 @@ def _listen(host: str, port: int) -> socket.socket:
         ) from error
     # Connections inherit this. Without it, a token's chunk may wait for the last one's acknowledgement.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    # Without this, the kernel takes megabytes from us before a client that has stopped reading is noticed.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, _UNSENT_BYTES)
     return listener

@@ -33,14 +33,12 @@ class Queue:
         self._length += 1
 
     def matching(self, test: Callable[[SequenceState], bool]) -> list[SequenceState]:
-        while self._incoming:
-            self._length += 1
-            sequence = self._incoming.popleft()
-            self._groups.setdefault(group_of(sequence), deque()).append(sequence)
+        self._take_incoming()
         return [each for group in self._groups.values() for each in islice(group, _WATCHED) if test(each)]
 
     def next(self, places: Counter[Hashable]) -> SequenceState | None:
         """The first that can run, of the group that holds the fewest `places`."""
+        self._take_incoming()
         groups = (self._groups[group] for group in sorted(self._groups, key=places.__getitem__))
         return next((each for group in groups for each in islice(group, _WATCHED) if can_run(each)), None)
 
@@ -51,6 +49,12 @@ class Queue:
         self._length -= 1
         if group:
             self._groups[group_of(sequence)] = group
+
+    def _take_incoming(self) -> None:
+        while self._incoming:
+            self._length += 1
+            sequence = self._incoming.popleft()
+            self._groups.setdefault(group_of(sequence), deque()).append(sequence)
 
 
 def can_run(sequence: SequenceState) -> bool:

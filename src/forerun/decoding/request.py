@@ -76,6 +76,7 @@ class Request:
     search: BeamSearch | None = None  # takes the place of the rule
     after: "Request | None" = None  # it waits until that one has ended
     group: Hashable = None  # the requests of one call share a group, and groups take turns
+    successors: "Callable[[], Sequence[Request]] | None" = None  # made and queued when this one starts to run
     paused: bool = False  # its reader is behind, so it gets no more tokens for now
     cancelled: bool = False
     ended: bool = False

@@ -67,7 +67,7 @@ class Scheduler:
             for sequence in ended:
                 # A stream or a traceback that outlives the model must not keep its weights alive.
                 request, outcome = sequence.request, sequence.error or sequence.stats
-                sequence.error = request.draft = request.search = request.after = None
+                sequence.error = request.draft = request.search = request.after = request.successors = None
                 request.ended = True
                 request.listener.end(outcome)
 
@@ -82,6 +82,12 @@ class Scheduler:
             else:
                 self.queue.remove(sequence)
                 self._running.append(sequence)
+                each([sequence], self._queue_successors)
+
+    def _queue_successors(self, sequence: SequenceState) -> None:
+        make, sequence.request.successors = sequence.request.successors, None
+        for request in make() if make else ():
+            self.queue.put(SequenceState(request))
 
     def _has_room_for(self, sequence: SequenceState) -> bool:
         """With a page for each to grow into."""

@@ -1,97 +1,125 @@
-"""How a call becomes a request to a loaded model."""
+"""The one way to a loaded model: `prepare` makes a call's jobs, and `submit` runs them under a handle."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence, Set
-from dataclasses import replace
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from copy import copy
+from dataclasses import dataclass, replace
 from functools import lru_cache, partial
+from typing import Self
 
-from forerun.decoding.beam import Beams, BeamSearch
+from forerun.decoding.engine import Engine
 from forerun.decoding.loop import Loop
 from forerun.decoding.memory import Memory
-from forerun.decoding.noise import request_key
-from forerun.decoding.privacy import Privacy
-from forerun.decoding.processors import LogitsProcessors, ProcessorConfig
+from forerun.decoding.prefix import PrefixCache
 from forerun.decoding.request import Request
-from forerun.decoding.sampling import Sampler
-from forerun.decoding.scoring import Script
+from forerun.decoding.scheduler import MAX_RUNNING, Load
 from forerun.drafting.costs import TimedEngine
+from forerun.drafting.drafter import BatchDrafter
 from forerun.errors import ContextError, ForerunError
+from forerun.frontend.handle import Handle
 from forerun.frontend.inputs import Input, in_range, inputs_for, require_room
+from forerun.frontend.job import Job
+from forerun.frontend.reply import Event
+from forerun.frontend.requests import Requests
 from forerun.frontend.runner import Runner
-from forerun.frontend.speculation import batch_drafter, draft_settings, rule
-from forerun.frontend.stream import ReplyBuilder
-from forerun.frontend.structure import Shape, Structure
+from forerun.frontend.speculation import batch_drafter, draft_settings
+from forerun.frontend.structure import Structure
 from forerun.loaded import Pair, kv_cache_bytes
-from forerun.settings.call import Options, settle
+from forerun.settings.call import Options, new_seed, settle
 from forerun.text.chat.prompt import Prompt, encode_continuation
 
 
-class Frontend:
-    """The one way to a loaded model, for `Model`, the server and the tools."""
+@dataclass(frozen=True)
+class Probe:
+    """The way past the front end, only for tools that measure a model while no request runs."""
 
-    def __init__(self, pair: Pair, name: str | None = None) -> None:
-        target = pair.target
-        self.pair, self.engine, self.context_length = pair, target.engine, pair.context_length
-        self.name, self.run_by, self.defaults = name or target.name, target.run_by, pair.defaults
-        self.tokenizer, self.inputs, self.end_tokens = target.tokenizer, inputs_for(target), target.end_tokens
-        self.timed = TimedEngine(target.engine)
-        self.drafter = batch_drafter(self.timed, pair.draft)
-        memory = Memory(
-            pair.kv_cache_limit, lru_cache(4096)(partial(kv_cache_bytes, target.engine, pair.draft))
-        )
-        self.runner = Runner(Loop(self.timed, self.drafter, memory), pair.handovers)
-        self._structure = Structure(self.tokenizer, self.engine.vocab_size, self.end_tokens)
+    engine: Engine
+    draft_engine: Engine | None
+    timed: TimedEngine
+    drafter: BatchDrafter
+    request: Callable[[Job, Callable[[Event], object]], Request]  # for a loop of the tool's own
+    prefix_caches: Sequence[PrefixCache]
 
-    @property
-    def summary(self) -> str:
-        return f"{self.name}, drafted by {self.pair.draft.name}; {self.run_by}"
-
-    def forget(self) -> None:
-        """Drop the cached prefixes. Only for when no request runs."""
-        for prefixes in self.runner.loop.scheduler.prefix_caches:
+    def clear_prefix_caches(self) -> None:
+        for prefixes in self.prefix_caches:
             prefixes.clear()
 
-    def settle(self, settings: Mapping[str, object]) -> Options:
-        return settle(settings, self.defaults, self.engine.vocab_size)
 
-    def settle_reading(self, settings: Mapping[str, object]) -> Options:
-        """For a call that chooses no token, so the generation config has no say."""
-        return settle(settings, {}, self.engine.vocab_size)
+class Frontend:
+    """Any number of threads may call it at once."""
 
-    def read(self, prompt: Prompt | None, options: Options) -> Input:
-        """What could never fit is refused before the tokenizer spends time on it."""
-        room = max(self.context_length, self.engine.traits.encoder_length)
-        require_room("The prompt", [prompt, options.chat_template_kwargs], room)
-        return self.inputs(prompt, options, room)
+    max_running = MAX_RUNNING
 
-    def prepare(self, prompt: Prompt | None, settings: Mapping[str, object]) -> tuple[Request, ReplyBuilder]:
-        return self.prepare_choices(prompt, settings, 1)[0]
+    def __init__(self, pair: Pair, name: str | None = None) -> None:
+        target, engine = pair.target, pair.target.engine
+        self.pair, self.engine, self.tokenizer = pair, engine, target.tokenizer
+        self.name, self.run_by = name or target.name, target.run_by
+        self.summary = f"{target.name}, drafted by {pair.draft.name}; {self.run_by}"
+        # The limit on the KV caches' memory may hold less than the whole context.
+        self.context_length, self.whole_context_length = pair.context_length, engine.context_length
+        self.has_encoder, self.reads_audio = bool(engine.traits.encoder), engine.traits.encoder == "audio"
+        self._inputs, self._requests = inputs_for(target), Requests(target)
+        self._structure = Structure(self.tokenizer, engine.vocab_size, target.end_tokens)
+        drafter = batch_drafter(timed := TimedEngine(engine), pair.draft)
+        memory = Memory(pair.kv_cache_limit, lru_cache(4096)(partial(kv_cache_bytes, engine, pair.draft)))
+        self._runner = Runner(loop := Loop(timed, drafter, memory), pair.handovers)
+        prefix_caches = loop.scheduler.prefix_caches
+        self.probe = Probe(engine, pair.draft.engine, timed, drafter, self._requests.make, prefix_caches)
 
-    def prepare_choices(
-        self, prompt: Prompt | None, settings: Mapping[str, object], count: int, salt: str | None = None
-    ) -> list[tuple[Request, ReplyBuilder]]:
-        """Each choice of one prompt and seed has noise of its own."""
-        options = replace(self.settle(settings), salt=salt)
-        given = self.read(prompt, options)
-        prediction = self._ids("The prediction", options.prediction, given, options)
-        return [self._choice(given, replace(options, choice=choice), prediction) for choice in range(count)]
+    @property
+    def load(self) -> Load:
+        return self._runner.loop.scheduler.load
 
-    def _choice(self, given: Input, options: Options, prediction: list[int]) -> tuple[Request, ReplyBuilder]:
-        shape = self._structure.shape(given, options, request_key(options.seed, given.prompt, options.choice))
-        if shape.grammar is not None and options.ignore_eos:
-            raise ForerunError("A reply under a schema or an enforced tool must end; drop ignore_eos.")
-        ends = frozenset(() if options.ignore_eos else self.end_tokens).union(options.stop_token_ids)
-        request, builder = self._request(given, options, ends, shape)
-        if options.num_beams > 1:
-            request.search = BeamSearch(
-                Beams(options.num_beams, options.length_penalty, options.early_stopping),
-                request.sampler,
-                request.max_tokens,
-                ends,
-                keep_logits=options.logprobs or options.top_logprobs > 0,
-            )
-        request.draft, request.rule = draft_settings(self.pair, options, prediction), rule(options)
-        return request, builder
+    def close(self) -> None:
+        """End every request, and wait for the pass that is under way."""
+        self._runner.close()
+
+    def submit(self, jobs: Sequence[Job], handle: Handle) -> None:
+        """The caller makes the handle first, so that it can cancel at any moment."""
+        self._runner.submit(handle.begin(jobs, self._requests.make, self._runner.waker))
+
+    def submit_in_thread(self, prepare: Callable[[], Sequence[Job]], handle: Handle) -> None:
+        """Returns at once, and any error goes to the handle. No call waits for another's thread."""
+
+        def work() -> None:
+            try:
+                self.submit(prepare(), handle)
+            except BaseException as error:
+                handle.fail(error)
+
+        self._runner.require_other_thread()
+        threading.Thread(target=work, name="forerun-prepare", daemon=True).start()
+
+    def prepare(
+        self, prompt: Prompt | None, settings: Mapping[str, object], n: int = 1, salt: str | None = None
+    ) -> list[Job]:
+        """A job for each of the prompt's `n` choices. Only calls with one `salt` share the prefix cache."""
+        return next(self.prepare_each([prompt], settings, n, salt))
+
+    def prepare_each(
+        self,
+        prompts: Iterable[Prompt | None],
+        settings: Mapping[str, object],
+        n: int = 1,
+        salt: str | None = None,
+    ) -> Iterator[list[Job]]:
+        """As `prepare` for one prompt after another. They share one copy of the settings."""
+        options, draft = replace(self.settle(settings), salt=salt), None
+        ends = frozenset(() if options.ignore_eos else self.pair.target.end_tokens)
+        ends = ends.union(options.stop_token_ids)
+        for prompt in prompts:
+            given = self._read(prompt, options)
+            prediction = self._continuation("The prediction", options.prediction, given, options)
+            if draft is None or draft.prediction != prediction:
+                draft = draft_settings(self.pair, options, prediction)
+            shape = self._structure.shape(given, options)
+            if shape.grammar is not None and options.ignore_eos:
+                raise ForerunError("A reply under a schema or an enforced tool must end; drop ignore_eos.")
+            max_tokens = self._max_tokens(len(given.prompt), options)
+            yield [Job(given, options, max_tokens, ends, shape, draft, choice) for choice in range(n)]
+            if settings.get("seed") is None:
+                options = replace(options, seed=new_seed())
 
     def prepare_score(
         self,
@@ -99,80 +127,69 @@ class Frontend:
         continuation: str | Sequence[int],
         settings: Mapping[str, object],
         salt: str | None = None,
-    ) -> tuple[Request, ReplyBuilder]:
-        options = replace(self.settle_reading(settings), salt=salt)
-        given = self.read(prompt, options)
+    ) -> Job:
+        options = replace(self._settle_without_defaults(settings), salt=salt, logprobs=True)
+        given = self._read(prompt, options)
         if not isinstance(continuation, Collection):
             raise ForerunError("The continuation must be a string or a list of token ids.")
-        scored = self._ids("The continuation", continuation, given, options, self.context_length)
-        script = Script([*given.prompt, *scored])
-        if len(script.tokens) == len(given.prompt):
+        scored = self._continuation("The continuation", continuation, given, options, self.context_length)
+        if not scored:
             raise ForerunError("The continuation is empty; pass some text or a token id.")
-        if len(script.tokens) > self.context_length:
+        if (length := len(given.prompt) + len(scored)) > self.context_length:
             raise ContextError(
-                f"The prompt and the continuation have {len(script.tokens)} tokens, and the context only "
+                f"The prompt and the continuation have {length} tokens, and the context only "
                 f"{self.context_length}; shorten them."
             )
-        options = replace(options, logprobs=True, max_tokens=len(script.tokens) - len(given.prompt))
-        request, builder = self._request(given, options, end_tokens=frozenset(), shape=Shape())
-        request.draft, request.rule = script.draft, script.follow
-        return request, builder
+        return Job(given, options, len(scored), scored=scored)
 
-    def _ids(
+    def tokenize(self, prompt: Prompt, settings: Mapping[str, object], *, must_fit: bool) -> list[int]:
+        """The encoder's tokens, if the model has one."""
+        if self.reads_audio:
+            raise ForerunError("This model reads sound, not tokens; call generate with audio=.")
+        options = self._settle_without_defaults(settings)
+        given = self._read(prompt, options) if must_fit else self._inputs(prompt, options, math.inf)
+        return given.prompt if given.encoder_input is None else list(given.encoder_input.tokens)
+
+    def settle(self, settings: Mapping[str, object]) -> Options:
+        return settle(settings, self.pair.defaults, self.engine.vocab_size)
+
+    def with_whole_context(self) -> Self:
+        """One that prepares as if memory held the whole context. Its jobs are only to be looked at."""
+        other = copy(self)
+        other.context_length = self.whole_context_length
+        return other
+
+    def _settle_without_defaults(self, settings: Mapping[str, object]) -> Options:
+        """For a call that chooses no token, so the generation config has no say."""
+        return settle(settings, {}, self.engine.vocab_size)
+
+    def _read(self, prompt: Prompt | None, options: Options) -> Input:
+        """What could never fit is refused before the tokenizer spends time on it."""
+        room = max(self.context_length, self.engine.traits.encoder_length)
+        require_room("The prompt", [prompt, options.chat_template_kwargs], room)
+        return self._inputs(prompt, options, room)
+
+    def _continuation(
         self, name: str, text: str | Collection[int], given: Input, options: Options, limit: float = math.inf
     ) -> list[int]:
-        """As they go on from the prompt."""
+        """The text's tokens, as they go on from the prompt."""
         require_room(name, text, self.context_length)
         if isinstance(text, str):
-            variables = options.template_variables
             text = encode_continuation(
                 self.tokenizer,
                 given.prompt,
                 text,
                 is_chat=given.is_chat,
-                template_variables=variables,
+                template_variables=options.template_variables,
                 limit=limit,
             )
         return in_range(text, self.engine.vocab_size)
 
-    def _request(
-        self, given: Input, options: Options, end_tokens: Set[int], shape: Shape
-    ) -> tuple[Request, ReplyBuilder]:
-        ids, encoder_input, size = given.prompt, given.encoder_input, self.engine.vocab_size
-        if (room := self.context_length - len(ids)) <= 0:
+    def _max_tokens(self, prompt_length: int, options: Options) -> int:
+        if (room := self.context_length - prompt_length) <= 0:
             raise ContextError(
-                f"The prompt's {len(ids)} tokens leave no room in a context of {self.context_length}; "
+                f"The prompt's {prompt_length} tokens leave no room in a context of {self.context_length}; "
                 "shorten it."
             )
-        max_tokens = min(room, options.max_tokens or _left_of(options.max_length, len(ids)) or room)
-        builder = ReplyBuilder(
-            self.tokenizer, ids, replace(options, max_tokens=max_tokens), end_tokens, shape
-        )
-        processors, rules = None, options.processor_config
-        if options.min_tokens is not None and (rules or options.min_tokens):
-            rules = replace(rules or ProcessorConfig(), min_length=0, min_new_tokens=options.min_tokens)
-        if rules is not None:
-            ends = [token for token in end_tokens if token < size]
-            processors = LogitsProcessors(
-                rules, len(ids), max_tokens, ends, encoder_input.tokens if encoder_input else ids
-            )
-        sampler = Sampler(
-            options.sampling,
-            options.seed,
-            ids,
-            size,
-            encoder_input,
-            processors,
-            options.choice,
-            shape.grammar,
-        )
-        request = Request(ids, max_tokens, sampler, builder, encoder_input=encoder_input, blank=given.blank)
-        if options.salt is not None:
-            opens_turn = given.is_chat and not options.template_variables.get("continue_final_message")
-            request.privacy = Privacy(options.salt, self.end_tokens, len(ids), opens_turn)
-        return request, builder
-
-
-def _left_of(max_length: int | None, prompt_length: int) -> int:
-    """Nothing, once the prompt is past it: then only the context bounds the reply."""
-    return max(0, (max_length or 0) - prompt_length)
+        # Once the prompt is past the checkpoint's max_length, only the context bounds the reply.
+        return min(room, options.max_tokens or max(0, (options.max_length or 0) - prompt_length) or room)

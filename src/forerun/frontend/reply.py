@@ -1,9 +1,33 @@
 """What a call returns."""
 
+from array import array
+from collections.abc import Iterable
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
-from forerun.decoding.request import Stats
+from forerun.decoding.request import Stats as Stats
+
+
+class PackedTop(NamedTuple):
+    """A position's best tokens, in 20 bytes each. As records they take over 400."""
+
+    ids: "array[int]"
+    logprobs: "array[float]"
+    data: list[bytes]
+
+
+class _Top:
+    """A field that takes a `PackedTop` too, and makes its records when it is first read."""
+
+    def __set__(self, record: "TokenLogprob", top: "list[TokenLogprob] | PackedTop") -> None:
+        vars(record)["top"] = top
+
+    def __get__(self, record: "TokenLogprob | None", owner: type) -> list["TokenLogprob"]:
+        if record is None:
+            raise AttributeError  # so the field has no default
+        if isinstance(top := vars(record)["top"], PackedTop):
+            top = vars(record)["top"] = [logprob_record(*each, []) for each in zip(*top, strict=True)]
+        return cast("list[TokenLogprob]", top)
 
 
 @dataclass(frozen=True)
@@ -13,8 +37,21 @@ class TokenLogprob:
     token_id: int
     token: str
     logprob: float
-    top: list["TokenLogprob"] = field(default_factory=list)
+    top: _Top = _Top()  # a list of records, best first
     bytes: list[int] = field(default_factory=list)  # of the token, which may hold only part of a character
+
+
+def logprob_record(
+    token: int, logprob: float, data: bytes, top: list[TokenLogprob] | PackedTop
+) -> TokenLogprob:
+    return TokenLogprob(token, data.decode(errors="backslashreplace"), logprob, top, list(data))
+
+
+def top_pairs(record: TokenLogprob) -> Iterable[tuple[int, float]]:
+    """The ids and log-probabilities of `record.top`, which stays packed."""
+    if isinstance(top := vars(record)["top"], PackedTop):
+        return zip(top.ids, top.logprobs, strict=True)
+    return [(each.token_id, each.logprob) for each in top]
 
 
 @dataclass(frozen=True)
@@ -42,3 +79,6 @@ class Reply:
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # as in an OpenAI message
     exact: bool = True  # False where lenience let the drafter change the distribution
+
+
+Event: TypeAlias = Piece | Reply | BaseException  # a request gives pieces, and last one of the others

@@ -5,8 +5,11 @@ and the requests of several threads share their passes.
 """
 
 import os
+import queue
 import threading
+import weakref
 from collections.abc import Callable, Iterable
+from functools import partial
 
 from forerun.decoding.loop import Loop
 from forerun.decoding.request import Request
@@ -14,7 +17,7 @@ from forerun.errors import ForerunError
 
 
 class Runner:
-    """The thread lives only while there are requests, so an idle model holds none."""
+    """The thread lives only while there are requests, and sleeps while all of them are paused."""
 
     def __init__(self, loop: Loop, handovers: Iterable[Callable[[], None]] = ()) -> None:
         """`handovers` run in a caller's thread, just before ours takes the cores."""
@@ -25,6 +28,9 @@ class Runner:
         self._working = False
         self._process = os.getpid()
         self._closed = False
+        self._bell: queue.SimpleQueue[None] | None = None  # while the thread is about to sleep, or sleeps
+        # For after a resume or a cancel. A finalizer may call it, and it does not keep the weights alive.
+        self.waker = partial(_wake, weakref.ref(self))
 
     @property
     def _lock(self) -> "threading.RLock":
@@ -35,26 +41,32 @@ class Runner:
         with self._lock:
             if self._closed:
                 raise ForerunError("This model is closed; load it again.")
-            if self._thread is threading.current_thread():
-                raise ForerunError("A draft function cannot call the model that it drafts for; load another.")
+            self.require_other_thread()
             if self._process != os.getpid():
                 # A fork has copied the parent's requests, but not the thread that was answering them.
                 self._end_requests()
-                self._working, self._process = False, os.getpid()
+                self._working, self._bell, self._process = False, None, os.getpid()
             for request in requests:
                 self.loop.add(request)
-            if not self._working:
+            if not self._working or self._bell is not None:
                 for handover in self._handovers:
                     handover()
+            self.waker()
+            if not self._working:
                 thread = threading.Thread(target=self._work, name="forerun", daemon=True)
                 thread.start()
                 self._thread, self._working = thread, True
+
+    def require_other_thread(self) -> None:
+        if self._thread is threading.current_thread():
+            raise ForerunError("A draft function cannot call the model that it drafts for; load another.")
 
     def close(self) -> None:
         """End every request, and wait for the pass that is under way."""
         with self._lock:
             self._closed = True
             thread = self._thread
+        self.waker()
         # The collector may close a dropped model from any thread, ours included.
         if thread is not None and thread is not threading.current_thread():
             thread.join()
@@ -65,7 +77,10 @@ class Runner:
                 return  # Ctrl-C came while we were being started, and the next call starts another.
         try:
             while self._goes_on():
-                self.loop.step()
+                if self.loop.scheduler.busy:
+                    self.loop.step()
+                else:
+                    self._sleep()
         except BaseException:
             # Not one request's error, so no state can be trusted. But nobody may be left waiting.
             with self._lock:
@@ -77,8 +92,21 @@ class Runner:
         with self._lock:
             if self._closed:
                 self._end_requests()
-            self._working = self.loop.scheduler.busy
+            load = self.loop.scheduler.load
+            self._working = load.waiting + load.running > 0
             return self._working
+
+    def _sleep(self) -> None:
+        bell = self._bell = queue.SimpleQueue()
+        # Whoever came before the bell was there has not rung it.
+        if not self._closed and not self.loop.scheduler.busy:
+            bell.get()
+        self._bell = None
 
     def _end_requests(self) -> None:
         self.loop.scheduler.retire(everyone=True)
+
+
+def _wake(reference: "weakref.ref[Runner]") -> None:
+    if (runner := reference()) is not None and (bell := runner._bell) is not None:
+        bell.put(None)

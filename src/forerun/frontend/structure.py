@@ -1,8 +1,9 @@
 """From a call's `schema`, `tools` and `thinking` to its grammar and the parser of its reply."""
 
 import threading
-from collections.abc import Sequence, Set
+from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING
 
 from forerun.errors import ForerunError, needs_extra
@@ -25,10 +26,10 @@ _UNMARKED = ResponseFormat({"text": Region(None, None)})
 
 @dataclass(frozen=True)
 class Shape:
-    """One request's. With the defaults, a reply is its very text."""
+    """One prompt's, which makes each choice's own state. With the defaults, a reply is its very text."""
 
-    parser: ReplyParser | None = None
-    grammar: "Grammar | None" = None
+    parser: Callable[[int], ReplyParser] | None = None  # from the request's key
+    grammar: "Callable[[], Grammar | None] | None" = None
     markers: Set[int] = frozenset()  # the special tokens that count as text
     ends: Set[int] = frozenset()  # those with which the model itself ends a reply
     stop: Sequence[str] | None = None  # the stop strings that match anywhere, if the parser has the others
@@ -47,7 +48,7 @@ class Structure:
         self._vocabulary: Vocabulary | None = None
         self._last: tuple[str, Grammar] | None = None  # choices and batches bring one schema many times
 
-    def shape(self, given: Input, options: Options, key: int) -> Shape:
+    def shape(self, given: Input, options: Options) -> Shape:
         if options.offered_tools and not given.is_chat:
             raise ForerunError("Tools need a chat template; give a chat model text or messages, without raw.")
         if not given.is_chat and options.schema is None:
@@ -61,19 +62,22 @@ class Structure:
             self._opening(form, given),
             [each for each in options.stop if self._is_markup(each)],
         )
-        parser = ReplyParser(
-            form,
-            opening + given.begun,
-            tools,
-            key=key,
-            one_call=not options.parallel_tool_calls or choice is not None,
-            is_json=schema is not None,
-            stops=StopStrings(
-                [each for each in options.stop if each not in anywhere],
-                include=options.include_stop_str_in_output,
-            ),
-        )
-        grammar, lazy = None, schema is None and not required
+
+        def new_parser(key: int) -> ReplyParser:
+            return ReplyParser(
+                form,
+                opening + given.begun,
+                tools,
+                key=key,
+                one_call=not options.parallel_tool_calls or choice is not None,
+                is_json=schema is not None,
+                stops=StopStrings(
+                    [each for each in options.stop if each not in anywhere],
+                    include=options.include_stop_str_in_output,
+                ),
+            )
+
+        parser, grammar, lazy = new_parser(0), None, schema is None and not required
         if not lazy or any(function.get("strict") for function in functions):
             begun, start = given.begun, ReplyParser(form, opening)
             # Whatever the prompt has said so far, a call can follow it.
@@ -88,15 +92,15 @@ class Structure:
                 inside=start.inside,
                 lazy=lazy,
             )
-            grammar = self._grammar(wanted, form).continuing(begun, options.stop_token_ids)
-            if grammar is None:
+            grammar = partial(self._grammar(wanted, form).continuing, begun, options.stop_token_ids)
+            if begun and grammar() is None:
                 raise ForerunError(
                     "The message under continue_final_message does not start a reply that fits the schema or "
                     "the tools, with JSON on one line as json.dumps writes it; correct it, or drop them."
                 )
         if not given.is_chat:
             return Shape(None, grammar, self._markers)
-        return Shape(parser, grammar, self._markers, self._end_tokens, anywhere)
+        return Shape(new_parser, grammar, self._markers, self._end_tokens, anywhere)
 
     def _opening(self, form: ResponseFormat, given: Input) -> str:
         """What the template has written of the reply, before any message that it continues."""

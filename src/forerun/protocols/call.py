@@ -4,14 +4,14 @@ import secrets
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from typing import Protocol, TypeAlias
+from typing import Protocol
 
-from forerun.decoding.request import Request
+from forerun.frontend.handle import require_few_logprobs
+from forerun.frontend.job import Job
 from forerun.frontend.reply import Piece, Reply
-from forerun.frontend.stream import ReplyBuilder
 from forerun.protocols.bodies import Body, Json, optional
 
-Job: TypeAlias = tuple[Request, ReplyBuilder]
+MAX_LOGPROBS = 10_000_000  # in the replies of one request
 
 
 class Route(Protocol):
@@ -22,7 +22,7 @@ class Route(Protocol):
     chunk_kind: str
     jobs: list[Job]
 
-    def choices(self, replies: Sequence[Reply]) -> list[Json]: ...
+    def choices(self, replies: Sequence[Reply]) -> Iterator[Json]: ...
 
     def opening(self) -> Iterator[Json]:
         """A stream's choices that wait for no job."""
@@ -37,7 +37,7 @@ class Route(Protocol):
 @dataclass(frozen=True)
 class Streaming:
     usage: bool
-    drafts: bool  # for the playground: a chunk for every token, which says whether it was guessed
+    drafts: bool  # for the playground: a chunk for every token, which says whether it was a draft token
 
 
 def streaming(body: Body, *, may_draft: bool) -> Streaming | None:
@@ -47,7 +47,11 @@ def streaming(body: Body, *, may_draft: bool) -> Streaming | None:
 
 
 class Call:
+    """Its JSON has iterators in the place of long arrays, for `json_text` to write a part at a time."""
+
     def __init__(self, route: Route, model: str, stream: Streaming | None) -> None:
+        # Most replies end long before max_tokens, so the handle counts the rest as they come.
+        require_few_logprobs(sum(job.min_tokens * job.logprobs_per_token for job in route.jobs), MAX_LOGPROBS)
         self.jobs, self.stream = route.jobs, stream
         self._route = route
         self._head = {
@@ -60,11 +64,11 @@ class Call:
         choices = self._route.choices(replies)
         return {**self._head, "object": self._route.kind, "choices": choices, "usage": self._usage(replies)}
 
-    def first_chunks(self) -> list[Json]:
-        return [self._chunk([choice]) for choice in self._route.opening()]
+    def first_chunks(self) -> Iterator[Json]:
+        return (self._chunk([choice]) for choice in self._route.opening())
 
-    def chunks(self, job: int, event: Piece | Reply) -> list[Json]:
-        return [self._chunk([choice]) for choice in self._route.deltas(job, event)]
+    def chunks(self, job: int, event: Piece | Reply) -> Iterator[Json]:
+        return (self._chunk([choice]) for choice in self._route.deltas(job, event))
 
     def last_chunks(self, replies: Sequence[Reply]) -> list[Json]:
         if self.stream is None or not self.stream.usage:

@@ -21,13 +21,13 @@ class Chat:
         messages = required(body, "messages", list)
         if not messages or not all(isinstance(message, dict) for message in messages):
             raise ForerunError("messages must be an array of one or more objects with a role and content.")
-        self.jobs = frontend.prepare_choices(messages, settings, choice_count(body), salt)
+        self.jobs = frontend.prepare(messages, settings, choice_count(body), salt)
         self._logprobs = Logprobs(frontend.tokenizer)
         self._drafts = drafts
         self._opened = 0
 
-    def choices(self, replies: Sequence[Reply]) -> list[Json]:
-        return [
+    def choices(self, replies: Sequence[Reply]) -> Iterator[Json]:
+        return (
             {
                 "index": index,
                 "message": {"role": "assistant", "content": None if reply.tool_calls else "", "refusal": None}
@@ -36,7 +36,7 @@ class Chat:
                 "finish_reason": reply.finish_reason,
             }
             for index, reply in enumerate(replies)
-        ]
+        )
 
     def opening(self) -> Iterator[Json]:
         """The role waits for the first token, since clients time the first chunk."""

@@ -1,13 +1,13 @@
 """/v1/completions"""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 
 from forerun.errors import ForerunError
 from forerun.frontend.frontend import Frontend
+from forerun.frontend.job import Job
 from forerun.frontend.reply import Piece, Reply, TokenLogprob
 from forerun.protocols.bodies import Body, Json, optional
-from forerun.protocols.call import Job
 from forerun.protocols.logprobs import Logprobs, Offsets
 from forerun.protocols.settings import choice_count
 from forerun.settings.checks import whole_number
@@ -26,12 +26,15 @@ class _Prompt:
     choices: range
     score: int | None = None
     jobs: list[int] = field(default_factory=list)
+    offsets: Sequence[int] = ()  # of its tokens in its text, if they are echoed
 
 
 class Completions:
     prefix, kind, chunk_kind = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, frontend: Frontend, body: Body, settings: Json, salt: str | None) -> None:
+    def __init__(
+        self, frontend: Frontend, body: Body, settings: Json, salt: str | None, check: Callable[[], None]
+    ) -> None:
         prompts, n = read_prompts(body), choice_count(body)
         self._echo = bool(optional(body, "echo", bool))
         self._logprobs, wanted = None, {}
@@ -45,34 +48,32 @@ class Completions:
         self._prompts: list[_Prompt] = []
         self._of_job: list[_Prompt] = []
         self._tokenizer = frontend.tokenizer
+        if self._echo and frontend.has_encoder:
+            raise ForerunError("An encoder's input has no echo; leave echo out.")
         self._offsets: dict[int, Offsets] = {}
         echoed = 0
         for index, given in enumerate(prompts):
-            read = frontend.read(given, frontend.settle_reading({"raw": True}))
-            if read.encoder_input is not None and self._echo:
-                raise ForerunError("An encoder's input has no echo; leave echo out.")
-            ids = read.prompt if read.encoder_input is None else list(read.encoder_input.tokens)
-            text = (
-                given if isinstance(given, str) else frontend.tokenizer.decode(ids, skip_special_tokens=False)
-            )
-            prompt = _Prompt(text, ids, range(index * n, index * n + n))
-            self._prompts.append(prompt)
+            check()
+            ids = frontend.tokenize(given, {"raw": True}, must_fit=True)
+            text = given if isinstance(given, str) else self._tokenizer.decode(ids, skip_special_tokens=False)
+            self._prompts.append(_Prompt(text, ids, range(index * n, index * n + n)))
             echoed += self._echo * n * len(ids) * (1 + wanted.get("top_logprobs", 0))
             if echoed > MAX_ECHOED:
                 raise ForerunError(
                     f"The echo has over {MAX_ECHOED:,} entries; ask for fewer prompts or logprobs."
                 )
-            if self._echo and wanted and len(ids) > 1:
-                prompt.score = self._add(
-                    prompt, frontend.prepare_score(ids[:1], ids[1:], wanted | {"raw": True}, salt)
-                )
+        choices = frontend.prepare_each((prompt.ids for prompt in self._prompts), settings, n, salt)
+        for prompt in self._prompts:
+            check()
+            if self._echo and self._logprobs is not None:
+                prompt.offsets = self._logprobs.in_prompt(prompt.text, ids := prompt.ids)
+                if len(ids) > 1:
+                    score = frontend.prepare_score(ids[:1], ids[1:], wanted | {"raw": True}, salt)
+                    prompt.score = self._add(prompt, score)
             if not only_echo:
-                prompt.jobs = [
-                    self._add(prompt, job) for job in frontend.prepare_choices(ids, settings, n, salt)
-                ]
+                prompt.jobs = [self._add(prompt, job) for job in next(choices)]
 
-    def choices(self, replies: Sequence[Reply]) -> list[Json]:
-        found = []
+    def choices(self, replies: Sequence[Reply]) -> Iterator[Json]:
         for prompt in self._prompts:
             text, tokens = self._echoed(prompt, None if prompt.score is None else replies[prompt.score])
             self._start_offsets(prompt)
@@ -80,10 +81,9 @@ class Completions:
                 if prompt.jobs:
                     reply = replies[prompt.jobs[i]]
                     whole = [*tokens, *(reply.logprobs or ())]
-                    found.append(self._choice(index, text + reply.text, whole, reply.finish_reason))
+                    yield self._choice(index, text + reply.text, whole, reply.finish_reason)
                 else:
-                    found.append(self._choice(index, text, tokens, "length"))
-        return found
+                    yield self._choice(index, text, tokens, "length")
 
     def opening(self) -> Iterator[Json]:
         for prompt in self._prompts:
@@ -112,17 +112,18 @@ class Completions:
 
     def _add(self, prompt: _Prompt, job: Job) -> int:
         # Scoring leaves the prompt cached, and its echo must lead the stream.
-        job[0].after = None if prompt.score is None else self.jobs[prompt.score][0]
-        self.jobs.append(job)
+        self.jobs.append(replace(job, after=prompt.score))
         self._of_job.append(prompt)
         return len(self.jobs) - 1
 
     def _start_offsets(self, prompt: _Prompt) -> None:
         if self._logprobs is not None:
-            silent = self.jobs[prompt.jobs[0]][1].silent if prompt.jobs else frozenset()
-            echoed = self._logprobs.in_prompt(prompt.text, prompt.ids) if self._echo else []
+            specials = self._tokenizer.special_token_ids
+            silent = self.jobs[prompt.jobs[0]].silent_tokens(specials) if prompt.jobs else frozenset()
             for index in prompt.choices:
-                self._offsets[index] = Offsets(self._tokenizer, prompt.text, prompt.ids, silent, echoed)
+                self._offsets[index] = Offsets(
+                    self._tokenizer, prompt.text, prompt.ids, silent, prompt.offsets
+                )
 
     def _echoed(self, prompt: _Prompt, score: Reply | None) -> tuple[str, list[TokenLogprob | int]]:
         records = [] if score is None else score.logprobs or []

@@ -1,9 +1,9 @@
 """Log-probabilities in OpenAI's two forms."""
 
-from collections.abc import Iterable, Sequence, Set
-from itertools import accumulate
+from collections.abc import Sequence, Set
+from itertools import accumulate, starmap
 
-from forerun.frontend.reply import TokenLogprob
+from forerun.frontend.reply import TokenLogprob, top_pairs
 from forerun.protocols.bodies import Json
 from forerun.text.tokenizer.detokenizer import Detokenizer, bytes_in_text
 from forerun.text.tokenizer.tokenizer import Tokenizer
@@ -38,22 +38,24 @@ class Logprobs:
     def of_chat(self, records: Sequence[TokenLogprob] | None) -> Json | None:
         if records is None:
             return None
-        content = [self._entry(each) | {"top_logprobs": [*map(self._entry, each.top)]} for each in records]
+        content = (
+            self._entry(each.token_id, each.logprob)
+            | {"top_logprobs": [*starmap(self._entry, top_pairs(each))]}
+            for each in records
+        )
         return {"content": content, "refusal": None}
 
-    def of_text(self, tokens: Iterable[TokenLogprob | int], offsets: Offsets) -> Json:
+    def of_text(self, tokens: Sequence[TokenLogprob | int], offsets: Offsets) -> Json:
         """A bare id, as a prompt's first, has no probability."""
-        found: Json = {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
-        for each in tokens:
-            if isinstance(each, TokenLogprob):
-                token, logprob, top = each.token_id, max(each.logprob, _LEAST), self._top(each)
-            else:
-                token, logprob, top = each, None, None
-            for column, value in zip(
-                found.values(), (self._name(token), logprob, top, offsets.of(token)), strict=True
-            ):
-                column.append(value)
-        return found
+        ids = [each if isinstance(each, int) else each.token_id for each in tokens]
+        return {
+            "tokens": map(self._name, ids),
+            "token_logprobs": (
+                None if isinstance(each, int) else max(each.logprob, _LEAST) for each in tokens
+            ),
+            "top_logprobs": (None if isinstance(each, int) else self._top(each) for each in tokens),
+            "text_offset": map(offsets.of, ids),
+        }
 
     def in_prompt(self, text: str, ids: Sequence[int]) -> list[int]:
         """The tokens' offsets. A tokenizer may add tokens and spaces that the text lacks."""
@@ -70,13 +72,16 @@ class Logprobs:
     def _top(self, record: TokenLogprob) -> dict[str, float]:
         """The chosen token is among them. Of two with one name, the better stays."""
         top: dict[str, float] = {}
-        for entry in (*record.top, record):
-            top.setdefault(self._name(entry.token_id), max(entry.logprob, _LEAST))
+        for token, logprob in (*top_pairs(record), (record.token_id, record.logprob)):
+            top.setdefault(self._name(token), max(logprob, _LEAST))
         return top
 
-    def _entry(self, record: TokenLogprob) -> Json:
-        token, logprob = record.token_id, max(record.logprob, _LEAST)
-        return {"token": self._name(token), "logprob": logprob, "bytes": list(self._bytes(token))}
+    def _entry(self, token: int, logprob: float) -> Json:
+        return {
+            "token": self._name(token),
+            "logprob": max(logprob, _LEAST),
+            "bytes": list(self._bytes(token)),
+        }
 
     def _name(self, token: int) -> str:
         return self._bytes(token).decode(errors="backslashreplace")

@@ -3,7 +3,7 @@
 import hashlib
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from forerun.errors import must_be
@@ -25,11 +25,18 @@ def count_choices(url: str, body: object) -> int:
 
 
 def prepare_call(
-    frontend: Frontend, url: str, given: object, defaults: Mapping[str, Any], *, shared: bool = False
+    frontend: Frontend,
+    url: str,
+    given: object,
+    defaults: Mapping[str, Any],
+    *,
+    shared: bool = False,
+    check: Callable[[], None] = lambda: None,
 ) -> Call:
     """`defaults` are the library's settings, for what the body leaves unset.
 
     A `shared` model has other clients too, who must learn nothing from its prefix cache.
+    `check` is called between prompts, and raises if the client has left.
     """
     body = _checked(url, given)
     settings = over_defaults(request_settings(body, "chat" if url == CHAT else "completions"), defaults)
@@ -39,7 +46,7 @@ def prepare_call(
         return Call(
             Chat(frontend, body, settings, salt, bool(stream and stream.drafts)), frontend.name, stream
         )
-    return Call(Completions(frontend, body, settings, salt), frontend.name, stream)
+    return Call(Completions(frontend, body, settings, salt, check), frontend.name, stream)
 
 
 def _salt(body: Body) -> str:

@@ -20,9 +20,10 @@ from forerun.frontend.frontend import Frontend
 from forerun.protocols.bodies import Json
 from forerun.protocols.errors import HttpError, error_response
 from forerun.protocols.routes import CHAT, COMPLETIONS
-from forerun.server.exchange import Exchanges, json_response
+from forerun.server.exchange import Exchanges
 from forerun.server.hosts import LocalOnly
 from forerun.server.metrics import Metrics
+from forerun.server.transport import json_response
 
 _PLAYGROUND = Path(__file__).parent / "playground"
 _POLICY = {"Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"}
@@ -49,12 +50,12 @@ class _Answer(Response):
 
 
 def create_app(frontend: Frontend, defaults: Mapping[str, object], access: Access) -> FastAPI:
-    metrics = Metrics(frontend.runner.loop)
+    metrics = Metrics(frontend)
 
     @asynccontextmanager
     async def lifespan(app: FastAPI) -> AsyncIterator[None]:
         yield
-        await asyncio.to_thread(frontend.runner.close)
+        await asyncio.to_thread(frontend.close)
 
     app = FastAPI(openapi_url=None, lifespan=lifespan)
     app.include_router(

@@ -1,32 +1,30 @@
 """One POST, from its body to its last byte."""
 
 import asyncio
-import json
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from itertools import chain
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from forerun.frontend.frontend import Frontend
-from forerun.protocols.bodies import MAX_BODY_BYTES, Json, parse_json
-from forerun.protocols.call import Call
+from forerun.frontend.handle import Handle, News
+from forerun.frontend.reply import Reply
+from forerun.protocols.bodies import parse_json
+from forerun.protocols.call import MAX_LOGPROBS, Call
 from forerun.protocols.errors import HttpError, error_response
 from forerun.protocols.routes import count_choices, prepare_call
-from forerun.server.flight import CLIENT_LEFT, Flight
+from forerun.server import transport
 from forerun.server.metrics import Metrics
 
 KEEP_ALIVE_SECONDS = 5.0
-BODY_SECONDS = 60.0
-_STREAM_HEADERS = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-_ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
-
-
-def json_response(status: int, content: Json) -> Response:
-    """In ASCII, since a message may quote a lone surrogate."""
-    return Response(json.dumps(content), status, _ERROR_HEADERS.get(status), "application/json")
+_CLIENT_LEFT = 499
+_SMALL_BODY = 2**14  # bytes
 
 
 class Exchanges:
@@ -37,61 +35,92 @@ class Exchanges:
     ) -> None:
         self._frontend, self._defaults, self._metrics = frontend, defaults, metrics
         self._capacity, self._held = capacity, 0
+        # Preparing costs time and memory in proportion to the body. So a small body gets a thread at once,
+        # and a larger one waits only for bodies of about its own size.
+        self._pools: dict[int, ThreadPoolExecutor] = defaultdict(partial(ThreadPoolExecutor, 2))
+        self._pools[0] = ThreadPoolExecutor(capacity)
 
     async def answer(self, route: str, scope: Scope, receive: Receive, send: Send) -> None:
-        arrived = time.monotonic()
+        arrived, status = time.monotonic(), _CLIENT_LEFT
         with ExitStack() as stack:
             try:
                 stack.enter_context(self._holding(1))
-                body = await asyncio.to_thread(parse_json, await _body(Request(scope, receive)))
-                if (count := await asyncio.to_thread(count_choices, route, body)) > self._capacity:
-                    raise HttpError(400, f"The server holds {self._capacity} sequences; ask for fewer.")
-                stack.enter_context(self._holding(count - 1))
-                call = await asyncio.to_thread(
-                    prepare_call, self._frontend, route, body, self._defaults, shared=True
-                )
-                del body  # up to 16 MiB, which would wait in the queue
-                flight = Flight(call, self._metrics, arrived)
-                stack.callback(flight.cancel)
-                stack.callback(asyncio.create_task(_watch(receive, flight)).cancel)
-                self._frontend.runner.submit(request for request, _ in call.jobs)
-                if call.stream is not None:
-                    events = self._events(call, flight, arrived)
-                    response = StreamingResponse(events, 200, _STREAM_HEADERS, "text/event-stream")
-                    await response.stream_response(send)
-                    return
-                while not flight.ended:
-                    await flight.news()
-                status, content = 200, await asyncio.to_thread(call.response, flight.replies)
+                body = await transport.read_body(Request(scope, receive))
+                async with transport.while_connected(receive):
+                    call, handle = await self._submit(route, body, stack)
+                    del body  # up to 16 MiB, which would wait in the queue
+                    status = await (self._stream if call.stream else self._respond)(
+                        call, handle, arrived, send
+                    )
+                await transport.finish(send)
+            except ClientDisconnect:
+                pass
             except Exception as error:
                 status, content = error_response(error)
-        self._count(status, arrived)
-        await json_response(status, content)(scope, receive, send)
-
-    async def _events(self, call: Call, flight: Flight, arrived: float) -> AsyncIterator[str]:
-        status = 200
-        try:
-            yield _data(call.first_chunks())
-            while not flight.ended:
-                text = ""
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(KEEP_ALIVE_SECONDS):
-                        while not text and not flight.ended:
-                            text = _data(
-                                chunk for news in await flight.news() for chunk in call.chunks(*news)
-                            )
-                yield text or ": keep-alive\n\n"
-            last = call.last_chunks(flight.replies)
-        except Exception as error:
-            status, content = error_response(error)
-            last = [content]
-        self._count(status, arrived)
-        yield _data(last) + "data: [DONE]\n\n"
-
-    def _count(self, status: int, arrived: float) -> None:
+                await transport.json_response(status, content)(scope, receive, send)
         self._metrics.requests.labels(status).inc()
         if status == 200:
             self._metrics.request_seconds.observe(time.monotonic() - arrived)
+
+    async def _submit(self, route: str, data: bytes, stack: ExitStack) -> tuple[Call, Handle]:
+        """The `stack` holds the call's share of the queue, and cancels the call in the end."""
+        pool = self._pools[((len(data) // _SMALL_BODY).bit_length() + 1) // 2]
+        in_thread = partial(asyncio.get_running_loop().run_in_executor, pool)
+        body, count = await in_thread(lambda: (body := parse_json(data), count_choices(route, body)))
+        if count > self._capacity:
+            raise HttpError(400, f"The server holds {self._capacity} sequences; ask for fewer.")
+        # One call counts for at most half of the queue, so that it cannot shut the others out.
+        stack.enter_context(self._holding(max(0, min(count, self._capacity // 2) - 1)))
+        handle = stack.enter_context(Handle(max_logprobs=MAX_LOGPROBS))
+        self._metrics.in_flight.add(handle)
+        stack.callback(self._metrics.in_flight.remove, handle)
+
+        def prepare() -> Call:
+            frontend = self._frontend
+            call = prepare_call(
+                frontend, route, body, self._defaults, shared=True, check=handle.require_wanted
+            )
+            handle.streaming = call.stream is not None
+            frontend.submit(call.jobs, handle)
+            return call
+
+        return await in_thread(prepare), handle
+
+    async def _respond(self, call: Call, handle: Handle, arrived: float, send: Send) -> int:
+        while not handle.ended:
+            await self._news(handle, arrived)
+        await transport.send_json(send, call.response(handle.replies))
+        return 200
+
+    async def _stream(self, call: Call, handle: Handle, arrived: float, send: Send) -> int:
+        """`send` waits while the client reads too slowly. The handle then fills, and pauses the requests."""
+        await transport.start_events(send)
+        try:
+            await transport.write(send, transport.events(call.first_chunks()))
+            while not handle.ended:
+                await transport.write(send, await self._next_events(call, handle, arrived))
+            status, last = 200, call.last_chunks(handle.replies)
+        except Exception as error:
+            status, content = error_response(error)
+            last = [content]
+        await transport.write(send, [b"".join([*transport.events(last), b"data: [DONE]\n\n"])])
+        return status
+
+    async def _next_events(self, call: Call, handle: Handle, arrived: float) -> Iterable[bytes]:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(KEEP_ALIVE_SECONDS):
+                while not handle.ended:
+                    news = await self._news(handle, arrived)
+                    blocks = transport.events(chunk for each in news for chunk in call.chunks(*each))
+                    if first := next(blocks, None):
+                        return chain([first], blocks)
+        return [b": keep-alive\n\n"]
+
+    async def _news(self, handle: Handle, arrived: float) -> News:
+        for _, event in (news := await handle.wait_async()):
+            if isinstance(event, Reply):
+                self._metrics.count(event.stats, time.monotonic() - arrived)
+        return news
 
     @contextmanager
     def _holding(self, count: int) -> Iterator[None]:
@@ -102,36 +131,3 @@ class Exchanges:
             yield
         finally:
             self._held -= count
-
-
-def _data(chunks: Iterable[Json]) -> str:
-    return "".join(f"data: {json.dumps(chunk, separators=(',', ':'))}\n\n" for chunk in chunks)
-
-
-async def _body(request: Request) -> bytes:
-    too_large = HttpError(413, f"The body is larger than {MAX_BODY_BYTES >> 20} MiB; send less.")
-    if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
-        raise too_large
-    # Any web page may post a form without asking first. It may not post JSON.
-    if "origin" in request.headers and not request.headers.get("content-type", "").startswith(
-        "application/json"
-    ):
-        raise HttpError(415, "A web page must send Content-Type: application/json.")
-    body = bytearray()
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for part in request.stream():
-                body += part
-                if len(body) > MAX_BODY_BYTES:
-                    raise too_large
-    except TimeoutError as error:
-        raise HttpError(408, f"The body took over {BODY_SECONDS:.0f} seconds; send it again.") from error
-    except ClientDisconnect as error:
-        raise HttpError(CLIENT_LEFT, "The client left.") from error
-    return bytes(body)
-
-
-async def _watch(receive: Receive, flight: Flight) -> None:
-    while (await receive())["type"] != "http.disconnect":
-        pass
-    flight.cancel()

@@ -12,7 +12,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from forerun.protocols.errors import HttpError, error_response
-from forerun.server.exchange import json_response
+from forerun.server.transport import json_response
 
 
 def is_loopback(address: str) -> bool:

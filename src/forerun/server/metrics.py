@@ -2,22 +2,24 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
-from forerun.decoding.loop import Loop
-from forerun.decoding.request import Stats
+from forerun.frontend.frontend import Frontend
+from forerun.frontend.handle import Handle
+from forerun.frontend.reply import Stats
 
 _SECONDS = tuple(digit * 10.0**power for power in range(-3, 3) for digit in (1, 2.5, 5))
 _COUNTED = {
     "prompt_tokens": "Tokens of prompts.",
-    "cached_tokens": "Tokens of prompts that were found in the cache.",
+    "cached_tokens": "Tokens of prompts that were found in the prefix cache.",
     "new_tokens": "Tokens of replies.",
-    "drafted": "Guesses that the target has checked.",
-    "accepted": "Guesses that were right.",
+    "drafted": "Draft tokens that the target has verified.",
+    "accepted": "Draft tokens that were accepted.",
     "target_passes": "Passes of the target after a reply's first token, counted for each reply in them.",
 }
 
 
 class Metrics:
-    def __init__(self, loop: Loop) -> None:
+    def __init__(self, frontend: Frontend) -> None:
+        self.in_flight: set[Handle] = set()
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.requests = Counter(
@@ -28,11 +30,14 @@ class Metrics:
         }
         self._drafted = self._accepted = 0
         gauges = {
-            "waiting": ("Sequences in the queue.", lambda: loop.scheduler.load.waiting),
-            "running": ("Sequences that share the passes.", lambda: loop.scheduler.load.running),
+            "waiting": (
+                "Sequences in the queue.",
+                lambda: frontend.load.waiting + sum(handle.unscheduled for handle in self.in_flight),
+            ),
+            "running": ("Sequences that share the passes.", lambda: frontend.load.running),
             "cache_bytes": (
-                "Memory that the caches may be holding.",
-                lambda: loop.scheduler.load.kv_cache_bytes,
+                "Memory that the KV caches may be holding.",
+                lambda: frontend.load.kv_cache_bytes,
             ),
             "acceptance": ("Accepted over drafted, so far.", lambda: self._accepted / max(1, self._drafted)),
         }
@@ -48,7 +53,7 @@ class Metrics:
         )
 
     def count(self, stats: Stats, seconds: float) -> None:
-        """A reply that has ended, so long after its request came."""
+        """A reply that ended `seconds` after its request arrived."""
         for name, counter in self._counters.items():
             counter.inc(getattr(stats, name))
         self._drafted += stats.drafted

@@ -211,8 +211,7 @@ class Options:
     num_beams: int
     audio: object
     asks_to_speculate: bool = False  # the call itself has a setting of speculation
-    # Only the server sets these.
-    choice: int = 0  # the index among a request's `n` choices
+    # Only the server sets this.
     salt: str | None = None  # only requests with the same salt share the prefix cache
     # Only a checkpoint sets these.
     processor_config: ProcessorConfig | None = None
@@ -278,11 +277,15 @@ def _implied(given: Mapping[str, Any]) -> dict[str, Any]:
     return implied
 
 
+def new_seed() -> int:
+    return secrets.randbits(32)
+
+
 def settle(settings: Mapping[str, object], defaults: Mapping[str, Any], vocab_size: int) -> Options:
     given = checked(settings, vocab_size)
     values = {
         **{name: setting.default for name, setting in SETTINGS.items()},
-        "seed": secrets.randbits(32),
+        "seed": new_seed(),
         **defaults,
         **_implied(given),
         **given,

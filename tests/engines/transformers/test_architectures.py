@@ -5,6 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 from support.architectures import ARCHITECTURES, PROMPT, VOCAB, WINDOW, build, reference
+from support.requests import request_of
 from support.table import RandomTrees, finish
 from support.tiny import oracle
 
@@ -60,11 +61,12 @@ def test_a_rollback_is_the_same_as_never_having_guessed(kind, right, length):
 def test_random_trees_chunks_and_company_change_no_token(kind):
     target, truth = target_and_truth(kind)
     parts = forerun.load(target)._frontend
-    prepared = [parts.prepare(PROMPT, {"max_tokens": LENGTH}) for _ in range(2)]
-    for seed, (request, _) in enumerate(prepared):
+    events = [], []
+    requests = [request_of(parts, PROMPT, {"max_tokens": LENGTH}, each.append) for each in events]
+    for seed, request in enumerate(requests):
         request.draft = RandomTrees(seed, [0] * lead(target) + truth, VOCAB)
-    for builder in finish(Loop(parts.engine, prefill_chunk=3), *(request for request, _ in prepared)):
-        *_, reply = (builder.events.get() for _ in range(builder.events.qsize()))
+    finish(Loop(parts.engine, prefill_chunk=3), *requests)
+    for *_, reply in events:
         assert reply.token_ids == truth
         assert reply.stats.accepted > LENGTH / 3
 

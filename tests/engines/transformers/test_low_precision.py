@@ -50,8 +50,8 @@ def test_it_guesses_only_where_the_user_asks(tmp_path, loading, settings, guesse
     parts = forerun.load(
         tiny.save(tmp_path, dtype=np.float16, hidden_size=72), engine="transformers", **loading
     )._frontend
-    request, _ = parts.prepare(REPEATS, settings)
-    assert (request.draft is not None) == guesses
+    [job] = parts.prepare(REPEATS, settings)
+    assert (job.draft is not None) == guesses
 
 
 def test_no_sibling_is_sought_for_it(target, monkeypatch):
@@ -71,8 +71,8 @@ def test_a_repeated_prompt_runs_the_same_passes_and_a_next_turn_is_cached(monkey
     monkeypatch.setattr(network.Network, "decode", spy)
     settings = {"max_tokens": 12, "logprobs": True}
     first, again = (model.generate(LONG[:40], **settings) for _ in range(2))
-    model._frontend.forget()
-    model._frontend.runner.loop.scheduler._prefills._chunk = 7
+    model._frontend.probe.clear_prefix_caches()
+    model._frontend._runner.loop.scheduler._prefills._chunk = 7
     _, in_company = model.generate_many([LONG[50:], LONG[:40]], **settings)
     turn = model.generate(LONG[:40] + first.token_ids + LONG[40:50], **settings)
     assert tiny.exact(first) == tiny.exact(again) == tiny.exact(in_company)
@@ -88,7 +88,7 @@ def test_guesses_beams_and_scores_pass_through_the_blocks(kind, length, monkeypa
     monkeypatch.setattr("forerun.engines.transformers.loading.is_low_precision", lambda model: True)
     theirs, prompt = build(kind), LONG[:length]
     model, expected = forerun.load(theirs, draft=build(kind, blur=0.1)), reference(theirs, prompt, 8)
-    model._frontend.runner.loop.scheduler._prefills._chunk = 7
+    model._frontend._runner.loop.scheduler._prefills._chunk = 7
     reply = model.generate(prompt, max_tokens=8, draft_tokens=3, logprobs=True)
     assert reply.token_ids == expected
     scores = [record.logprob for record in model.score(prompt, expected)]

@@ -1,6 +1,6 @@
 import json
 from copy import copy
-from types import SimpleNamespace
+from dataclasses import replace
 
 import pytest
 
@@ -25,7 +25,7 @@ def lines(count, taken=None):
 
 def submitting(frontend, submit):
     other = copy(frontend)
-    other.runner = SimpleNamespace(submit=submit)
+    other.submit = submit
     return other
 
 
@@ -40,13 +40,13 @@ def rows(groups):
 def test_a_slow_line_holds_up_the_output_but_not_the_loop(frontend):
     waiting = []
 
-    def submit(requests):
+    def submit(jobs, handle):
         """The first line runs only after the last has been submitted."""
-        waiting.extend(requests)
+        waiting.append((jobs, handle))
         if len(waiting) > 1:
-            frontend.runner.submit(requests)
+            frontend.submit(jobs, handle)
         if len(waiting) == 200:
-            frontend.runner.submit(waiting[:1])
+            frontend.submit(*waiting[0])
 
     groups = list(answer(submitting(frontend, submit), lines(200)))
     assert [row["id"] for row in rows(groups)] == list(range(200))
@@ -70,29 +70,28 @@ def test_records_behind_a_slow_line_take_bounded_memory(frontend, monkeypatch):
 def test_the_input_is_read_as_needed_and_closing_cancels(frontend):
     taken, submitted = [], []
 
-    def submit(requests):
-        submitted.extend(requests)
+    def submit(jobs, handle):
+        submitted.append(handle)
         if len(submitted) == 1:
-            frontend.runner.submit(requests)
+            frontend.submit(jobs, handle)
 
     groups = answer(submitting(frontend, submit), lines(10_000, taken))
     next(groups)
     groups.close()
     assert len(taken) <= 40
-    assert [request.cancelled for request in submitted] == [False] + [True] * (len(taken) - 1)
+    assert [handle.cancelled for handle in submitted] == [False] + [True] * (len(taken) - 1)
 
 
 def test_a_fault_in_the_loop_fails_only_its_own_line(frontend):
     submitted = []
 
-    def broken(*_):
-        raise MemoryError
+    broken = object()  # as a parser, it fails at the first token
 
-    def submit(requests):
-        submitted.extend(requests)
+    def submit(jobs, handle):
+        submitted.append(handle)
         if len(submitted) == 2:
-            requests[0].listener.token = broken
-        frontend.runner.submit(requests)
+            jobs = [replace(jobs[0], shape=replace(jobs[0].shape, parser=lambda key: broken))]
+        frontend.submit(jobs, handle)
 
     found = rows(answer(submitting(frontend, submit), lines(3), tokens=4))
     assert [len(row.get("token_ids", ())) for row in found] == [4, 0, 4]

@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -12,7 +12,6 @@ from numpy.typing import NDArray
 from forerun.decoding import rules
 from forerun.decoding.engine import Logits, Rows, chain_parents
 from forerun.decoding.loop import Loop
-from forerun.decoding.request import Listener, Stats
 from forerun.decoding.sampling import Sampler
 from forerun.decoding.sequence import SequenceState
 from forerun.decoding.tree import ROOT, DraftTree
@@ -20,6 +19,7 @@ from forerun.drafting.draft_model import DraftModel
 from forerun.drafting.lookup import Lookup
 from forerun.drafting.shared_passes import SharedPasses
 from forerun.frontend.frontend import Frontend
+from forerun.frontend.reply import Event
 from forerun.settings.call import Settings
 from forerun.tools.bench.prompts import Case
 
@@ -34,24 +34,13 @@ class Record:
     seconds: list[float] = field(default_factory=list)
 
 
-@dataclass(frozen=True)
-class _Ending:
-    """A request's own listener tells where its reply stops, and `end` hears how it went."""
-
-    listener: Listener
-    end: Callable[[Stats | BaseException], None]
-
-    def token(self, token: int, logits: NDArray[np.float32], drafted: bool) -> bool:
-        return self.listener.token(token, logits, drafted)
-
-
 class _Observer:
     """The drafts and the rule of a plain request. At each position it sets every q beside p."""
 
     def __init__(
         self, drafters: Sequence[Frontend], sequence: SequenceState, records: Sequence[Record]
     ) -> None:
-        self._models = [frontend.drafter.model for frontend in drafters]
+        self._models = [frontend.probe.drafter.model for frontend in drafters]
         self._sequence, self._records = sequence, records
         encoder_input = sequence.request.encoder_input
         self._lookup = Lookup((), encoder_input.tokens if encoder_input else ())
@@ -94,26 +83,25 @@ def observe(
     drafters: Sequence[Frontend], settings: Settings, case: Case, records: Sequence[Record]
 ) -> list[float]:
     """Decode one prompt plainly, and add to each drafter's record. Gives the times of the target's passes."""
-    request, _ = drafters[0].prepare(case.prompt, settings | {"audio": case.audio, "speculate": False})
-    outcomes: list[Stats | BaseException] = []
-    request.listener = _Ending(request.listener, outcomes.append)
-    loop = Loop(drafters[0].engine)
+    [job] = drafters[0].prepare(case.prompt, settings | {"audio": case.audio, "speculate": False})
+    events: list[Event] = []
+    request, loop = drafters[0].probe.request(job, events.append), Loop(drafters[0].probe.engine)
     observer = _Observer(drafters, sequence := loop.add(request), records)
     request.draft, request.rule = observer.draft, observer.rule
     while not request.ended:
         loop.step()
     for frontend in drafters:
-        frontend.drafter.release(sequence)
-        frontend.forget()
-    if isinstance(outcomes[0], BaseException):
-        raise outcomes[0]
+        frontend.probe.drafter.release(sequence)
+        frontend.probe.clear_prefix_caches()
+    if isinstance(events[-1], BaseException):
+        raise events[-1]
     return observer.target_seconds
 
 
 def row_costs(frontend: Frontend, case: Case, most: int) -> list[float]:
     """The target's pass over 1 to `most` rows after this prompt, or as many as fit, in passes of one row."""
-    engine, (request, _) = frontend.engine, frontend.prepare(case.prompt, {"audio": case.audio})
-    cache, prompt = engine.open(request.encoder_input), request.prompt
+    engine, [job] = frontend.probe.engine, frontend.prepare(case.prompt, {"audio": case.audio})
+    cache, prompt = engine.open(job.input.encoder_input), job.input.prompt
     while chunk := prompt[cache.length :][: engine.traits.prefill_chunk]:
         engine.run([Rows(cache, chunk, chain_parents(len(chunk)), 0)])
         cache.keep(range(len(chunk)))

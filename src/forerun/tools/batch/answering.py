@@ -1,55 +1,35 @@
 """Lines in, records out and in order, through the one loop."""
 
-import queue
 from collections.abc import Callable, Generator, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any
 
-from forerun.decoding.request import Request
-from forerun.decoding.scheduler import MAX_RUNNING
 from forerun.errors import ContextError, ForerunError
 from forerun.frontend.frontend import Frontend
-from forerun.frontend.reply import Piece, Reply
-from forerun.frontend.stream import Event
-from forerun.protocols.call import Call, Job
+from forerun.frontend.handle import Handle, wait_for_any
+from forerun.frontend.job import Job
+from forerun.frontend.reply import Reply
+from forerun.protocols.call import MAX_LOGPROBS, Call
 from forerun.protocols.routes import prepare_call
 from forerun.tools.batch.asking import Defaults, Posted, Prompted, read_request
 from forerun.tools.batch.lines import Line, read_object
 from forerun.tools.batch.records import Record, error_record, reply_record, response_record
 
 # Twice what runs, so that a place in the loop is taken again without waiting for this thread.
-_SUBMITTED = 2 * MAX_RUNNING
+_SUBMITTED = 2 * Frontend.max_running
 # Of finished records that wait behind a slow line.
 _HELD_BYTES = 64 * 2**20
 
-_Outcome: TypeAlias = Reply | BaseException
 
+@dataclass(frozen=True)
+class _InFlight:
+    """A line whose jobs have been submitted."""
 
-@dataclass(eq=False)
-class _Open:
-    """A line whose requests are in the loop."""
-
-    requests: Sequence[Request]
+    index: int
+    jobs: int
     succeed: Callable[[list[Reply]], Record]
     fail: Callable[[BaseException], Record]
-    replies: dict[int, Reply] = field(default_factory=dict)
-
-    def take(self, job: int, outcome: _Outcome) -> Record | None:
-        if isinstance(outcome, BaseException):
-            self.cancel()
-            return self.fail(outcome)
-        self.replies[job] = outcome
-        if len(self.replies) < len(self.requests):
-            return None
-        try:
-            return self.succeed([reply for _, reply in sorted(self.replies.items())])
-        except Exception as error:
-            return self.fail(error)
-
-    def cancel(self) -> None:
-        for request in self.requests:
-            request.cancelled = True
 
 
 @dataclass(frozen=True)
@@ -59,7 +39,7 @@ class Answered:
 
 
 def require_context(frontend: Frontend, least: int | None) -> None:
-    if least is not None and frontend.context_length < min(least, frontend.engine.context_length):
+    if least is not None and frontend.context_length < min(least, frontend.whole_context_length):
         raise ForerunError(
             f"--cache-gb lowers the context to {frontend.context_length} tokens, and this job was begun with "
             f"{least}; raise it, or leave it out."
@@ -68,33 +48,21 @@ def require_context(frontend: Frontend, least: int | None) -> None:
 
 def answer(frontend: Frontend, lines: Iterable[Line], defaults: Defaults) -> Generator[Answered]:
     """Yields whatever is next in order, as soon as it is ready. Closing it cancels the rest."""
-    ended: queue.SimpleQueue[tuple[int, int, _Outcome]] = queue.SimpleQueue()
     unread = enumerate(lines)
-    running: dict[int, _Open] = {}
+    in_flight: dict[Handle, _InFlight] = {}
     held: dict[int, Record] = {}
-    submitted = held_bytes = given = 0
-
-    def hear(index: int, job: int, event: Event) -> None:
-        if not isinstance(event, Piece):
-            ended.put((index, job, event))
-
+    held_bytes = given = 0
     try:
         while True:
-            record: Record | None = None
+            submitted = sum(each.jobs - len(handle.replies) for handle, each in in_flight.items())
             if submitted < _SUBMITTED and held_bytes < _HELD_BYTES and (found := next(unread, None)):
                 index, line = found
-                started = _start(frontend, line, defaults, partial(hear, index))
-                if isinstance(started, Record):
-                    record = started
-                else:
-                    running[index] = started
-                    submitted += len(started.requests)
-                    frontend.runner.submit(started.requests)
-            elif submitted:
-                index, job, outcome = ended.get()
-                submitted -= 1
-                if index in running and (record := running[index].take(job, outcome)):
-                    del running[index]
+                record = _submit(frontend, index, line, defaults, in_flight)
+            elif in_flight:
+                handle = wait_for_any(in_flight)
+                index = in_flight[handle].index
+                if record := _take(handle, in_flight[handle]):
+                    del in_flight[handle]
             else:
                 return
             if record is not None:
@@ -108,20 +76,35 @@ def answer(frontend: Frontend, lines: Iterable[Line], defaults: Defaults) -> Gen
             if ready:
                 yield Answered(ready, frontend.context_length)
     finally:
-        for each in running.values():
-            each.cancel()
+        for handle in in_flight:
+            handle.cancel()
 
 
-def _start(
-    frontend: Frontend, line: Line, defaults: Defaults, hear: Callable[[int, Event], None]
-) -> _Open | Record:
+def _submit(
+    frontend: Frontend, index: int, line: Line, defaults: Defaults, in_flight: dict[Handle, _InFlight]
+) -> Record | None:
+    """The line's record if it has one at once. Otherwise it enters `in_flight`."""
     row: dict[str, Any] = {}
-    lowered = frontend.context_length < frontend.engine.context_length
+    lowered = frontend.context_length < frontend.whole_context_length
 
     def with_whole_context() -> Sequence[Job]:
-        return _prepare(
-            Frontend(replace(frontend.pair, context_length=frontend.engine.context_length)), asked, defaults
-        )[1]
+        return _prepare(frontend.with_whole_context(), asked, defaults)[1]
+
+    def succeed(replies: list[Reply]) -> Record:
+        full = [
+            place
+            for place, (job, reply) in enumerate(zip(jobs, replies, strict=True))
+            if reply.finish_reason == "length"
+            and len(job.input.prompt) + job.max_tokens >= frontend.context_length
+        ]
+        if lowered and full:
+            # The line's own limit may end just where the context does.
+            whole = with_whole_context()
+            if any(whole[place].max_tokens > jobs[place].max_tokens for place in full):
+                raise _short_of_memory(frontend, "the reply")
+        if call is None:
+            return reply_record(line, row, replies[0])
+        return response_record(line, row, 200, call.response(replies))
 
     try:
         row = read_object(line)
@@ -132,31 +115,23 @@ def _start(
             if lowered and with_whole_context():
                 raise _short_of_memory(frontend, "this prompt") from error
             raise
+        if not jobs:
+            return succeed([])
     except Exception as error:  # Whatever one line sets off must not end a night's work.
         return error_record(line, row, error)
-    requests = [request for request, _ in jobs]
+    handle = Handle() if call is None else Handle(max_logprobs=MAX_LOGPROBS)
+    in_flight[handle] = _InFlight(index, len(jobs), succeed, partial(error_record, line, row))
+    frontend.submit(jobs, handle)
+    return None
 
-    def succeed(replies: list[Reply]) -> Record:
-        full = [
-            job
-            for job, (request, reply) in enumerate(zip(requests, replies, strict=True))
-            if reply.finish_reason == "length"
-            and len(request.prompt) + request.max_tokens >= frontend.context_length
-        ]
-        if lowered and full:
-            # The line's own limit may end just where the context does.
-            whole = with_whole_context()
-            if any(whole[job][0].max_tokens > requests[job].max_tokens for job in full):
-                raise _short_of_memory(frontend, "the reply")
-        if call is None:
-            return reply_record(line, row, replies[0])
-        return response_record(line, row, 200, call.response(replies))
 
-    if not jobs:
-        return succeed([])
-    for job, (_, builder) in enumerate(jobs):
-        builder.send = partial(hear, job)
-    return _Open(requests, succeed, partial(error_record, line, row))
+def _take(handle: Handle, line: _InFlight) -> Record | None:
+    """The line's record, once its last job has ended or one has failed."""
+    try:
+        handle.take()
+        return line.succeed(handle.replies) if handle.ended else None
+    except Exception as error:
+        return line.fail(error)
 
 
 def _prepare(
@@ -165,15 +140,15 @@ def _prepare(
     if isinstance(asked, Prompted):
         if asked.has_system and frontend.tokenizer.chat_template is None:
             raise ForerunError('The model has no chat template for "system"; put that text in the prompt.')
-        return None, [frontend.prepare(asked.prompt, asked.settings)]
+        return None, frontend.prepare(asked.prompt, asked.settings)
     call = prepare_call(frontend, asked.url, asked.body, defaults.settings)
     return call, call.jobs
 
 
 def _short_of_memory(frontend: Frontend, subject: str) -> ContextError:
-    held, whole = frontend.context_length, frontend.engine.context_length
+    held, whole = frontend.context_length, frontend.whole_context_length
     return ContextError(
-        f"The caches' memory holds {held} of the context's {whole} "
+        f"The KV caches' memory holds {held} of the context's {whole} "
         f"tokens, too few for {subject}; raise --cache-gb, free some memory or ask for fewer tokens, "
         "and run the command again."
     )

@@ -96,4 +96,4 @@ def _own_id(row: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _record(line: Line, fields: Mapping[str, Any], *, failed: bool) -> Record:
-    return Record(line.digest, json.dumps(fields).encode(), failed)
+    return Record(line.digest, json.dumps(fields, default=list).encode(), failed)

@@ -51,7 +51,7 @@ def _seconds(work: Callable[[], object]) -> float:
 
 def measure_passes(frontend: Frontend) -> Passes | None:
     """Only the cpu engine has a floor to be held to."""
-    target, small = frontend.engine, frontend.pair.draft.engine
+    target, small = frontend.probe.engine, frontend.probe.draft_engine
     if not isinstance(target, CpuEngine):
         return None
     if small is not None and not (small.traits.bit_exact and small.pass_bytes):

@@ -47,11 +47,11 @@ def own_columns(frontend: Frontend, settings: Settings, cases: Sequence[Case]) -
     check_cases(frontend, settings, cases)
 
     def busy() -> tuple[float, float]:
-        small = frontend.drafter.model
-        return frontend.timed.busy_seconds, 0.0 if small is None else small.engine.busy_seconds
+        small = frontend.probe.drafter.model
+        return frontend.probe.timed.busy_seconds, 0.0 if small is None else small.engine.busy_seconds
 
     def time(case: Case, speculate: bool) -> Timing:
-        frontend.forget()
+        frontend.probe.clear_prefix_caches()
         before = busy()
         own: Settings = {"speculate": speculate, "prediction": case.prediction or settings.get("prediction")}
         own["audio"] = case.audio

@@ -1,0 +1,122 @@
+"""A request's tokens into pieces and a reply."""
+
+from array import array
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun import numerics
+from forerun.decoding.request import Stats
+from forerun.decoding.sampling import log_softmax
+from forerun.errors import ForerunError
+from forerun.frontend.job import Job
+from forerun.frontend.reply import Event, PackedTop, Piece, Reply, TokenLogprob, logprob_record
+from forerun.text.parsing.reply_parser import ReplyParser
+from forerun.text.parsing.reply_parts import Split
+from forerun.text.reply_text import ReplyText
+from forerun.text.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from forerun.text.grammar.matcher import Grammar
+
+
+class ReplyBuilder:
+    """A request's listener. It sends pieces, and last a reply or an error, from the loop's thread."""
+
+    def __init__(
+        self,
+        job: Job,
+        tokenizer: Tokenizer,
+        token_bytes: Callable[[int], bytes] | None,
+        parser: ReplyParser | None,
+        grammar: "Grammar | None",
+        send: Callable[[Event], object],
+    ) -> None:
+        """`token_bytes` is for the log-probabilities, if the job has them."""
+        options, shape = job.options, job.shape
+        self._options, self._max_tokens, self._end_tokens = options, job.max_tokens, job.end_tokens
+        self._token_bytes, self._parser, self._grammar, self._send = token_bytes, parser, grammar, send
+        self._text = ReplyText(
+            tokenizer,
+            job.input.prompt,
+            options.stop if shape.stop is None else shape.stop,
+            job.shown_tokens(tokenizer.special_token_ids),
+            include_stop=options.include_stop_str_in_output,
+        )
+        self._own_ends = shape.ends
+        self._tokens: list[int] = []
+        self._logprobs: list[TokenLogprob] = []
+        self._stopped = False
+
+    def token(self, token: int, logits: NDArray[np.float32], drafted: bool) -> bool:
+        self._tokens.append(token)
+        if self._token_bytes is not None:
+            self._logprobs.append(self._record(token, logits, self._token_bytes))
+        ended = token in self._end_tokens
+        text = self._next_text(token) if self._options.include_stop_str_in_output or not ended else ""
+        self._stopped = ended or self._text.stopped
+        # Without an end token, nothing but the grammar can tell that its text is complete.
+        self._stopped |= bool(self._grammar and self._grammar.follow(self._tokens) and not self._end_tokens)
+        if last := self._stopped or len(self._tokens) == self._max_tokens:
+            text += self._text.finish()
+        cut = not ended or token not in self._own_ends or self._was_forced_to_end()
+        new = Split(text) if self._parser is None else self._parser.push(text, final=last, cut=cut)
+        self._stopped |= self._parser is not None and self._parser.finished
+        logprobs = self._logprobs[-1:] or None
+        self._send(Piece(new.text, [token], drafted, new.reasoning, new.tool_calls, logprobs))
+        return self._stopped
+
+    def _next_text(self, token: int) -> str:
+        parser = self._parser
+        self._text.stops.armed = len(self._tokens) > (self._options.min_tokens or 0)
+        if parser is None:
+            return self._text.push(token)
+        parser.stops.armed = self._text.stops.armed
+        # Hiding a special token in a call would change an argument.
+        return self._text.push(token, verbatim=parser.in_call and token not in self._own_ends)
+
+    def _was_forced_to_end(self) -> bool:
+        """An end token that the checkpoint forces at the limit still ends a reply that was cut off."""
+        config = self._options.processor_config
+        return bool(config and config.forced_eos_token_id) and len(self._tokens) == self._max_tokens
+
+    def end(self, outcome: Stats | BaseException) -> None:
+        if isinstance(outcome, BaseException):
+            self._send(outcome)
+        elif self._stopped or len(self._tokens) == self._max_tokens:
+            self._send(self._reply(outcome))
+        else:
+            self._send(ForerunError("The model was closed before the reply had ended; load it again."))
+
+    def _reply(self, stats: Stats) -> Reply:
+        options = self._options
+        reason: Literal["stop", "length", "tool_calls"] = "length"
+        if (
+            self._stopped
+            and not self._was_forced_to_end()
+            and not (self._parser and self._parser.parts.unfinished)
+        ):
+            reason = "tool_calls" if self._parser and self._parser.parts.called else "stop"
+        whole = self._parser.whole if self._parser else Split(self._text.text)
+        exact = options.lenience == 1 or not options.speculate
+        return Reply(
+            whole.text,
+            self._tokens,
+            self._logprobs or None,
+            reason,
+            options.seed,
+            stats,
+            whole.reasoning,
+            whole.tool_calls,
+            exact,
+        )
+
+    def _record(self, token: int, logits: NDArray[np.float32], data: Callable[[int], bytes]) -> TokenLogprob:
+        logprobs = log_softmax(logits)
+        best = numerics.best(logits, min(self._options.top_logprobs, len(logits)))
+        top: list[TokenLogprob] | PackedTop = []
+        if best:
+            top = PackedTop(array("i", best), array("d", logprobs[best].tolist()), [*map(data, best)])
+        return logprob_record(token, float(logprobs[token]), data(token), top)

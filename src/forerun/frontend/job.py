@@ -1,0 +1,44 @@
+"""One reply to make, checked and ready to run."""
+
+from collections.abc import Sequence, Set
+from dataclasses import dataclass
+
+from forerun.decoding.request import DraftSettings
+from forerun.frontend.inputs import Input
+from forerun.frontend.structure import Shape
+from forerun.settings.call import Options
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    """It holds no state, and shares its fields with the call's other jobs, so a waiting one costs little."""
+
+    input: Input
+    options: Options
+    max_tokens: int  # lowered to what the context has room for
+    end_tokens: Set[int] = frozenset()
+    shape: Shape = Shape()  # noqa: RUF009
+    draft: DraftSettings | None = None
+    choice: int = 0  # the index among a prompt's `n` choices
+    after: int | None = None  # the index in its call of an earlier job that must end first
+    scored: Sequence[int] = ()  # if any, the reply is these tokens, for their log-probabilities
+
+    @property
+    def logprobs_per_token(self) -> int:
+        return self.options.top_logprobs + 1 if self.options.logprobs or self.options.top_logprobs else 0
+
+    @property
+    def min_tokens(self) -> int:
+        """What the reply is sure to have."""
+        if self.scored or not (self.end_tokens or self.options.stop or self.shape.grammar):
+            return self.max_tokens
+        return min(self.max_tokens, self.options.min_tokens or 1)
+
+    def shown_tokens(self, special_tokens: Set[int]) -> Set[int]:
+        """The special tokens that count as text."""
+        return self.shape.markers if self.options.skip_special_tokens else special_tokens
+
+    def silent_tokens(self, special_tokens: Set[int]) -> Set[int]:
+        """The tokens that add nothing to a plain reply's text."""
+        hidden = special_tokens - self.shown_tokens(special_tokens)
+        return hidden if self.options.include_stop_str_in_output else hidden | self.end_tokens

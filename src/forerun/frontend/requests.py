@@ -1,0 +1,73 @@
+"""A job into a request for the loop, with all the state that its reply needs."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import cached_property
+
+from forerun.decoding.beam import Beams, BeamSearch
+from forerun.decoding.noise import request_key
+from forerun.decoding.privacy import Privacy
+from forerun.decoding.processors import LogitsProcessors, ProcessorConfig
+from forerun.decoding.request import Request
+from forerun.decoding.sampling import Sampler
+from forerun.decoding.scoring import Script
+from forerun.frontend.builder import ReplyBuilder
+from forerun.frontend.job import Job
+from forerun.frontend.reply import Event
+from forerun.frontend.speculation import rule
+from forerun.loaded import Started
+from forerun.text.tokenizer.detokenizer import bytes_in_text
+
+
+class Requests:
+    """One model's."""
+
+    def __init__(self, target: Started) -> None:
+        self._tokenizer, self._turn_ends = target.tokenizer, target.end_tokens
+        self._vocab_size = target.engine.vocab_size
+
+    @cached_property
+    def _token_bytes(self) -> Callable[[int], bytes]:
+        return bytes_in_text(self._tokenizer)
+
+    def make(self, job: Job, send: Callable[[Event], object]) -> Request:
+        """`send` gets its pieces, and last its reply or its error, in the loop's thread."""
+        given, options, shape = job.input, job.options, job.shape
+        ids, encoder_input = given.prompt, given.encoder_input
+        grammar = shape.grammar() if shape.grammar else None
+        parser = shape.parser(request_key(options.seed, ids, job.choice)) if shape.parser else None
+        token_bytes = self._token_bytes if job.logprobs_per_token else None
+        builder = ReplyBuilder(job, self._tokenizer, token_bytes, parser, grammar, send)
+        sampler = Sampler(
+            options.sampling,
+            options.seed,
+            ids,
+            self._vocab_size,
+            encoder_input,
+            self._processors(job),
+            job.choice,
+            grammar,
+        )
+        request = Request(ids, job.max_tokens, sampler, builder, job.draft, rule(options))
+        request.encoder_input, request.blank = encoder_input, given.blank
+        if job.scored:
+            script = Script([*ids, *job.scored])
+            request.draft, request.rule = script.draft, script.follow
+        elif options.num_beams > 1:
+            beams = Beams(options.num_beams, options.length_penalty, options.early_stopping)
+            keep_logits = job.logprobs_per_token > 0
+            request.search = BeamSearch(beams, sampler, job.max_tokens, job.end_tokens, keep_logits)
+        if options.salt is not None:
+            opens_turn = given.is_chat and not options.template_variables.get("continue_final_message")
+            request.privacy = Privacy(options.salt, self._turn_ends, len(ids), opens_turn)
+        return request
+
+    def _processors(self, job: Job) -> LogitsProcessors | None:
+        given, config, min_tokens = job.input, job.options.processor_config, job.options.min_tokens
+        if min_tokens is not None and (config or min_tokens):
+            config = replace(config or ProcessorConfig(), min_length=0, min_new_tokens=min_tokens)
+        if config is None:
+            return None
+        ends = [token for token in job.end_tokens if token < self._vocab_size]
+        encoder_tokens = given.encoder_input.tokens if given.encoder_input else given.prompt
+        return LogitsProcessors(config, len(given.prompt), job.max_tokens, ends, encoder_tokens)
