@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 # The tokens at a prompt's end that may belong to the assistant's turn.
 _TAIL = 128
+_CACHED_GRAMMARS = 8
 _UNMARKED = ResponseFormat({"text": Region(None, None)})
 
 
@@ -36,17 +37,18 @@ class Shape:
 
 
 class Structure:
-    """One model's. Several threads may call it at once."""
+    """Makes the shapes of one model's replies. Several threads may call it at once."""
 
     def __init__(self, tokenizer: Tokenizer, vocab_size: int, end_tokens: Set[int]) -> None:
         self._tokenizer, self._vocab_size, self._end_tokens = tokenizer, vocab_size, end_tokens
         self._format = response_format(tokenizer.response_template, tokenizer.chat_template)
         specials = {token: tokenizer.spelling(token) for token in tokenizer.special_token_ids - end_tokens}
-        self._markers = {token for token, text in specials.items() if text and text in self._format.source}
+        self._markers = {token for token, text in specials.items() if text and text in self._format.spellings}
         self._specials = "".join(f"\0{tokenizer.spelling(token)}" for token in tokenizer.special_token_ids)
         self._lock = threading.Lock()
         self._vocabulary: Vocabulary | None = None
-        self._last: tuple[str, Grammar] | None = None  # choices and batches bring one schema many times
+        # By schema: a lock, so that requests which arrive together compile it once, and then its grammar.
+        self._compiled: dict[str, tuple[threading.Lock, list[Grammar]]] = {}
 
     def shape(self, given: Input, options: Options) -> Shape:
         if options.offered_tools and not given.is_chat:
@@ -109,20 +111,20 @@ class Structure:
         return form.opening(text.removesuffix(given.begun)) if text.endswith(given.begun) else ""
 
     def _is_markup(self, stop: str) -> bool:
-        """Such a stop string can only be meant for a place outside the answer's text."""
+        """Whether a stop string spells a marker or a special token, and so must match outside the answer."""
         tags = TAG.findall(stop)
         starts_a_special = len(stop) > 1 and f"\0{stop}" in self._specials
-        return starts_a_special or any(tag in self._format.source or tag in self._specials for tag in tags)
+        return starts_a_special or any(tag in self._format.spellings or tag in self._specials for tag in tags)
 
     def _thinks(self, options: Options) -> bool:
-        """A model that has never learnt to think must not find that way around its schema."""
+        """Whether the grammar allows thinking. A model not trained for it would use it to evade a schema."""
         if options.thinking is not None:
             return options.thinking
         template, think = self._tokenizer.chat_template, self._format.think
         return (
             self._format.anchor is not None
             or len(self._tokenizer.encode(think, add_special_tokens=False)) == 1
-            # Less its first letter, the marker is in the closing one too.
+            # "think>" also finds a template that only writes the closing marker.
             or (template is not None and template.mentions(think[1:]))
         )
 
@@ -130,14 +132,17 @@ class Structure:
         with needs_extra("server", "A schema, a strict tool or an enforced call"):
             from forerun.text.grammar.lark import lark
             from forerun.text.grammar.matcher import Grammar, Vocabulary
-        with self._lock:
-            if self._vocabulary is None:
-                self._vocabulary = Vocabulary(
-                    self._tokenizer, self._vocab_size, self._end_tokens, self._markers
-                )
         # Unlike equality, the text tells 1 from true, and one order of properties from another.
-        last, key = self._last, repr((wanted, form))
-        if last is None or last[0] != key:
-            ends = {self._tokenizer.spelling(token) or "" for token in self._end_tokens}
-            last = self._last = key, Grammar(self._vocabulary, lark(wanted, form, ends))
-        return last[1]
+        key = repr((wanted, form))
+        with self._lock:
+            vocabulary = self._vocabulary = self._vocabulary or Vocabulary(
+                self._tokenizer, self._vocab_size, self._end_tokens, self._markers
+            )
+            lock, compiled = self._compiled[key] = self._compiled.pop(key, (threading.Lock(), []))
+            if len(self._compiled) > _CACHED_GRAMMARS:
+                del self._compiled[next(iter(self._compiled))]
+        with lock:
+            if not compiled:
+                ends = {self._tokenizer.spelling(token) or "" for token in self._end_tokens}
+                compiled.append(Grammar(vocabulary, lark(wanted, form, ends)))
+        return compiled[0]

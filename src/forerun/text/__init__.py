@@ -1,1 +1,1 @@
-"""Text to token ids and back: the tokenizer, chat templates, streaming and stop strings."""
+"""Text to token ids and back: tokenizers, chat templates, grammars and the parsing of replies."""

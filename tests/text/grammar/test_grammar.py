@@ -1,9 +1,11 @@
 import json
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 from forerun.engines.transformers.tokenizer import TransformersTokenizer
+from forerun.text.grammar import matcher
 from forerun.text.grammar.lark import lark
 from forerun.text.grammar.matcher import Grammar, Vocabulary
 from forerun.text.grammar.wanted import Wanted
@@ -55,11 +57,11 @@ def test_every_allowed_walk_is_valid_json(make_folder, reference, kind, through_
 def test_an_answer_does_not_depend_on_the_questions_before_it(byte_level):
     item = {"type": "object", "properties": {"abc": WORD, "abd": {"type": "integer"}}}
     fresh = grammar(byte_level, {"type": "array", "items": item}, may_think=True)
-    used, rng, replies = fresh.copy(), np.random.default_rng(0), [[]]
+    used, rng, replies = fresh.for_new_reply(), np.random.default_rng(0), [[]]
     for _ in range(1500):
         reply = replies[-1 if rng.random() < 0.9 else rng.integers(len(replies))]
-        mask = fresh.copy().allowed(reply)
-        assert used.forced(reply) == fresh.copy().forced(reply)
+        mask = fresh.for_new_reply().allowed(reply)
+        assert used.forced(reply) == fresh.for_new_reply().forced(reply)
         assert np.array_equal(used.allowed(reply), mask)
         if mask is None:
             replies.append(reply[:-1])
@@ -118,6 +120,20 @@ def test_a_token_reads_only_the_replys_end(byte_level, schema, value):
         assert np.array_equal(draft.allowed(reply), target.allowed(reply))
         target.follow(reply)
         assert reply.reads < 30
+
+
+def test_draft_tokens_get_few_masks_where_those_are_costly(byte_level, monkeypatch):
+    target = grammar(byte_level, {"type": "string"})
+    draft, clock, real = target.copy(), [0.0], Grammar._allowed
+
+    def costly(self, reply):
+        clock[0] += 0.05
+        return real(self, reply)
+
+    monkeypatch.setattr(matcher, "time", SimpleNamespace(thread_time=lambda: clock[0]))
+    monkeypatch.setattr(Grammar, "_allowed", costly)
+    assert 10 <= sum(draft.allowed([]) is not None for _ in range(500)) <= 14
+    assert all(target.allowed([]) is not None for _ in range(50))
 
 
 def test_a_new_reply_shares_no_committed_token(byte_level):

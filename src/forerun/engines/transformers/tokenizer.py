@@ -37,7 +37,7 @@ def read_tokenizer(name: str | Path, trust_remote_code: bool) -> Tokenizer:
     templates = read_templates(folder, config.get("chat_template"))
     if not (folder / "tokenizer.json").exists():
         _require_vocabulary(tokenizer, folder)
-    # A checkpoint's own class is its makers' word.
+    # A tokenizer class that comes with the checkpoint is left as it is.
     elif tokenizer.is_fast and type(tokenizer).__module__.startswith("transformers."):
         _follow_file(tokenizer.backend_tokenizer, folder)
         start = tokenizer.bos_token if config.get("add_bos_token") else None
@@ -48,7 +48,7 @@ def read_tokenizer(name: str | Path, trust_remote_code: bool) -> Tokenizer:
 
 
 def tokenizer_of(model: Any, trust_remote_code: bool) -> Tokenizer:
-    """From where a loaded model came. Without one it still runs on token ids, so a failure waits for text."""
+    """The tokenizer beside a loaded model. Token ids need none, so a failure is raised only for text."""
     if not model.name_or_path:
         return NoTokenizer("its name_or_path is empty")
     try:

@@ -35,7 +35,7 @@ _OWN, _FOREIGN = ("bos_token", "eos_token"), ("tools", "documents")
 
 @dataclass(frozen=True)
 class ControlTokens:
-    """One model's."""
+    """One model's control tokens, and the patterns that find them."""
 
     pattern: re.Pattern[str]  # looks ahead, so that it finds tokens that overlap
     brackets: str
@@ -94,7 +94,7 @@ class ControlTokens:
             text, (f for f in _matches(self.pattern, text) if not masked.startswith(f[1], f.start()))
         )
         if len(pieces) == 1:
-            # A template may look for brackets, or escape them. That is its right, if no token comes of it.
+            # A template may look for brackets or escape them. Its plain output holds if the tokens agree.
             with suppress(ForerunError):
                 plain = render(template, messages, variables)
                 if self._tokens_in(plain) == self._tokens_in(text):

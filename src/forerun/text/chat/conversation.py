@@ -20,7 +20,7 @@ _CLOSING = tuple(end for end in TURN_ENDS if "tool" not in end)
 
 
 def render(template: ChatTemplate, given: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
-    """With every text and tool in it. It ends where the model is to go on."""
+    """The prompt's text, with every message and tool in it, up to where the model goes on."""
     messages = read_messages(given, template.words(with_tools=variables.get("tools") is not None))
     opens_a_turn = _switch(variables, "add_generation_prompt")
     if not continues(variables):

@@ -13,7 +13,7 @@ _NAME = re.compile(r"(reasoning|thinking|think)_(effort|strength|level)")
 
 
 def with_effort(template: ChatTemplate, variables: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A value that is none of the levels is the template's own, and stays."""
+    """The variables with the effort translated. A value that is no known level is passed on as it is."""
     wanted = variables.get("reasoning_effort")
     if wanted not in _LEVELS:
         return variables
@@ -43,7 +43,7 @@ def with_effort(template: ChatTemplate, variables: Mapping[str, Any]) -> Mapping
         if word in _USUAL and (echoes or not efforts or not min(efforts) < rank < max(efforts))
     }
     levels, goal = unnamed | named, _LEVELS.index(wanted)
-    # A little effort is not none. Of two equally near, the one nearer to the usual levels wins.
+    # Any effort maps to "none" only as a last resort. On a tie, the level nearer to "high" wins.
     ranks = sorted(levels, key=lambda rank: (rank == 0 < goal, abs(rank - goal), abs(rank - 4)))
     value = next((levels[rank] for rank in ranks if written(levels[rank]) is not None), wanted)
     return {**variables, name: value}

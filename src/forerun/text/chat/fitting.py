@@ -1,6 +1,6 @@
 """The fewest repairs with which a template writes every text, call and tool of a history.
 
-Nothing goes by a template's name. It renders a copy with a numbered tag in each, and the tags are looked for.
+A copy of the history with a numbered tag in each part is rendered, and a missing tag shows what was lost.
 """
 
 import re
@@ -27,7 +27,7 @@ _WITH_CALL = [_USER, {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 
 
 def fitted(chat: Chat, write: Write, known: Set[str]) -> Chat:
-    """`known` holds the words of the template."""
+    """The chat with the repairs that its template needs. `known` holds the template's words."""
     chat = _with_known_roles(chat, write, known)
     tagged, names = _tagged(chat)
     if (failure := _failure(tagged, names, write)) is None:
@@ -103,7 +103,7 @@ def _with_known_roles(chat: Chat, write: Write, known: Set[str]) -> Chat:
 
 
 def _steps(chat: Chat, write: Write, *, knows_results: bool) -> list[tuple[int, Repair]]:
-    """In the order in which they apply. Those of a lower rank change less, and are tried first."""
+    """The repairs in the order in which they apply. A lower rank changes less, and is tried first."""
 
     def takes(trial: Chat) -> bool:
         return _failure(*_tagged(trial), write) is None
@@ -144,7 +144,7 @@ def _puts_system_last(write: Write) -> bool:
 
 
 def _tagged(chat: Chat) -> tuple[Chat, dict[str, str]]:
-    """The copy, and what each of its tags stands in."""
+    """A tagged copy of the chat, and a description of the part that holds each tag."""
     names: dict[str, str] = {}
 
     def tag(name: str) -> str:
@@ -179,7 +179,7 @@ def _failure(tagged: Chat, names: Mapping[str, str], write: Write) -> ForerunErr
         text = write(tagged)
     except RenderError as error:
         return error
-    # A list of parts that is written as Python prints it is no text.
+    # A template that prints a list of parts as Python's repr has not rendered its text.
     printed = isinstance(tagged.messages[0]["content"], list) and "[{'type': 'text'" in text
     found = set() if printed else set(_TAG.findall(text))
     lost = next((name for mark, name in names.items() if mark not in found), None)

@@ -107,7 +107,7 @@ def _arguments(given: object) -> Mapping[str, Any] | str:
 
 
 def _in_order(results: list[Message], calls: list[Message], names: Mapping[str, str]) -> list[Message]:
-    """As the calls before them, since most templates write no ids. `names` has the tool of each id."""
+    """The results in their calls' order, since most templates write no ids. `names` has each id's tool."""
     answered = {str(result.get("tool_call_id")) for result in results}
     waiting: dict[str | None, deque[str]] = {}  # the calls without a result: all, and those of each tool
     for call in calls:

@@ -22,7 +22,7 @@ Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
 _WAY_OUT = "Pass a string, a list of messages or a list of token ids."
 _EMPTY = "The prompt is empty. Pass some text, a message or a token id."
-# What may stand for earlier text, because it merges with nothing. The first is for private use.
+# Placeholders for earlier text, which merge with nothing. The first is a private-use character.
 _LEADS = ("\U0010fffd", "\n", "0")
 _CONTROL_TOKENS: WeakKeyDictionary[Tokenizer, ControlTokens] = WeakKeyDictionary()
 
@@ -128,7 +128,7 @@ def _document(tokenizer: Tokenizer, text: str, separators: Sequence[int], limit:
 
 
 def _separator(tokenizer: Tokenizer, others: Sequence[int]) -> int:
-    """What stood between the documents in training. A chat model may name a turn's marker as its BOS."""
+    """The token that separated documents in training. A chat model may name a turn's marker as its BOS."""
     added = tokenizer.added_tokens
     tokens = (added.get("<|endoftext|>"), tokenizer.start_token_id, added.get("<|end_of_text|>"))
     for token in (*tokens, *others, *sorted(tokenizer.end_token_ids)):
@@ -176,7 +176,7 @@ def _continuing(
     if not pieces:
         return []
     encode = partial(tokenizer.encode, add_special_tokens=False, limit=limit)
-    # Elsewhere a lead does harm, since it moves the cuts between words.
+    # Only a tokenizer that adds a space gets a lead. In others it would move the word boundaries.
     adds_space = list(map(tokenizer.spelling, encode("a"))) != ["a"]
     starts = {lead: encode(lead) for lead in leads if adds_space}
 

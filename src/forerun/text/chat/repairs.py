@@ -83,14 +83,14 @@ def one_system(chat: Chat) -> Chat:
 
 
 def late_system_as_user(chat: Chat) -> Chat:
-    """It stays in its place, so that the prompt before it is still in the prefix cache."""
+    """Each keeps its place, so that the prompt before it is still in the prefix cache."""
     start = len(list(takewhile(lambda message: message["role"] in _INSTRUCTING, chat.messages)))
     rest = [each | {"role": "user"} if each["role"] in _INSTRUCTING else each for each in chat.messages]
     return replace(chat, messages=chat.messages[:start] + rest[start:])
 
 
 def system_in_user(chat: Chat, *, last: bool) -> Chat:
-    """In the user's first message, or in the last."""
+    """Moves the system text into the user's first message, or into the last."""
     system, *rest = chat.messages
     if system["role"] != "system":
         return chat
@@ -128,7 +128,7 @@ def text_before_calls(chat: Chat) -> Chat:
 
 
 def stray_results_as_text(chat: Chat) -> Chat:
-    """Those that do not come right after their call."""
+    """Makes user messages of the tool results that do not come right after their call."""
     messages: list[Message] = []
     for message, results in _with_results(chat.messages):
         ids = {call["id"] for call in message.get("tool_calls", ())}

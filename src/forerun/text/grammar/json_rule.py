@@ -38,7 +38,7 @@ def json_rules(name: str, schema: Schema, *, strict: bool) -> "JsonRules":
 
 
 class JsonRules:
-    """llguidance compiles all of a schema but the numbers that it would change, and the way to them."""
+    """llguidance compiles the schema. Only the path to a number that it would change gets our own rules."""
 
     def __init__(self, name: str, plain: PlainSchema, options: Schema, *, strict: bool) -> None:
         self.name, self.strict = name, strict

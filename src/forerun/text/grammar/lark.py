@@ -39,9 +39,9 @@ def lark(wanted: Wanted, form: ResponseFormat, ends: Set[str]) -> str:
     if thinking and thinks:
         start = "thinking" if wanted.inside == "reasoning" else f"GAP? {quoted(form.think)} thinking | reply"
         # A model may end its reply with calls that it wrote before it had closed its thinking.
-        drafted = " | found_call (GAP? | thinking)" if calls and calls.can_be_found else ""
+        early_call = " | found_call (GAP? | thinking)" if calls and calls.can_be_found else ""
         rules += [
-            f"thinking: thought reply{drafted}",
+            f"thinking: thought reply{early_call}",
             f"thought[lazy]: TEXT {quoted(_spelled(thinking.close))}",
         ]
     return "\n".join([f"start: {start}", f"reply: GAP? ({' | '.join(choices)})", *rules])
@@ -85,7 +85,7 @@ class _Calls:
         if self.can_be_found:
             self.rules += [f"opening{i}[lazy]: TEXT {trigger} {each}" for i, each in enumerate(openings)]
             found = [f"opening{i} {rest}" for i, rest in enumerate(openings.values())]
-            # Within a line, a marker may be only talked of. At a line's start it opens a call by itself.
+            # Within a line, a marker may be a mere mention. At a line's start it always opens a call.
             if self._lazy and (marker := TAG.match(start)) and (self._keys or marker[0] != start):
                 first = f'"{{" {one}' if self._keys else one
                 body = f'"[" GAP? "{{" {listed}' if form.syntax.each else first
@@ -123,7 +123,7 @@ class _Calls:
         }:
             schema = {"additionalProperties": False, **schema}
         strict = bool(function.get("strict"))
-        # A strict tool beside it changes nothing for one that would otherwise be free.
+        # A tool that is not strict stays unconstrained, even beside a strict one.
         schema = {"type": "object"} if self._lazy and not strict else schema
         rules = json_rules(f"tool{index}", schema, strict=strict)
         name = TagRules(rules).arguments() if self._keys is None else rules.of(rules.root)

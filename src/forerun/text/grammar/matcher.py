@@ -2,9 +2,10 @@
 
 import copy
 import re
-from collections.abc import Sequence, Set
+import time
+from collections.abc import Callable, Sequence, Set
 from functools import cache
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
@@ -14,6 +15,8 @@ from forerun.errors import ForerunError
 from forerun.text.tokenizer.detokenizer import token_bytes
 from forerun.text.tokenizer.tokenizer import Tokenizer
 
+T = TypeVar("T")
+
 MAX_GAP = 4  # characters of whitespace between the parts of a reply
 
 # Each optional property takes four Earley items.
@@ -21,6 +24,7 @@ _LIMITS = LLParserLimits(max_items_in_row=5000, verbose_errors=False)
 # For each mask, llguidance tokenizes all text that is forced from there on, and uses only the first token.
 _FORCED_BYTES = 1024
 _TOKENS_PER_CALL = 64  # Consuming tokens holds the GIL. Compiling and masking release it.
+_DRAFT_SECONDS = 0.001  # the mean time that a draft token's mask may take, since every request waits for it
 
 
 class _Spellings:
@@ -114,19 +118,21 @@ class Grammar:
         self._committed = [0]  # how many tokens `follow` has seen; shared with copies
         self._final = 0  # how many of the consumed tokens are committed ones, which need no comparing
         self._stop_tokens: list[int] = []
+        self._draft_credit: float | None = None  # in seconds; only a copy for draft tokens has any
         # Whitespace may come first, and would hide that nothing can follow it.
         self.allowed(vocabulary.tokens.tokenize_str(" " * MAX_GAP))
         self._seek([])
 
-    def copy(self) -> Self:
-        """For the same reply's draft tokens."""
+    def for_new_reply(self) -> Self:
         other = copy.copy(self)
         other._matcher, other._consumed = self._matcher.deep_copy(), list(self._consumed)
+        other._committed, other._final = [0], 0
         return other
 
-    def for_new_reply(self) -> Self:
-        other = self.copy()
-        other._committed, other._final = [0], 0
+    def copy(self) -> Self:
+        """For the same reply's draft tokens. Where masks are costly, it answers most questions with None."""
+        other = self.for_new_reply()
+        other._committed, other._draft_credit = self._committed, 100 * _DRAFT_SECONDS
         return other
 
     def continuing(self, begun: str, stop_tokens: Sequence[int]) -> Self | None:
@@ -140,18 +146,10 @@ class Grammar:
 
     def allowed(self, reply: Sequence[int]) -> NDArray[np.bool_] | None:
         """None after a reply that is over, or that the grammar forbids: only draft tokens lead there."""
-        if not self._seek(reply):
-            return None
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        self._check()
-        mask = np.unpackbits(bits, count=self._vocabulary.size + 1, bitorder="little").view(np.bool_)
-        mask[self._vocabulary.ends] = mask[-1]
-        mask[self._stop_tokens] |= mask[-1]
-        return mask[:-1] if mask[:-1].any() else None
+        return self._rationed(self._allowed, reply)
 
     def forced(self, reply: Sequence[int]) -> int | None:
-        tokens = self._matcher.compute_ff_tokens() if self._seek(reply) else []
-        return tokens[0] if tokens and tokens[0] < self._vocabulary.size else None
+        return self._rationed(self._forced, reply)
 
     def follow(self, reply: Sequence[int]) -> bool:
         """Commits the reply so far, and tells whether it is complete. A forbidden token raises."""
@@ -162,6 +160,29 @@ class Grammar:
             raise ForerunError("The model has no tokens for what the schema asks next; use another model.")
         self._committed[0] = len(reply) - ended
         return self._matcher.is_stopped()
+
+    def _rationed(self, answer: Callable[[Sequence[int]], T], reply: Sequence[int]) -> T | None:
+        if self._draft_credit is None:
+            return answer(reply)
+        self._draft_credit += _DRAFT_SECONDS
+        start = time.thread_time()
+        result = answer(reply) if self._draft_credit > 0 else None
+        self._draft_credit -= time.thread_time() - start
+        return result
+
+    def _allowed(self, reply: Sequence[int]) -> NDArray[np.bool_] | None:
+        if not self._seek(reply):
+            return None
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        mask = np.unpackbits(bits, count=self._vocabulary.size + 1, bitorder="little").view(np.bool_)
+        mask[self._vocabulary.ends] = mask[-1]
+        mask[self._stop_tokens] |= mask[-1]
+        return mask[:-1] if mask[:-1].any() else None
+
+    def _forced(self, reply: Sequence[int]) -> int | None:
+        tokens = self._matcher.compute_ff_tokens() if self._seek(reply) else []
+        return tokens[0] if tokens and tokens[0] < self._vocabulary.size else None
 
     def _seek(self, reply: Sequence[int]) -> bool:
         """Moves the matcher to the reply's end, and tells whether the grammar allows all of it."""

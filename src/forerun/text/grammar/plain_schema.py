@@ -8,7 +8,7 @@ from typing import Any, Literal, TypeAlias
 
 from forerun.text.grammar.matcher import fault, unenforceable
 from forerun.text.grammar.patterns import without_lookarounds
-from forerun.text.grammar.schema_numbers import LOWER, UPPER, changed_keywords, settled
+from forerun.text.grammar.schema_numbers import LOWER, UPPER, changed_keywords, with_exact_bounds
 from forerun.text.parsing.schema_choices import (
     References,
     Schema,
@@ -47,7 +47,7 @@ _UNREACHABLE = 2**31  # no reply is this long
 
 
 def mapped(schema: Schema, change: Callable[[Any], Any]) -> dict[str, Any]:
-    """With each schema that stands directly in it changed."""
+    """A copy in which each direct subschema is changed."""
     found = dict(schema)
     for key in _SHAPES.keys() & schema.keys():
         if _SHAPES[key] is dict:
@@ -58,7 +58,7 @@ def mapped(schema: Schema, change: Callable[[Any], Any]) -> dict[str, Any]:
 
 
 def within(schema: Any) -> Iterator[Schema]:
-    """It and all the schemas below it, with no reference followed."""
+    """The schema and all its subschemas, with no reference followed."""
     pending = [schema]
     while pending:
         if isinstance(each := pending.pop(), dict):
@@ -96,7 +96,9 @@ class PlainSchema:
         for key in [key for key, shape in _SHAPES.items() if not isinstance(schema.get(key, None), shape)]:
             if schema.pop(key, None) is not None:
                 self._refuse(f"{key!r} must be {'a list' if _SHAPES[key] is list else 'an object'}")
-        schema = settled({key: value for key, value in schema.items() if key in _OWN or key in _SHAPES})
+        schema = with_exact_bounds(
+            {key: value for key, value in schema.items() if key in _OWN or key in _SHAPES}
+        )
         schema = mapped(self._remedied(schema), self._plain)
         if "oneOf" in schema and "exclusive" in self._remedies:
             schema = self._exclusive(schema, given["oneOf"])
@@ -157,7 +159,7 @@ class PlainSchema:
         return kept
 
     def _cut_endless_references(self) -> None:
-        """A value that must hold itself can be begun, but never ended."""
+        """Removes each $ref to a value that must contain itself, which a reply could never finish."""
         ending: set[str] = set()
         grown, unfollowed = True, References({})
         while grown:
@@ -223,17 +225,17 @@ def _as_any_of(schema: Schema, branches: list[Any]) -> dict[str, Any]:
 
 
 def _fault(schema: Schema) -> str | None:
-    """Of its own keywords, whatever the schemas in it are."""
+    """Why llguidance rejects the schema's own keywords, whatever its subschemas are."""
     left_out = (*JOINS, *changed_keywords(schema))
     own = {key: value for key, value in schema.items() if key not in left_out}
     return _json_fault(json.dumps(mapped(own, lambda each: each is not False)), "multipleOf" in own)
 
 
 def _json_fault(schema: str, walk: bool) -> str | None:
-    return (_remembered if len(schema) < 1000 else fault)(f"start: %json {schema}", 4 if walk else 0)
+    return (_cached_fault if len(schema) < 1000 else fault)(f"start: %json {schema}", 4 if walk else 0)
 
 
-_remembered = lru_cache(maxsize=1024)(fault)
+_cached_fault = lru_cache(maxsize=1024)(fault)
 
 
 def _can_end(schemas: list[Any], ending: Set[str], references: References) -> bool:

@@ -1,4 +1,4 @@
-"""The sizes of a schema that llguidance can bear."""
+"""The sizes of a schema up to which llguidance's time and stack stay bounded."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -11,7 +11,7 @@ _Placed = tuple[dict[str, Any], int, int]
 
 
 def _objects(value: object, level: int = 1, base: int = 0) -> Iterator[_Placed]:
-    """Each with its level, and the identity of the object that its references start from."""
+    """Each object with its depth, and the identity of the object that its references start from."""
     if isinstance(value, dict):
         base = id(value) if any(isinstance(value.get(key), str) for key in ("$id", "id")) else base
         yield value, level, base

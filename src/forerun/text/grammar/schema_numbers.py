@@ -21,12 +21,12 @@ def is_changed(value: object) -> bool:
 
 
 def changed_keywords(schema: Schema) -> list[str]:
-    """Of a schema whose bounds are `settled`."""
+    """The keywords whose numbers llguidance would change, in a schema `with_exact_bounds`."""
     bounds = (*LOWER, *UPPER) if _is_whole(schema) else ()
     return [key for key in ("const", "enum", *bounds) if is_changed(schema.get(key))]
 
 
-def settled(schema: Schema) -> dict[str, Any]:
+def with_exact_bounds(schema: Schema) -> dict[str, Any]:
     """With bounds that llguidance keeps to, or that are whole and inclusive. None of them is wider."""
     found = dict(schema)
     for sign, (inclusive, exclusive) in ((1, LOWER), (-1, UPPER)):

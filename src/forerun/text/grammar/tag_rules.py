@@ -29,7 +29,7 @@ _STARTS = {"object": r"\{", "array": r"\[", "integer": "[0-9-]", "number": "[0-9
 
 
 class TagRules:
-    """They are added to those of the tool's schema."""
+    """Adds the rules for a tool's tags to the JSON rules of its schema."""
 
     def __init__(self, rules: JsonRules) -> None:
         self._rules = rules

@@ -10,8 +10,8 @@ from forerun.text.parsing.response_format import ResponseFormat
 from forerun.text.parsing.schema_choices import Schema
 from forerun.text.parsing.streamed_calls import TAIL, Arguments, goes_on
 
-# Each marker that may end the calls costs a reading of them. Later ones are taken to stand in a value.
-_MAX_READINGS = 32
+# Each marker that may end the calls costs a parse of them. Later markers count as part of a value.
+_MAX_PARSES = 32
 _MAX_MARKUP = 1024  # characters before a call's arguments, or in its closing marker, that each token rescans
 
 
@@ -21,22 +21,22 @@ class CallReader:
     def __init__(
         self, form: ResponseFormat, tools: Mapping[str, Schema], parts: ReplyParts, opened: Any, *, mend: bool
     ) -> None:
-        """`opened` is the marker's match. To `mend` is to supply closing tags that the model left out."""
+        """`opened` is the marker's match. With `mend`, missing closing tags are supplied."""
         self.opened = opened
         self.place: int = opened.end()  # how far the streamed calls reach
         self._syntax, self._close, self._tools = form.syntax, form.regions["calls"].close, tools
         self._parts, self._mend = parts, mend
         self._head = form.syntax.head(first=True)
         self._arguments: Arguments | None = None  # of the last streamed call
-        self._muted = False  # those ended in the prompt
-        self._readings = 0
+        self._muted = False  # the last streamed call ended in the prompt, so it is not reported
+        self._parses = 0
         self._examined = self.place
 
     @property
     def is_streaming(self) -> bool:
         return self._arguments is not None and not self._arguments.over
 
-    def is_only_talk(self, seen: str) -> bool:
+    def is_only_mentioned(self, seen: str) -> bool:
         """Whether no call can follow the marker."""
         start = self.opened.end()
         return self._syntax.parser == "json" and seen[start : start + 64].lstrip()[:1] not in "{["
@@ -64,11 +64,11 @@ class CallReader:
         """Reports the calls before the `marker`, or with none before the reply's end, and gives their end."""
         stop = marker.start() if marker else len(seen)
         end: int = marker.end() if closes else stop
-        self._readings += 1
+        self._parses += 1
         if self._arguments:
             self._end_streamed(seen, stop, cut=cut)
             return end
-        if marker and self._readings > _MAX_READINGS:
+        if marker and self._parses > _MAX_PARSES:
             return None
         if self._syntax.parser == PARAMETER_TAGS:
             return self._read_tags(seen, stop, cut=cut)
@@ -80,18 +80,18 @@ class CallReader:
 
     def may_go_on(self, seen: str, stop: int) -> bool:
         """Whether a marker at `stop`, before which there is no call, may stand in a value."""
-        return self._readings > _MAX_READINGS or self._syntax.may_go_on(seen[self.opened.end() : stop])
+        return self._parses > _MAX_PARSES or self._syntax.may_go_on(seen[self.opened.end() : stop])
 
-    def drafted_until(self, seen: str, stop: int) -> int | None:
-        """For a marker in the thinking: where more thought follows it, or follows its call."""
+    def tentative_until(self, seen: str, stop: int) -> int | None:
+        """For a marker in the thinking: where the thinking goes on after it or its call, if it does."""
         start = self.opened.end()
-        if self.is_only_talk(seen):
+        if self.is_only_mentioned(seen):
             return int(start)
-        for closed in self._closes(seen, self._examined, stop) if self._readings < _MAX_READINGS else ():
+        for closed in self._closes(seen, self._examined, stop) if self._parses < _MAX_PARSES else ():
             # Anything but a word may be more markup, or the rest of a value that quotes the marker.
             following = seen[closed.end() : min(stop, closed.end() + 64)].lstrip()[:1]
-            if following.isalpha() and self._readings < _MAX_READINGS:
-                self._examined, self._readings = closed.end(), self._readings + 1
+            if following.isalpha() and self._parses < _MAX_PARSES:
+                self._examined, self._parses = closed.end(), self._parses + 1
                 if self._syntax.calls(seen[start : closed.start()], self.opened.groupdict(), self._tools):
                     return int(closed.end())
             else:
@@ -131,14 +131,16 @@ class CallReader:
             ):
                 return
         elif not self._muted and ((keyed and not tail) or goes_on(extra)):
-            parts.add_arguments(seen[self.place : stop].rstrip())  # so that they are plainly no JSON
+            parts.add_arguments(
+                seen[self.place : stop].rstrip()
+            )  # so that no client takes them for valid JSON
             return
         if not parts.is_full:
             parts.unfinished |= cut and more[:1] in "{"
             parts.write("text", seen, stop - len(rest.lstrip("}];")), stop)
 
     def _report(self, calls: list[tuple[str, str]], end: int) -> bool:
-        """Calls that arrive whole, and that reach to `end`."""
+        """Reports complete calls, unless they `end` within the prompt. Tells whether there were any."""
         for name, arguments in calls if end > self._parts.prompted else ():
             if not self._parts.is_full:
                 self._parts.add_call(name)

@@ -47,12 +47,12 @@ class CallSyntax:
 
     @property
     def delimited(self) -> bool:
-        """Whether a call shows its own end, so that no part of one reads as a call."""
+        """Whether a call's syntax marks its end, so that a truncated call never parses."""
         return self.parser in ("json", "python-call-list")
 
     @property
     def keys(self) -> tuple[str, ...] | None:
-        """Of the name and the arguments, where a call may be JSON; none if its marker holds the name."""
+        """A JSON call's keys for its name and arguments: () if the marker has the name, None if no JSON."""
         if self.parser != "json":
             return None
         match self.transform:

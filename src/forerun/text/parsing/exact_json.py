@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 
 @dataclass(frozen=True)
 class Number:
-    """As it was written, since a float would round it."""
+    """A number kept as text, since a float would round it."""
 
     text: str
 
@@ -34,7 +34,7 @@ DECODER = _decoder(object_pairs_hook=unique, strict=False)
 
 
 def is_object(text: str) -> bool:
-    """Whether a client can read it as one."""
+    """Whether the text is a JSON object that any client can parse."""
     try:
         return isinstance(_decoder().decode(text), dict)
     except (ValueError, RecursionError):

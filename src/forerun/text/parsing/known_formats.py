@@ -25,7 +25,7 @@ QWEN_TAGS: Field = {
     "transform": _NAMED,
 }
 
-# In both tables the first row counts whose marks are all in the template, and the last is Hermes's.
+# In both tables, the first row whose marks all occur in the chat template applies. The last is Hermes's.
 _THINKING: dict[tuple[str, ...], Field] = {
     ("<|channel>", "<channel|>"): {"open": "<|channel>thought", "close": "<channel|>"},  # Gemma 4
     ("[THINK]",): {"open": "[THINK]", "close": "[/THINK]"},  # Mistral
@@ -82,5 +82,5 @@ def known_fields(chat: ChatTemplate | None) -> dict[str, Field]:
 
 
 def turn_ends(chat: ChatTemplate | None) -> list[str]:
-    """The tokens with which the assistant hands over. Many checkpoints declare only the end of a text."""
+    """The tokens that end the assistant's turn. Many checkpoints declare only the end of a text."""
     return [end for end in TURN_ENDS if chat and chat.mentions(end)]

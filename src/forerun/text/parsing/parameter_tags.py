@@ -21,7 +21,7 @@ _ON_A_NEW_LINE = re.compile(rf"\n{_OPENING.pattern}")
 
 
 def read_tags(body: str, parameters: Schema, *, mend: bool) -> dict[str, str]:
-    """To `mend` is to supply the closing tags that the model left out."""
+    """The value of each key. With `mend`, closing tags that the model left out are supplied."""
     choices = list(References(parameters).choices([parameters]))
     keys, needed = ({key for choice in choices for key in of(choice)} for of in (declared, required))
     tags = list(_tags(body.lstrip(), keys))

@@ -12,14 +12,14 @@ from forerun.text.parsing.schema_choices import Schema
 from forerun.text.parsing.stop_strings import StopStrings
 
 _JSON_STARTS = ("{", '"', "[{", '["')
-_MAX_DRAFTS = 8  # each place where the calls at a thought's end may start costs a parse of them
+_MAX_TRIALS = 8  # Each possible start of the calls that end the thinking costs a parse of them.
 # A text that may still become a marker is scanned from its start. Past this length, that waits until the
 # text has doubled, so that the total work stays linear.
 _LONGEST_MARKER = 1024
 
 
 class ReplyParser:
-    """What cannot be read as a call in just one way stays text."""
+    """Parses one reply. Markup that is ambiguous, or no valid call, stays text."""
 
     def __init__(
         self,
@@ -32,7 +32,7 @@ class ReplyParser:
         is_json: bool = False,
         stops: StopStrings | None = None,
     ) -> None:
-        """`tools` maps names to parameters. The answer that `is_json` may quote a marker in a string.
+        """`tools` maps names to parameters. If `is_json`, markers within the answer are only text.
 
         Of the `opening`, which the prompt has written, only a call that is still open is part of the reply.
         """
@@ -50,10 +50,10 @@ class ReplyParser:
         self._outside = next((kind for kind, each in form.regions.items() if each.open is None), None)
         self._opener: Any = (marker := form.regions["calls"].open if tools else None) and marker.pattern
         self._seen, self._place, self._next_scan = opening, 0, 0
-        # In the thinking, this is a draft. Its text is held back, since the reply may end with it.
+        # In the thinking, a call is tentative. Its text is held back, since the reply may end with it.
         self._calls: CallReader | None = None
-        self._any_opened = self._enough = self._cut = self._mend = self._unread = False
-        self._advance(final=False, settled=True)
+        self._any_opened = self._has_last_call = self._cut = self._mend = self._gave_up = False
+        self._advance(final=False, complete=True)
         if self._seen[self._place :].isspace():
             self._place = len(self._seen)
 
@@ -63,42 +63,42 @@ class ReplyParser:
 
     @property
     def finished(self) -> bool:
-        """By the `one_call`, or by a stop string."""
-        return self._enough or self.stops.matched
+        """Whether the reply must end: it has its only call, or a stop string has matched."""
+        return self._has_last_call or self.stops.matched
 
     @property
     def in_call(self) -> bool:
         return self._calls is not None
 
     def push(self, text: str, *, final: bool = False, cut: bool = False) -> Split:
-        """The `final` text is `cut` unless the model itself ended the reply."""
+        """What `text` adds. `cut` says that a limit or a stop ended the reply, and not the model."""
         # CPython extends a string in place if only a local variable refers to it.
         seen, self._seen = self._seen, ""
         seen += text
         self._seen = seen
         self._cut = final and cut
         if self._cut:
-            self._advance(final=False, settled=False)
+            self._advance(final=False, complete=False)
             self.parts.unfinished |= self._ends_in_an_opener()
         if final or len(seen) >= self._next_scan:
-            self._advance(final=final, settled=final)
+            self._advance(final=final, complete=final)
             held = len(seen) - self._place
             self._next_scan = len(seen) + held if held > _LONGEST_MARKER else 0
         return self.parts.take_step(last=final or self.finished)
 
-    def _advance(self, *, final: bool, settled: bool) -> None:
-        """`settled` says that a marker at the text's end will not grow, unless it opens a call."""
+    def _advance(self, *, final: bool, complete: bool) -> None:
+        """`complete` says that a marker at the text's end will not grow, unless it opens a call."""
         going = True
         while going and not self.finished:
             if self._calls and self._calls.is_streaming:
                 self._calls.stream(self._seen, final=final)
                 self._place, going = self._calls.place, not self._calls.is_streaming
             elif self._calls is None:
-                going = self._read_prose(*self._next_marker(final, settled))
+                going = self._read_prose(*self._next_marker(final, complete))
             elif self.inside == "calls":
-                going = self._read_calls(self._calls, *self._next_marker(final, settled), final)
+                going = self._read_calls(self._calls, *self._next_marker(final, complete), final)
             else:
-                going = self._read_draft(self._calls, *self._next_marker(final, settled), final)
+                going = self._read_tentative(self._calls, *self._next_marker(final, complete), final)
 
     # These three take what `_next_marker` gives, and tell whether to go on without more text.
 
@@ -119,36 +119,38 @@ class ReplyParser:
         seen, closes = self._seen, bool(marker) and kind is None
         self._place = safe
         if head := calls.next_head(seen, marker.start() if marker else len(seen)):
-            self._enough = self.parts.is_full
-            if not self._enough:
+            self._has_last_call = self.parts.is_full
+            if not self._has_last_call:
                 calls.announce(seen, head)
-        elif calls.is_only_talk(seen):
+        elif calls.is_only_mentioned(seen):
             self._give_up(calls, calls.opened.end())
         elif not marker and not final:
             return False
         elif (end := calls.read(seen, marker, closes=closes, cut=self._cut and not marker)) is not None:
             self._leave(end)
-            self._enough = self.parts.is_full
+            self._has_last_call = self.parts.is_full
         elif marker and calls.may_go_on(seen, safe):
             self._place = max(marker.end(), safe + 1)
         elif marker:
             self._give_up(calls, marker.end() if closes else safe)
-        elif self._cut or self._mend or self._trial(calls.opened.start())._unread:
+        elif self._cut or self._mend or self._trial(calls.opened.start())._gave_up:
             self.parts.unfinished |= self._cut
             self._give_up(calls, len(seen))
         else:
-            # Only the reply's end tells a slip from a value that quotes markup, so the calls are read again.
+            # A missing closing tag looks like quoted markup until the reply ends, so parse the calls again.
             self._mend = True
             self._leave(calls.opened.start())
         return True
 
-    def _read_draft(self, draft: CallReader, marker: Any, kind: str | None, safe: int, final: bool) -> bool:
+    def _read_tentative(
+        self, calls: CallReader, marker: Any, kind: str | None, safe: int, final: bool
+    ) -> bool:
         """Calls in the thinking count only if the model ends the reply with them."""
-        start, end, self._place = draft.opened.start(), draft.drafted_until(self._seen, safe), safe
+        start, end, self._place = calls.opened.start(), calls.tentative_until(self._seen, safe), safe
         if end is None and not marker:
             if not final:
                 return False
-            starts = () if self._cut else islice(self._opener.finditer(self._seen, start), _MAX_DRAFTS)
+            starts = () if self._cut else islice(self._opener.finditer(self._seen, start), _MAX_TRIALS)
             end = next((each.start() for each in starts if self._trial(each.start())._has_only_calls()), None)
             self.inside = "reasoning" if end is None else None
         self._place, self._calls = safe if end is None else end, None
@@ -160,11 +162,11 @@ class ReplyParser:
 
     def _give_up(self, calls: CallReader, end: int) -> None:
         self.parts.write("text", self._seen, calls.opened.start(), end)
-        self._unread = True
+        self._gave_up = True
         self._leave(end)
 
     def _trial(self, start: int) -> Self:
-        """A reading of the reply's end by itself, with slips mended."""
+        """A separate parse of the reply from `start`, with missing closing tags supplied."""
         trial = type(self)(self._form, "", self._tools)
         trial._mend = True
         trial.push(self._seen[start:], final=True)
@@ -188,7 +190,7 @@ class ReplyParser:
         if self._is_answer(current):
             return []
         opens = {kind: region.open for kind, region in regions.items() if self._tools or kind != "calls"}
-        # Without a template's word for it, a later <think> is only talk about thinking.
+        # Unless a response template says otherwise, <think> opens the thinking only at the start.
         if self._form.anchor is None and (self.parts.has_answered or not self._may_think()):
             opens.pop("reasoning", None)
         return [*((marker, kind) for kind, marker in opens.items()), (close, None)]
@@ -205,15 +207,15 @@ class ReplyParser:
         may_call = self._opener and self._opener.match(ahead, partial=True)
         return self.parts.has_answered or (ahead.startswith(_JSON_STARTS) and not may_call)
 
-    def _next_marker(self, final: bool, settled: bool) -> tuple[Any, str | None, int]:
+    def _next_marker(self, final: bool, complete: bool) -> tuple[Any, str | None, int]:
         """The first marker if it is certain, its kind, and how far the text is free of markers."""
         found = []
         for marker, kind in self._watched():
             if marker and (match := marker.pattern.search(self._seen, self._place, partial=not final)):
-                # An empty marker may only open the reply, or the parser could stand still.
+                # An empty marker may only open the reply, or the parser would loop forever.
                 if not match[0] and (match.partial or kind is None or self._any_opened):
                     continue
-                growing = (not settled or (kind == "calls" and not final)) and marker.may_grow(match)
+                growing = (not complete or (kind == "calls" and not final)) and marker.may_grow(match)
                 found.append((match.start(), not (match.partial or growing), -match.end(), match, kind))
         if not found:
             return None, None, len(self._seen)

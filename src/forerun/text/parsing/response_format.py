@@ -75,7 +75,7 @@ class Marker:
 
 @dataclass(frozen=True)
 class Region:
-    """One with no `open` takes all text outside the others."""
+    """A part of a reply. The one with no `open` marker takes all text outside the others."""
 
     open: Marker | None
     close: Marker | None
@@ -86,26 +86,26 @@ class ResponseFormat:
     regions: Mapping[str, Region]  # by kind: "reasoning", "text" or "calls"
     syntax: CallSyntax = field(default_factory=CallSyntax)
     anchor: Marker | None = None  # where the assistant's turn starts; the known formats have none
-    source: str = ""  # holds the spelling of every marker
+    spellings: str = ""  # a text in which every marker occurs
     single: bool = False  # a turn holds one call at most
 
     @property
     def think(self) -> str:
-        """What opens the thinking, where that can be spelled."""
+        """The marker that opens the thinking, or nothing if it has no fixed spelling."""
         thinking = self.regions.get("reasoning")
         return (thinking.open.spelled() or "") if thinking and thinking.open else ""
 
     def naming(self, names: Collection[str]) -> Self:
-        """With a marker that takes these tools' names. A pattern may allow only a word's letters."""
+        """A copy whose call marker accepts these tools' names, where its pattern is too narrow for them."""
         if (calls := self.regions.get("calls")) is None or calls.open is None:
             return self
-        source = calls.open.pattern.pattern
-        group = None if calls.open.literals else NAME.search(source)
+        pattern = calls.open.pattern.pattern
+        group = None if calls.open.literals else NAME.search(pattern)
         if not group or group[1].startswith("[^") or all(regex.fullmatch(group[1], each) for each in names):
             return self
         letters = "".join(f"\\U{ord(each):08x}" for each in sorted({*regex.findall(r"\W", "".join(names))}))
         wider = regex.compile(
-            rf"{source[: group.start(1)]}[\w{letters}]+{source[group.end(1) :]}", regex.DOTALL
+            rf"{pattern[: group.start(1)]}[\w{letters}]+{pattern[group.end(1) :]}", regex.DOTALL
         )
         calls = replace(calls, open=replace(calls.open, pattern=wider))
         return replace(self, regions={**self.regions, "calls": calls})
@@ -137,7 +137,7 @@ def response_format(template: Any, chat: ChatTemplate | None) -> ResponseFormat:
 
 
 def _anchored(template: Mapping[str, Any], calls: Mapping[str, Any]) -> ResponseFormat:
-    """`calls` serves a template that has none of its own."""
+    """`calls` is the format of tool calls for a response template that defines none."""
     if template.get("version", 1) != 1:
         raise ValueError(f"its version is {template['version']!r}, not 1")
     if (anchor := Marker.read(template, "start_anchor")) is None:
@@ -170,6 +170,6 @@ def _read(fields: Mapping[str, Any]) -> ResponseFormat:
             raise ValueError(f"{name!r} is not plain text")
     if "text" not in regions and all(region.open for region in regions.values()):
         regions["text"] = Region(None, None)
-    source = json.dumps(fields, ensure_ascii=False).replace("\\", "").replace("?P<", "")
-    source += f"{OPEN}{CLOSE}" * (syntax.parser == PARAMETER_TAGS)
-    return ResponseFormat(regions, syntax, source=source, single="single" in fields["tool_calls"])
+    spellings = json.dumps(fields, ensure_ascii=False).replace("\\", "").replace("?P<", "")
+    spellings += f"{OPEN}{CLOSE}" * (syntax.parser == PARAMETER_TAGS)
+    return ResponseFormat(regions, syntax, spellings=spellings, single="single" in fields["tool_calls"])

@@ -22,7 +22,7 @@ _MAX_STEPS = 200_000  # the choices can double with each reference
 
 
 class References:
-    """Those within one schema. Once its `steps` are used up, it finds no more choices."""
+    """Resolves the references within one schema. Once `steps` is used up, it yields no more choices."""
 
     def __init__(self, root: Schema) -> None:
         self.steps = _MAX_STEPS
@@ -41,7 +41,7 @@ class References:
             pending += [(each, base) for each in value] if isinstance(value, list) else ()
 
     def target(self, schema: Schema) -> Any:
-        """None where its `$ref` leads nowhere."""
+        """What the schema's `$ref` points to, or None."""
         if not isinstance(reference := schema.get("$ref"), str):
             return None
         for uri in (_joined(self._bases.get(id(schema), ""), reference), reference.removesuffix("#")):
@@ -94,7 +94,7 @@ def declared(choice: Choice) -> list[str]:
 
 
 def of_key(choice: Choice, key: str) -> list[Any]:
-    """The schemas that an object's value under `key` must fit. No pattern is run: any may be the one."""
+    """The schemas that an object's value under `key` must fit. Any of the patternProperties may apply."""
     found = []
     for each in choice:
         other, by_pattern = each.get("additionalProperties", True), part(each, "patternProperties", dict)

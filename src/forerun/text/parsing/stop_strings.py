@@ -8,7 +8,7 @@ class StopStrings:
     """Lets text through up to the first stop string, and holds back what may be the start of one."""
 
     def __init__(self, stop: Sequence[str] = (), *, include: bool = False) -> None:
-        """To `include` the stop string is to let it through too."""
+        """With `include`, the stop string itself is let through too."""
         self.matched = False
         self.armed = True  # a stop string that ends while this is off is only text
         self.include = include

@@ -24,9 +24,9 @@ _UNREADABLE = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
 
 
 def typed(arguments: Mapping[str, Any], parameters: Schema) -> dict[str, Any]:
-    """By the first choice of the schema that the arguments fit best."""
+    """The arguments with their types, by the first branch of the schema that they fit best."""
     references = References(parameters)
-    readings = []
+    candidates = []
     for choice in list(islice(references.choices([parameters]), _MAX_CHOICES)) or [()]:
         read = {
             key: _read(text, list(references.choices(of_key(choice, key))))
@@ -35,8 +35,8 @@ def typed(arguments: Mapping[str, Any], parameters: Schema) -> dict[str, Any]:
         }
         misfits = sum(not fits for _, fits in read.values()) + len({*required(choice)} - arguments.keys())
         unknown = sum(not of_key(choice, key) for key in read)
-        readings.append(((misfits, unknown), {key: value for key, (value, _) in read.items()}))
-    return {**arguments, **min(readings, key=lambda reading: reading[0])[1]}
+        candidates.append(((misfits, unknown), {key: value for key, (value, _) in read.items()}))
+    return {**arguments, **min(candidates, key=lambda candidate: candidate[0])[1]}
 
 
 def _read(text: str, choices: Sequence[Choice]) -> tuple[object, bool]:

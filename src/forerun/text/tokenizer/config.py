@@ -14,7 +14,7 @@ from forerun.text.parsing.known_formats import TURN_ENDS
 from forerun.text.template.chat_template import ChatTemplate
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-# The chat models that have these end a turn as their base models end a text.
+# These mark a chat model that ends its turns with the base model's EOS.
 _TURN_MARKERS = ("[INST]", "<|assistant|>", "<\uff5cAssistant\uff5c>")
 _CHAT_NAME = re.compile(r"-(instruct|chat|it)\b", re.IGNORECASE)
 
@@ -60,7 +60,7 @@ def read_model_type(folder: Path) -> str:
 
 
 def read_templates(folder: Path, inline: object) -> dict[str, str]:
-    """By name. `inline` is what tokenizer_config.json holds."""
+    """The chat templates by name. `inline` is what tokenizer_config.json holds."""
     with reading(folder / "tokenizer_config.json"):
         own = _inline_templates(inline)
     return _template_files(folder) or own or _processor_templates(folder)

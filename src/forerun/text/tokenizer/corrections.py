@@ -13,7 +13,7 @@ _ALWAYS_TEKKEN = ("mistral3", "ministral", "ministral3", "pixtral", "voxtral")
 
 
 def is_tekken(ids: Mapping[str, int], model_type: str = "") -> bool:
-    """Of a byte-level vocabulary. Other makers use Mistral's architecture, and others its tokenizer."""
+    """Whether a byte-level vocabulary is Mistral's Tekken. The architecture alone does not tell."""
     known = _TEKKEN_START[:-1] if model_type == "mistral" else _TEKKEN_START
     return model_type in _ALWAYS_TEKKEN or all(ids.get(text) == token for token, text in enumerate(known))
 
@@ -45,7 +45,7 @@ def correct_special_tokens(backend: tokenizers.Tokenizer, start: str | None) -> 
                 flags = {flag: getattr(token, flag) for flag in ("single_word", "lstrip", "rstrip")}
                 backend.add_special_tokens([tokenizers.AddedToken(text, normalized=False, **flags)])
                 backend.normalizer = normalizer  # Setting it makes the library spell its tokens anew.
-    # The distilled DeepSeek models say so only there.
+    # The distilled DeepSeek models ask for a BOS in tokenizer_config.json, and not in tokenizer.json.
     if start is not None and not backend.encode("").ids:
         first = {"id": "start", "ids": [backend.token_to_id(start)], "tokens": [start]}
         backend.post_processor = TemplateProcessing(single="start $A", special_tokens=[first])

@@ -62,13 +62,13 @@ class _GgufTokenizer(LibraryTokenizer):
         last = around("eos", setting(metadata, "tokenizer.ggml.add_eos_token", False))
         self._first, self._last = ([vocabulary.ids[text] for text in texts] for texts in (first, last))
         self._merge = encoder.merge
-        # A chat's first token comes as text, so it must be found whatever type the file gives it.
+        # A chat's BOS comes as text, so it must be found whatever type the file gives it.
         added = dict.fromkeys(first, True) | vocabulary.added
         encoder.backend.add_tokens(
             [AddedToken(text, special=special, normalized=False) for text, special in added.items()]
         )
         templates = read_templates(metadata)
-        # llama.cpp adds the first token to a chat too, so some files' templates have had theirs taken out.
+        # llama.cpp adds the BOS to a chat too, so some files' templates have had theirs taken out.
         chat = ChatTemplate(templates, vocabulary.named, "".join(first)) if templates else None
         super().__init__(encoder.backend, vocabulary.named.get("bos_token"), vocabulary.ends, chat)
 
@@ -100,26 +100,26 @@ def _builder(model: str, pre: str, path: Path) -> _Builder:
     )
 
 
-def _byte_level(rules: PreTokenizer, metadata: Mapping[str, Any], vocabulary: GgufVocabulary) -> _Encoder:
+def _byte_level(pre: PreTokenizer, metadata: Mapping[str, Any], vocabulary: GgufVocabulary) -> _Encoder:
     # The converter names the pre-tokenizer by what tokenizer.json does, even where that is wrong.
     if is_tekken(vocabulary.ids):
-        rules = PRE_TOKENIZERS["tekken"]
+        pre = PRE_TOKENIZERS["tekken"]
     merges = read_merges(metadata, vocabulary)
-    backend = tokenizers.Tokenizer(BPE(vocabulary.ids, merges, ignore_merges=rules.whole_words))
+    backend = tokenizers.Tokenizer(BPE(vocabulary.ids, merges, ignore_merges=pre.whole_words))
     # SmolLM2 lacks some bytes. Left to the model to drop, they would let their neighbours merge.
     absent = [letter for letter in pre_tokenizers.ByteLevel.alphabet() if letter not in vocabulary.ids]
     dropped = ["|".join(rf"\x{{{ord(letter):x}}}" for letter in absent)] if absent else []
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [
-            *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in rules.patterns),
+            *(pre_tokenizers.Split(Regex(pattern), "isolated") for pattern in pre.patterns),
             pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
             *(pre_tokenizers.Split(Regex(pattern), "removed") for pattern in dropped),
         ]
     )
-    if rules.composes:
+    if pre.composes:
         backend.normalizer = normalizers.NFC()
     backend.decoder = decoders.ByteLevel()
-    return _Encoder(backend, setting(metadata, "tokenizer.ggml.add_bos_token", rules.adds_bos))
+    return _Encoder(backend, setting(metadata, "tokenizer.ggml.add_bos_token", pre.adds_bos))
 
 
 def _sentencepiece(metadata: Mapping[str, Any], vocabulary: GgufVocabulary) -> _Encoder:

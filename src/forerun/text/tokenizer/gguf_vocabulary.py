@@ -11,12 +11,12 @@ T = TypeVar("T")
 
 _NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED, _UNUSED = range(1, 6)
 
-# A file has room for one end of each kind, and converters have often given these the wrong type.
+# End tokens. A file can name only one for each role, and converters often give these the wrong type.
 _ENDS = (
     *TURN_ENDS, "<|endoftext|>", "<|end_of_text|>", "<eos>", "<｜end▁of▁sentence｜>", "<|end|>",  # noqa: RUF001
     "<EOT>", "_<EOT>", "▁<EOT>", "[EOT]", "[EOS]", "<end_of_utterance>", "[e~[",
     "<|return|>", "<|call|>", "<|calls|>", "<|flush|>",
-    # A model of code goes on to another file or repository with these, or pads.
+    # With these a code model starts another file or repository, or pads.
     "<|file_sep|>", "<|repo_name|>", "<|fim_repo|>", "<fim-repo>", "<REPO>", "<reponame>",
     "<|fim_pad|>", "<fim-pad>", "<fim_pad>", "<PAD>", "[PAD]",
 )  # fmt: skip

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 class PreTokenizer:
     patterns: tuple[str, ...]  # each cuts the pieces that the one before it left
     whole_words: bool = False  # a word in the vocabulary is one token, even if no merges lead to it
-    adds_bos: bool = False  # unless the file says
+    adds_bos: bool = False  # unless the file sets add_bos_token
     composes: bool = False  # text is put in Unicode's NFC first
 
 
@@ -37,10 +37,10 @@ _FAMILIES = {
     ("gpt-2", "phi-2"): PreTokenizer((_GPT2,)),
     ("smollm", "starcoder", "refact"): PreTokenizer((r"\p{N}", _GPT2)),
     ("llama-bpe", "llama3", "llama-v3", "falcon3"): PreTokenizer((_LLAMA3,), whole_words=True, adds_bos=True),
-    ("smaug-bpe", "dbrx"): PreTokenizer((_LLAMA3,)),  # SmolLM3 goes by the first
+    ("smaug-bpe", "dbrx"): PreTokenizer((_LLAMA3,)),  # SmolLM3 is named smaug-bpe
     ("qwen2", "deepseek-r1-qwen"): PreTokenizer((_words(r"\p{L}", r"\p{N}"),), composes=True),
     ("qwen35",): PreTokenizer((_words(r"\p{L}\p{M}", r"\p{N}"),), composes=True),
     ("tekken", "pixtral"): PreTokenizer((TEKKEN,), whole_words=True, adds_bos=True),
 }
 
-PRE_TOKENIZERS = {name: rules for names, rules in _FAMILIES.items() for name in names}
+PRE_TOKENIZERS = {name: pre for names, pre in _FAMILIES.items() for name in names}

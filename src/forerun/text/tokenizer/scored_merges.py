@@ -11,8 +11,8 @@ from heapq import heappop, heappush
 from itertools import groupby
 
 SPACE = "▁"
-# Chinese has no spaces, so a whole prompt can be one word, and remembering those would fill the memory.
-_LONGEST_REMEMBERED = 32
+# Chinese has no spaces, so a whole prompt can be one word, and caching those would fill the memory.
+_LONGEST_CACHED = 32
 
 
 class ScoredMerges:
@@ -20,19 +20,19 @@ class ScoredMerges:
 
     def __init__(self, ids: Mapping[str, int], scores: Sequence[float], added: Set[str]) -> None:
         self._letters = {token: text for text, token in ids.items() if len(text) == 1 and text not in added}
-        # No merge crosses a space that no token has after that character, so words can be remembered.
+        # A merge crosses a space only after a character in `glued`, so other words can be cached.
         inner = (text for text in ids if SPACE in text[1:])
         glued = {SPACE, *(part[-1] for text in inner for part in text.split(SPACE)[:-1] if part)}
         self._word_start = re.compile(f"(?<=[^{re.escape(''.join(glued))}])(?={SPACE})")
         self._merged = partial(_merged, ids, scores)
-        self._remembered = lru_cache(maxsize=1 << 14)(self._merged)
+        self._cached = lru_cache(maxsize=1 << 14)(self._merged)
 
     def __call__(self, tokens: Iterable[int]) -> list[int]:
         result: list[int] = []
         for are_letters, run in groupby(tokens, self._letters.__contains__):
             if are_letters:
                 for word in self._word_start.split("".join(map(self._letters.__getitem__, run))):
-                    result += (self._merged if len(word) > _LONGEST_REMEMBERED else self._remembered)(word)
+                    result += (self._merged if len(word) > _LONGEST_CACHED else self._cached)(word)
             else:
                 result += run
         return result

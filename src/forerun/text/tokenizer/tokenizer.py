@@ -41,7 +41,7 @@ class Tokenizer(Protocol):
 
 
 class LibraryTokenizer:
-    """One that the tokenizers library runs."""
+    """A tokenizer that the tokenizers library runs."""
 
     def __init__(
         self,

@@ -59,8 +59,8 @@ def encode_in_windows(encode: Callable[[str], list[int]], text: str, limit: floa
         following, next_end = to_a_word_end(seam, seam + _WINDOW)
         agreed = _common(reversed(current[taken:]), reversed(overlap))
         if _common(overlap, following) > len(overlap) - agreed:
-            settled = current[taken : len(current) - agreed]
-            ids += map(shared.setdefault, settled, settled)
+            final = current[taken : len(current) - agreed]
+            ids += map(shared.setdefault, final, final)
             require_within(limit, [len(ids)])
             current, start, end, taken = following, seam, next_end, len(overlap) - agreed
         else:
