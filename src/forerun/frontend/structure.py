@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
-from functools import partial
 from typing import TYPE_CHECKING
 
 from forerun.errors import ForerunError, needs_extra
@@ -27,10 +26,10 @@ _UNMARKED = ResponseFormat({"text": Region(None, None)})
 
 @dataclass(frozen=True)
 class Shape:
-    """One prompt's, which makes each choice's own state. With the defaults, a reply is its very text."""
+    """Makes the parser and the grammar of each choice of a prompt. By default a reply is plain text."""
 
     parser: Callable[[int], ReplyParser] | None = None  # from the request's key
-    grammar: "Callable[[], Grammar | None] | None" = None
+    grammar: "Callable[[], Grammar] | None" = None
     markers: Set[int] = frozenset()  # the special tokens that count as text
     ends: Set[int] = frozenset()  # those with which the model itself ends a reply
     stop: Sequence[str] | None = None  # the stop strings that match anywhere, if the parser has the others
@@ -94,12 +93,13 @@ class Structure:
                 inside=start.inside,
                 lazy=lazy,
             )
-            grammar = partial(self._grammar(wanted, form).continuing, begun, options.stop_token_ids)
-            if begun and grammar() is None:
+            compiled = self._grammar(wanted, form).continuing(begun, options.stop_token_ids)
+            if compiled is None:
                 raise ForerunError(
                     "The message under continue_final_message does not start a reply that fits the schema or "
                     "the tools, with JSON on one line as json.dumps writes it; correct it, or drop them."
                 )
+            grammar = compiled.for_new_reply
         if not given.is_chat:
             return Shape(None, grammar, self._markers)
         return Shape(new_parser, grammar, self._markers, self._end_tokens, anywhere)
