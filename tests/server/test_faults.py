@@ -2,7 +2,6 @@
 
 import json
 import signal
-import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -10,10 +9,9 @@ import openai
 import pytest
 from support import tiny
 from support.command import forerun
-from support.server import eventually, serving
+from support.server import CHAT, HELLO, eventually, serving
 from support.soak import soak
 
-CHAT, HELLO = "/v1/chat/completions", [{"role": "user", "content": "Hello"}]
 # The server's passes wait while the file GATE exists, so that no test depends on speed.
 GATED = """
 import os, time
@@ -142,24 +140,10 @@ def gated(tmp_path):
         yield server, gate
 
 
-def send(server, body, length=None):
-    """A connection that has posted a chat, and reads nothing."""
-    connection = socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), timeout=120)
-    data = json.dumps({"messages": HELLO} | body)
-    head = f"POST {CHAT} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(data)}"
-    connection.sendall(f"{head}\r\n\r\n{data}".encode())
-    return connection
-
-
-def load(server):
-    metrics = server.metrics()
-    return metrics["waiting"] + metrics["running"]
-
-
 def test_a_full_queue_gives_a_503_and_disconnects_free_it(gated):
     server, gate = gated
-    with send(server, {"n": 10}), send(server, {"n": 9, "stream": True}):
-        eventually(lambda: load(server) == 19)
+    with server.post_only({"n": 10}), server.post_only({"n": 9, "stream": True}):
+        eventually(lambda: server.load() == 19)
         # Preparing these prompts would have found them bad.
         with pytest.raises(openai.InternalServerError, match="queue is full") as caught:
             server.client.completions.create(model="m", prompt=[[-1], [-1]])
@@ -167,11 +151,11 @@ def test_a_full_queue_gives_a_503_and_disconnects_free_it(gated):
     eventually(lambda: server.metrics().get("requests_total 499") == 2)
     gate.unlink()
     # These replies would have gone on for a million tokens.
-    eventually(lambda: load(server) == 0)
+    eventually(lambda: server.load() == 0)
     assert len(server.client.completions.create(model="m", prompt="a", n=20, max_tokens=1).choices) == 20
     with pytest.raises(openai.BadRequestError, match="20 sequences"):
         server.client.completions.create(model="m", prompt="a", n=21)
-    with send(server, {}, length=9999) as stalled:
+    with server.post_only({}, length=9999) as stalled:
         assert stalled.recv(12) == b"HTTP/1.1 408"
 
 
@@ -186,7 +170,7 @@ def test_keep_alives_come_until_the_first_token_and_sigterm_drains(gated):
         assert [next(lines), next(lines)] == [": keep-alive"] * 2
         whole = pool.submit(server.client.chat.completions.create, **fields)
         pieces = server.client.chat.completions.create(**fields, stream=True)
-        eventually(lambda: load(server) == 3)
+        eventually(lambda: server.load() == 3)
         server.process.send_signal(signal.SIGTERM)
         gate.unlink()
         assert list(lines)[-1] == "data: [DONE]"
@@ -213,18 +197,18 @@ def test_a_request_that_fails_in_the_loop_harms_no_other(tmp_path):
         assert "".join(chunk.choices[0].text for chunk in beside) == alone
 
 
-@pytest.mark.parametrize("count", [300, pytest.param(2000, marks=pytest.mark.large)])
+@pytest.mark.parametrize("count", [200, pytest.param(2000, marks=pytest.mark.large)])
 def test_a_soak_leaves_no_fault_and_no_growth(tmp_path, count):
     folder = tiny.save(tmp_path, generation={"eos_token_id": tiny.END}, max_position_embeddings=1024)
     with serving(folder, "--draft", "quantized", "--cache-gb", 0.004) as server:
-        levels = []
+        levels, waits = [], []
         for part in range(4):
-            soak(server, seeds=range(part * count // 4, (part + 1) * count // 4))
-            eventually(lambda: load(server) == 0)
+            waits.append(soak(server, seeds=range(part * count // 4, (part + 1) * count // 4)))
+            eventually(lambda: server.load() == 0)
             levels.append(server.metrics())
         statuses = {name: value for name, value in levels[-1].items() if name.startswith("requests_total")}
         memory = [each["process_resident_memory_bytes"] for each in levels]
-        print(statuses, [f"{each / 1e6:.0f} MB" for each in memory])
+        print(statuses, [f"{each / 1e6:.0f} MB" for each in memory], f"/health within {max(waits):.2f} s")
         assert {name.split()[1] for name in statuses} == {"200", "400", "499"}
         assert memory[-1] < 1.1 * memory[1]
         assert "Traceback" not in server.log.read_text()

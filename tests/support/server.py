@@ -1,17 +1,22 @@
 """A real `forerun serve` process on loopback."""
 
+import json
 import re
+import socket
 import subprocess
 import tempfile
 import time
 from contextlib import contextmanager
 from dataclasses import dataclass
+from http.client import HTTPResponse
 from pathlib import Path
 
 import httpx
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 from support.command import COMMAND
+
+CHAT, HELLO = "/v1/chat/completions", [{"role": "user", "content": "Hello"}]
 
 
 @dataclass
@@ -30,6 +35,42 @@ class Server:
             for family in families
             for sample in family.samples
         }
+
+    def load(self):
+        metrics = self.metrics()
+        return metrics["waiting"] + metrics["running"]
+
+    def connect(self):
+        """With a small receive buffer, which a reader that stops soon fills."""
+        connection = socket.socket()
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        connection.settimeout(120)
+        connection.connect(("127.0.0.1", httpx.URL(self.url).port))
+        return connection
+
+    def post_only(self, body, length=None, route=CHAT):
+        """A connection that has posted a request, and reads nothing."""
+        data = json.dumps({"messages": HELLO} | body if route == CHAT else body)
+        head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(data)}"
+        (connection := self.connect()).sendall(f"{head}\r\n\r\n{data}".encode())
+        return connection
+
+
+def read_response(connection):
+    """Its status and its body."""
+    with HTTPResponse(connection) as response:
+        response.begin()
+        return response.status, response.read().decode()
+
+
+def wide_schema(properties, mark=""):
+    """An object of objects with so many properties in all. Each `mark` gives a schema to compile anew."""
+
+    def of(names, value):
+        return {"type": "object", "properties": dict.fromkeys(names, value)}
+
+    inner = of([f"{mark}p{index}" for index in range(properties // 5)], {"type": "integer"})
+    return {"type": "json_schema", "json_schema": {"name": "wide", "schema": of("abcde", inner)}}
 
 
 def eventually(find, seconds=120):

@@ -1,11 +1,12 @@
-"""A seeded mix of good requests, bad bodies and disconnects, from many clients at once."""
+"""A seeded mix of good requests, bad bodies, disconnects, slow readers and costly requests, all at once."""
 
 import json
 import random
-import socket
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx
+from support.server import read_response, wide_schema
 
 _SCHEMA = {"type": "object", "properties": {"a": {"type": "boolean"}}, "required": ["a"]}
 _TOOL = {"type": "function", "function": {"name": "f", "parameters": _SCHEMA}}
@@ -21,6 +22,7 @@ _OPTIONS = [
     {"response_format": {"type": "json_schema", "json_schema": {"name": "a", "schema": _SCHEMA}}},
 ]
 _CHAT_OPTIONS = [{"logprobs": True, "top_logprobs": 3}, {"tools": [_TOOL], "tool_choice": "required"}]
+_STRAIN_EVERY = 16
 _JUNK = [None, True, -1, 0.5, 10**30, "", "\ud800", [], [None], [[]], {}, {"type": []}, [{"function": 1}]]
 
 
@@ -47,14 +49,31 @@ def _damage(rng, value):
         value[key] = rng.choice(_JUNK)
 
 
+def _strain(server, rng, seed):
+    """Each client is slow or leaves. The kinds take turns, so that each part of a soak has them all."""
+    body = {"max_tokens": 12, "temperature": 1, "stream": True} | [
+        {"n": 16, "logprobs": True, "top_logprobs": 20},
+        {"n": 128, "max_tokens": 2, "stream": False},
+        {"n": 128, "response_format": wide_schema(500, seed)},
+    ][seed // _STRAIN_EVERY % 3]
+    with server.post_only(body) as connection:
+        time.sleep(rng.random() / 2)
+        if "response_format" not in body and rng.random() < 0.7:
+            status, text = read_response(connection)
+            assert (status, text.count('"finish_reason":"')) == (200, body["n"])
+
+
 def _one(server, seed):
     rng = random.Random(seed)
+    if seed % _STRAIN_EVERY == 0:
+        _strain(server, rng, seed)
+        return
     (route, body), kind = _request(rng), rng.choice(["good", "good", "damaged", "cut", "left"])
     if kind == "damaged":
         _damage(rng, body)
     data = json.dumps(body | ({"max_tokens": 900} if kind == "left" else {})).encode()
     if kind == "left":
-        with socket.create_connection(("127.0.0.1", httpx.URL(server.url).port), timeout=120) as connection:
+        with server.connect() as connection:
             head = f"POST {route} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {len(data)}\r\n\r\n".encode()
             whole = rng.random() < 0.8
             connection.sendall(head + data[: None if whole else 5])
@@ -69,5 +88,19 @@ def _one(server, seed):
 
 
 def soak(server, seeds, clients=24):
-    with ThreadPoolExecutor(clients) as pool:
-        list(pool.map(lambda seed: _one(server, seed), seeds))
+    """Gives the longest wait for /health, in seconds."""
+    done = threading.Event()
+
+    def watch():
+        waits = [0.0]
+        while not done.wait(0.05):
+            waits.append(server.http.get("/health").raise_for_status().elapsed.total_seconds())
+        return max(waits)
+
+    with ThreadPoolExecutor(clients + 1) as pool:
+        watcher = pool.submit(watch)
+        try:
+            list(pool.map(lambda seed: _one(server, seed), seeds))
+        finally:
+            done.set()
+    return watcher.result()
