@@ -7,6 +7,7 @@ from dataclasses import asdict
 from itertools import chain
 
 import pytest
+from pydantic import TypeAdapter
 from support import tiny
 from support.server import eventually
 
@@ -110,14 +111,14 @@ def test_a_short_call_gets_its_turn_beside_a_large_one_whose_state_is_made_as_it
 
 @pytest.mark.parametrize(
     "setting",
-    [{"logit_bias": dict.fromkeys(range(259), 0.5)}, {"prediction": "ab" * 600}],
+    [{"logit_bias": dict.fromkeys(range(259), 0.5)}, {"prediction": "ab" * 100}],
     ids=lambda setting: next(iter(setting)),
 )
 def test_prompts_that_wait_share_their_settings(model, setting):
     def peak(**settings):
         return peak_bytes(lambda: list(model._frontend.prepare_each(["a"] * 100, settings)))
 
-    assert peak(**setting) < peak() + 200_000
+    assert peak(**setting) < peak() + 80_000
 
 
 def test_a_bad_prompt_is_refused_before_any_work(made, model):
@@ -159,6 +160,11 @@ def test_top_logprobs_stay_packed_until_they_are_read(model):
     copied, pairs = pickle.loads(pickle.dumps(record)), list(top_pairs(record))
     assert [(each.token_id, each.logprob) for each in record.top] == pairs == top_pairs(record)
     assert (record.top is record.top, copied, len(asdict(copied)["top"])) == (True, record, 100)
+
+
+def test_a_library_that_reads_dataclasses_sees_the_top_records(model):
+    reply, adapter = model.generate("a", max_tokens=1, top_logprobs=2), TypeAdapter(forerun.Reply)
+    assert adapter.dump_python(reply) == asdict(reply)
 
 
 def test_a_call_ends_when_its_logprobs_pass_the_limit(made, model):

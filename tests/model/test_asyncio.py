@@ -68,6 +68,18 @@ def test_they_give_what_generate_and_stream_give(model):
     ]
 
 
+def test_a_reader_that_is_behind_lets_other_tasks_run(model):
+    async def main():
+        stream = model.astream("hi")
+        eventually(lambda: model._frontend._runner._bell)  # its buffer is full
+        other = asyncio.create_task(asyncio.Event().wait())
+        other.cancel()
+        await anext(stream)
+        return other.done()
+
+    assert asyncio.run(main())
+
+
 @both
 def test_a_bad_setting_and_a_closed_model_raise(model, kind):
     with pytest.raises(ForerunError, match="did you mean max_tokens"):

@@ -1,4 +1,4 @@
-"""One call's jobs while they are in flight: waiting for them, holding them back, and cancelling them.
+"""One call's in-flight requests: waiting for them, pausing them for a slow reader, and cancelling them.
 
 It takes no lock, because Ctrl-C, a fork or the garbage collector may come between any two statements. The
 loop's thread appends events, one reader takes them, and any thread may cancel.
@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
 
 MAX_UNREAD = 256  # pieces; then the call's requests are paused until the reader takes them
+_CANCELLED = "The request was cancelled; send it again."
 
 News: TypeAlias = list[tuple[int, Piece | Reply]]  # each with the index of its job
 _Make: TypeAlias = Callable[[Job, Callable[[Event], object]], Request]
@@ -78,7 +79,9 @@ class Handle:
 
         try:
             self._event_loop = loop
-            while not self._has_news_or_calls(wake):
+            if self._events:
+                await asyncio.sleep(0)  # Otherwise a reader that is always behind would starve other tasks.
+            while not self._poll(wake):
                 await news.wait()
                 news.clear()
         finally:
@@ -88,9 +91,9 @@ class Handle:
 
     def take(self) -> News:
         """What has come so far. A job's error is raised once all before it has been taken."""
-        news: News = []
         if self.cancelled and not self._events:
-            self.require_wanted()
+            raise ForerunError(_CANCELLED)
+        news: News = []
         for _ in range(len(self._events)):
             if news and isinstance(self._events[0][1], BaseException):
                 break
@@ -112,7 +115,7 @@ class Handle:
     def require_wanted(self) -> None:
         """Long preparing calls this between its steps, so that it stops when the caller has left."""
         if self.cancelled:
-            raise ForerunError("The request was cancelled.")
+            raise ForerunError(_CANCELLED)
 
     def cancel(self) -> None:
         """Its requests end within a round. A reader that still waits gets an error."""
@@ -173,8 +176,8 @@ class Handle:
     def _requests(self) -> list[Request]:
         return list(self._in_flight.values())  # a copy, since the loop's thread adds and removes
 
-    def _has_news_or_calls(self, wake: Callable[[], object]) -> bool:
-        """If there is no news, the next calls `wake`."""
+    def _poll(self, wake: Callable[[], object]) -> bool:
+        """Whether there is news. The next event calls `wake` once."""
         if self._process != os.getpid():
             raise ForerunError("This stream was started before the process forked; start another here.")
         self._waiters.add(wake)
@@ -201,7 +204,7 @@ def wait_for_any(handles: Collection[Handle]) -> Handle:
     try:
         while True:
             for handle in handles:
-                if handle._has_news_or_calls(wake):
+                if handle._poll(wake):
                     return handle
             bell.get()
     finally:

@@ -16,20 +16,6 @@ class PackedTop(NamedTuple):
     data: list[bytes]
 
 
-class _Top:
-    """A field that takes a `PackedTop` too, and makes its records when it is first read."""
-
-    def __set__(self, record: "TokenLogprob", top: "list[TokenLogprob] | PackedTop") -> None:
-        vars(record)["top"] = top
-
-    def __get__(self, record: "TokenLogprob | None", owner: type) -> list["TokenLogprob"]:
-        if record is None:
-            raise AttributeError  # so the field has no default
-        if isinstance(top := vars(record)["top"], PackedTop):
-            top = vars(record)["top"] = [logprob_record(*each, []) for each in zip(*top, strict=True)]
-        return cast("list[TokenLogprob]", top)
-
-
 @dataclass(frozen=True)
 class TokenLogprob:
     """From the target's raw logits, before any penalty, filter or temperature."""
@@ -37,14 +23,24 @@ class TokenLogprob:
     token_id: int
     token: str
     logprob: float
-    top: _Top = _Top()  # a list of records, best first
+    top: list["TokenLogprob"] = field(default_factory=list)
     bytes: list[int] = field(default_factory=list)  # of the token, which may hold only part of a character
+
+
+def _unpacked_top(record: TokenLogprob) -> list[TokenLogprob]:
+    if isinstance(top := vars(record)["top"], PackedTop):
+        top = vars(record)["top"] = [logprob_record(*each, []) for each in zip(*top, strict=True)]
+    return cast("list[TokenLogprob]", top)
+
+
+# The field may hold a `PackedTop`, whose records are made when it is first read.
+TokenLogprob.top = property(_unpacked_top, lambda record, top: vars(record).update(top=top))  # type: ignore[assignment]
 
 
 def logprob_record(
     token: int, logprob: float, data: bytes, top: list[TokenLogprob] | PackedTop
 ) -> TokenLogprob:
-    return TokenLogprob(token, data.decode(errors="backslashreplace"), logprob, top, list(data))
+    return TokenLogprob(token, data.decode(errors="backslashreplace"), logprob, cast("Any", top), list(data))
 
 
 def top_pairs(record: TokenLogprob) -> Iterable[tuple[int, float]]:

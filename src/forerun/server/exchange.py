@@ -49,9 +49,8 @@ class Exchanges:
                 async with transport.while_connected(receive):
                     call, handle = await self._submit(route, body, stack)
                     del body  # up to 16 MiB, which would wait in the queue
-                    status = await (self._stream if call.stream else self._respond)(
-                        call, handle, arrived, send
-                    )
+                    respond = self._stream if call.stream else self._respond
+                    status = await respond(call, handle, arrived, send)
                 await transport.finish(send)
             except ClientDisconnect:
                 pass
@@ -66,7 +65,7 @@ class Exchanges:
         """The `stack` holds the call's share of the queue, and cancels the call in the end."""
         pool = self._pools[((len(data) // _SMALL_BODY).bit_length() + 1) // 2]
         in_thread = partial(asyncio.get_running_loop().run_in_executor, pool)
-        body, count = await in_thread(lambda: (body := parse_json(data), count_choices(route, body)))
+        body, count = await in_thread(_parse, route, data)
         if count > self._capacity:
             raise HttpError(400, f"The server holds {self._capacity} sequences; ask for fewer.")
         # One call counts for at most half of the queue, so that it cannot shut the others out.
@@ -131,3 +130,8 @@ class Exchanges:
             yield
         finally:
             self._held -= count
+
+
+def _parse(route: str, data: bytes) -> tuple[object, int]:
+    body = parse_json(data)
+    return body, count_choices(route, body)
