@@ -197,7 +197,7 @@ def test_a_request_that_fails_in_the_loop_harms_no_other(tmp_path):
         assert "".join(chunk.choices[0].text for chunk in beside) == alone
 
 
-@pytest.mark.parametrize("count", [200, pytest.param(2000, marks=pytest.mark.large)])
+@pytest.mark.parametrize("count", [300, pytest.param(2000, marks=pytest.mark.large)])
 def test_a_soak_leaves_no_fault_and_no_growth(tmp_path, count):
     folder = tiny.save(tmp_path, generation={"eos_token_id": tiny.END}, max_position_embeddings=1024)
     with serving(folder, "--draft", "quantized", "--cache-gb", 0.004) as server:

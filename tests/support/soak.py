@@ -54,7 +54,7 @@ def _strain(server, rng, seed):
     body = {"max_tokens": 12, "temperature": 1, "stream": True} | [
         {"n": 16, "logprobs": True, "top_logprobs": 20},
         {"n": 128, "max_tokens": 2, "stream": False},
-        {"n": 128, "response_format": wide_schema(500, seed)},
+        {"n": 128, "response_format": wide_schema(500, rng.choice("ab"))},
     ][seed // _STRAIN_EVERY % 3]
     with server.post_only(body) as connection:
         time.sleep(rng.random() / 2)

@@ -63,7 +63,7 @@ def test_a_bad_line_gets_an_error_record_and_the_rest_goes_on(batch, tmp_path):
         b'{"prompt": ""}': "empty",
         b'{"prompt": 7}': "type int",
         b'{"prompt": [999]}': "token id",
-        b'{"messages": "a"}': "no list of messages",
+        b'{"messages": "a"}': "not a list of messages",
         b'{"prompt": "a", "messages": [{}]}': "both",
         b'{"prompt": "a", "temperature": -1}': "temperature is -1",
         b'{"prompt": "a", "logit_bias": {"x": 1}}': "token id in logit_bias",
