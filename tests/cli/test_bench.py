@@ -91,14 +91,7 @@ def test_a_changed_reply_fails_the_benchmark(target, prompts, monkeypatch):
     def accepting(prefix, tree, logits, sampler):
         yield from tree.tokens[1:] or rules.coupled(prefix, tree, logits, sampler)
 
-    submit = library.Model._start
-
-    def start(self, prepared, stack):
-        for request, _ in prepared:
-            request.rule = accepting
-        return submit(self, prepared, stack)
-
-    monkeypatch.setattr(library.Model, "_start", start)
+    monkeypatch.setattr("forerun.frontend.requests.rule", lambda options: accepting)
     flags = ["--prompts", str(prompts), "--draft-tokens=1", "--draft=quantized", "--json"]
     result = CliRunner().invoke(app, ["bench", "-m", str(target), *flags])
     assert (result.exit_code, json.loads(result.stdout)["equal"]) == (1, False)
