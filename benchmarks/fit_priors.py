@@ -68,6 +68,9 @@ class Recorder:
     def __init__(self, models: dict[str, DraftModel]) -> None:
         self.models, self.replies, self.lookups = models, {}, {}
 
+    def prefill(self, sequence: SequenceState, company: int) -> None:
+        pass
+
     def hidden_layers(self, sequence: SequenceState) -> tuple[()]:
         return ()
 

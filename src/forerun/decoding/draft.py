@@ -9,12 +9,18 @@ from forerun.decoding.sequence import SequenceState, each
 from forerun.decoding.tree import DraftTree
 
 
-def draft(drafter: Drafter | None, batch: Mapping[SequenceState, int]) -> dict[SequenceState, DraftTree]:
+def draft(
+    drafter: Drafter | None, batch: Mapping[SequenceState, int], company: int
+) -> dict[SequenceState, DraftTree]:
+    """`company` counts the sequences that hold a place, whether or not they are in this pass."""
     ready = [sequence for sequence, chunk in batch.items() if _needs_logits(sequence, chunk)]
-    trees = each(ready, lambda sequence: _own_tree(sequence, len(batch)))
-    asking = [sequence for sequence in trees if _asks_drafter(sequence)]
-    if drafter is None or not asking:
+    trees = each(ready, lambda sequence: _own_tree(sequence, company))
+    if drafter is None:
         return trees
+    served = [sequence for sequence in trees if isinstance(sequence.request.draft, DraftSettings)]
+    starting = [it for it in served if it.search is None and it.blank is None and not it.stats.new_tokens]
+    each(starting, lambda sequence: drafter.prefill(sequence, company))
+    asking = list(filter(_can_speculate, served))
     others = {sequence: tree for sequence, tree in trees.items() if sequence not in asking}
     rows = sum(sequence.new_rows(tree) for sequence, tree in others.items())
     return {**others, **drafter.draft(asking, OtherRows(len(batch) - len(asking), rows, sum(batch.values())))}
@@ -30,14 +36,10 @@ def _needs_logits(sequence: SequenceState, chunk: int) -> bool:
 
 
 def _can_speculate(sequence: SequenceState) -> bool:
-    """The first token never waits for a drafter."""
+    """The first token comes from the prefill alone."""
     if sequence.search is not None:
         return sequence.search.length > 0
     return sequence.stats.new_tokens > 0 and sequence.max_depth > 0
-
-
-def _asks_drafter(sequence: SequenceState) -> bool:
-    return isinstance(sequence.request.draft, DraftSettings) and _can_speculate(sequence)
 
 
 def _own_tree(sequence: SequenceState, company: int) -> DraftTree:

@@ -32,6 +32,9 @@ class Drafter(Protocol):
     def observe(self, sequence: SequenceState, hidden: NDArray[np.float32], /) -> None:
         """Take the hidden states of the rows that have just been committed: [row, layer, width]."""
 
+    def prefill(self, sequence: SequenceState, company: int, /) -> None:
+        """Its prompt may be prefilled too, since it is about to decode, in a batch of `company`."""
+
     def draft(
         self, sequences: Sequence[SequenceState], others: OtherRows, /
     ) -> Mapping[SequenceState, DraftTree]:

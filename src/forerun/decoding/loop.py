@@ -33,7 +33,7 @@ class Loop:
         """One round for the whole batch. A sequence that fails in one stage is left out of the next."""
         target, drafter = self._target, self._drafter
         batch = self.scheduler.schedule()  # each sequence, with the tokens that it prefills
-        trees = draft(drafter, batch)  # one tree for each sequence that needs logits
+        trees = draft(drafter, batch, self.scheduler.load.running)  # for each sequence that needs logits
         outputs = forward(target, drafter, batch, trees)  # one pass over all chunks and trees
         verdicts = each(outputs, lambda it: verify(it, trees.get(it), outputs[it]))
         each(verdicts, lambda it: commit(drafter, it, batch[it], verdicts[it], outputs[it]))

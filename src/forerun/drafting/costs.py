@@ -16,21 +16,22 @@ RETRY_SHARE = 0.01
 _MAX_ROWS = 256
 _PREFILL_ROWS = 48  # from here on, a row costs its arithmetic
 
-_RIDGES = np.geomspace(1, 64, 37)
-_RIDGE_PRIOR = 0.02 * np.log(_RIDGES / 6) ** 2
+# The curves that a fit chooses among: where arithmetic overtakes memory, and how sharply.
+_RIDGES, _SHARPNESS = np.reshape(np.meshgrid(np.geomspace(1, 64, 37), (3, 2, 1.5)), (2, -1, 1))
+_RIDGE_PRIOR = 0.02 * np.log(_RIDGES[:, 0] / 6) ** 2
 _MEMORY = 8  # passes, for each row count
 _OUTLIER = 0.25
 
 
 def _curves(traits: Traits) -> NDArray[np.float64]:
-    """The logs of what a pass may cost: [ridge, rows - 1].
+    """The logs of what a pass may cost: [curve, rows - 1].
 
     It waits for memory up to some number of rows, its ridge, and for arithmetic past that. Where there
     are experts, more rows also read more of them, until all are read.
     """
     rows, chance = np.arange(1, _MAX_ROWS + 1), traits.expert_chance
     weights = 1 + traits.expert_share * ((1 - (1 - chance) ** rows) / chance - 1)
-    curves: NDArray[np.float64] = np.log(weights**3 + (rows / _RIDGES[:, None]) ** 3) / 3
+    curves: NDArray[np.float64] = np.log(weights**_SHARPNESS + (rows / _RIDGES) ** _SHARPNESS) / _SHARPNESS
     return curves
 
 
@@ -50,6 +51,9 @@ class PassCosts:
     @property
     def known(self) -> bool:
         return bool(self._counts.any())
+
+    def has_timed(self, rows: int) -> bool:
+        return bool(self._counts[rows - 1] >= 2)
 
     def record(self, rows: int, seconds: float) -> None:
         if not 0 < rows <= _MAX_ROWS:
@@ -133,17 +137,20 @@ class CostModel:
         """Indexed by the row count less one."""
         return self._target.costs.seconds()
 
+    def has_timed(self, rows: int) -> bool:
+        return self._target.costs.has_timed(rows)
+
     def draft_pass(self) -> NDArray[np.float64]:
         return self._draft.costs.seconds() if self._draft.costs.known else self._share * self.target_pass()
 
+    def target_prefill_row(self) -> float:
+        return self._target.prefill_row or self._target.costs.row_seconds()
+
     def draft_prefill_row(self) -> float:
         """Never 0, though a table of n-grams has no size."""
-        return self._draft.prefill_row or self._prefill_row_by_size() or 1e-9
+        return self._draft.prefill_row or self._share * self.target_prefill_row() or 1e-9
 
     def least_draft_seconds(self, backlog: int) -> float:
         """For a pass with its prefill, in case the draft model was timed at a bad moment."""
         one_row = min(float(self.draft_pass()[0]), self._share * float(self.target_pass()[0]))
-        return one_row + backlog * min(self.draft_prefill_row(), self._prefill_row_by_size())
-
-    def _prefill_row_by_size(self) -> float:
-        return self._share * (self._target.prefill_row or self._target.costs.row_seconds())
+        return one_row + backlog * min(self.draft_prefill_row(), self._share * self.target_prefill_row())

@@ -24,6 +24,9 @@ class DraftRound(Protocol):
     def backlog(self) -> int:
         """The rows that it must prefill before it can expand the root, its encoder's too."""
 
+    def prefill(self, rows: int, /) -> Passes:
+        """Run up to so many rows of its backlog."""
+
     def runnable(self, nodes: Sequence[int], /) -> list[int]:
         """Those of `nodes` that it can expand together."""
 

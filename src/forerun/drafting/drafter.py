@@ -17,10 +17,15 @@ from forerun.drafting.draft_model import DraftModel
 from forerun.drafting.forced import Forced
 from forerun.drafting.function import DraftFunction, Function, Rationed
 from forerun.drafting.lookup import Lookup
-from forerun.drafting.plan import Plan
-from forerun.drafting.planner import Planner
+from forerun.drafting.plan import CONTEXT_GAIN, Plan
+from forerun.drafting.planner import Planner, seconds_saved
+from forerun.drafting.ledger import Ledger
 from forerun.drafting.shared_passes import SharedPasses
 from forerun.drafting.source import DraftSource
+
+_PREFILL_SHARE = (
+    0.1  # of the target's prefill, the most that the draft model's may add before the first token
+)
 
 
 class BatchDrafter:
@@ -44,6 +49,23 @@ class BatchDrafter:
         if self.model is not None:
             self.model.observe(sequence, hidden)
 
+    def prefill(self, sequence: SequenceState, company: int) -> None:
+        """Only as much as a short reply would earn back. The rest waits until the reply has done so."""
+        if self.model is None or _settings(sequence).length is not None:
+            return
+        costs, row = self._costs, self._costs.draft_prefill_row()
+        horizon = min(sequence.max_depth, Ledger(sequence.request).horizon)
+        saved = horizon * seconds_saved(
+            costs, self.model.hit_rates, company if self._target.traits.shares_passes else 1
+        )
+        prefilled = sequence.stats.prompt_tokens - sequence.stats.cached_tokens
+        if rows := int(min(saved, _PREFILL_SHARE * prefilled * costs.target_prefill_row()) / row):
+            root, passes = DraftTree(sequence.tokens[-1]), SharedPasses(self.model.engine)
+            round_ = self.model.begin(sequence, sequence.tokens, root, CONTEXT_GAIN * saved / row)
+            if round_.backlog * row <= CONTEXT_GAIN * saved:
+                passes.start(sequence, round_.prefill(rows))
+                passes.finish([sequence])
+
     def draft(self, sequences: Sequence[SequenceState], others: OtherRows) -> dict[SequenceState, DraftTree]:
         passes = SharedPasses(self.model.engine if self.model else self._target)
         planned = [it for it in sequences if it.search is None and _settings(it).length is None]
@@ -57,8 +79,8 @@ class BatchDrafter:
             planners = [Planner(self._costs, [plan], OtherRows()) for plan in plans]
 
         while level := [item for planner in planners for item in planner.next_level().items()]:
-            for plan, nodes in level:
-                passes.start(plan.sequence, plan.expand(nodes))
+            for it, nodes in level:
+                passes.start(it.sequence, it.expand(nodes))
             passes.finish([plan.sequence for plan, _ in level])
         passes.finish(fixed)
         return fixed | {sequence: tree for planner in planners for sequence, tree in planner.trees().items()}

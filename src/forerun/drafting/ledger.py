@@ -4,9 +4,9 @@ import math
 
 from forerun.decoding.request import Request
 
-TOLERANCE = 0.03  # of plain decoding's time, the most that a reply may fall behind it
-_GRACE = 8  # tokens whose tolerance a reply gets at its start
-_FIRST_HORIZON, _LONGEST_HORIZON = 16, 128  # tokens
+# A reply may fall behind plain decoding by one pass, plus this share of its time.
+_FIRST_CREDIT, _TOLERANCE = 1.0, 0.02
+_FIRST_HORIZON, _LONGEST_HORIZON = 32, 128  # tokens
 _TOKENS_OF_SPEECH = 3.5  # in a second
 _KEEP = 0.9  # of the past, at each round
 
@@ -26,7 +26,7 @@ class Ledger:
     @property
     def credit(self) -> float:
         """What its next round may cost beyond a plain pass, even if every draft token is rejected."""
-        return self._tokens - self._passes + TOLERANCE * (self._tokens + _GRACE)
+        return _FIRST_CREDIT + (1 + _TOLERANCE) * self._tokens - self._passes
 
     @property
     def horizon(self) -> int:

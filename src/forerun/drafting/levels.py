@@ -43,14 +43,20 @@ class Levels:
                 chain.append(node)
         return chain[1:]
 
+    def prefill(self, rows: int) -> Passes:
+        kv_cache = self.kv_cache()
+        end = min(kv_cache.length + rows, len(self.context) - 1)
+        while (count := min(end - kv_cache.length, self.engine.traits.prefill_chunk)) > 0:
+            yield Rows(kv_cache, self.context[kv_cache.length :][:count], chain_parents(count), 0)
+            kv_cache.keep(range(count))
+
     def expand(self, nodes: Sequence[int]) -> Passes:
         self._logits = {}
         if not (nodes := [node for node in nodes if self._fits(node)]):
             return
         kv_cache, chunk = self.kv_cache(), self.engine.traits.prefill_chunk
-        while not self._rows and len(self.context) - kv_cache.length > chunk:
-            yield Rows(kv_cache, self.context[kv_cache.length :][:chunk], chain_parents(chunk), 0)
-            kv_cache.keep(range(chunk))
+        if not self._rows:  # the last chunk goes with the root
+            yield from self.prefill((len(self.context) - kv_cache.length - 1) // chunk * chunk)
         rows, places = self._lay_out(kv_cache, nodes)
         output = yield rows
         self._rows |= places

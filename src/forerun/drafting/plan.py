@@ -12,7 +12,7 @@ from forerun.drafting.source import DraftSource
 
 MAX_DRAFT_TOKENS = 47  # in one tree
 _MAX_LEVEL = 6  # its nodes in one pass of the draft model
-_CONTEXT_GAIN = 0.1  # of the time that drafting saves, what a full context adds to a truncated one
+CONTEXT_GAIN = 0.5  # of the time that drafting saves, what a full context adds to a truncated one
 
 
 class Plan:
@@ -47,7 +47,7 @@ class Plan:
         depth = min(self.sequence.max_depth, MAX_DRAFT_TOKENS)
         self.candidates = Candidates(tokens, depth, self._sources, self._calibration)
         if self._model is not None:
-            worth = min(_CONTEXT_GAIN * self.horizon * (1 - 1 / ledger.speedup), max(0.0, ledger.credit))
+            worth = min(CONTEXT_GAIN * self.horizon * (1 - 1 / ledger.speedup), max(0.0, ledger.credit))
             self.round = self._model.begin(self.sequence, tokens, self.candidates.tree, worth * rows_per_pass)
 
     def ranked(self) -> list[int]:
@@ -64,6 +64,13 @@ class Plan:
             if node not in candidates.expanded and candidates.can_grow(node)
         ]
         return self.round.runnable(nodes)[:_MAX_LEVEL] if self.round and not self.sequence.done else []
+
+    def imagined(self, nodes: Sequence[int], *, sure: bool) -> list[float]:
+        """The worths of the children that expanding these nodes would add."""
+        first, *others = self.hit_rates
+        shift = first if sure else -first
+        chances = [first + shift * (1 - first), *(rate * (1 - shift) for rate in others)]
+        return [self.candidates.unclaimed(node) * chance for node in nodes for chance in chances]
 
     def expand(self, nodes: Sequence[int]) -> Passes:
         assert self.round is not None

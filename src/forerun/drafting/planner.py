@@ -5,6 +5,7 @@ requests wait for every row and every pass of the draft model, so there is one p
 """
 
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,15 @@ from forerun.decoding.tree import ROOT, DraftTree
 from forerun.drafting.costs import RETRY_SHARE, CostModel
 from forerun.drafting.plan import Plan
 
+_USUAL_DEPTH = 6
 _MAX_BUDGET = 96  # draft tokens in a pass
+
+
+def seconds_saved(costs: CostModel, hit_rates: Sequence[float], company: int) -> float:
+    """What a usual draft model saves on each token of a batch, with chains of the best length."""
+    passes, lengths = costs.target_pass(), np.arange(_USUAL_DEPTH + 1)
+    rounds = passes[company * (lengths + 1) - 1] + lengths * costs.draft_pass()[company - 1]
+    return float(passes[company - 1] - (rounds / np.cumsum(hit_rates[0] ** lengths)).min()) / company
 
 
 class _Budget(NamedTuple):
@@ -33,6 +42,8 @@ class Planner:
         self._plain = float(seconds[len(plans) + others.sequences - 1])  # a round with no draft tokens
         self._rate = (sum(plan.ledger.speedup for plan in plans) + others.sequences) / self._plain
         self._credit = self._plain * sum(plan.ledger.credit for plan in plans) / len(plans)
+        if not costs.has_timed(len(plans) + others.sequences) and not any(others):
+            self._credit = 0.0  # every price is counted from a plain round, so the first ones are plain
         rows = min(len(plans) + others.tree_rows + others.prefill_rows, len(seconds) - _MAX_BUDGET)
         self._row_seconds = (
             seconds[rows - 1 :][: _MAX_BUDGET + 1] - seconds[rows - 1]
@@ -81,28 +92,31 @@ class Planner:
         return {plan.sequence: plan.candidates.tree.pruned(nodes) for plan, nodes in chosen.items()}
 
     def _gains(self, level: Mapping[Plan, list[int]]) -> tuple[dict[Plan, list[int]], dict[Plan, float]]:
-        """The nodes whose children would probably get rows, and each plan's share of the gain."""
+        """The nodes whose children would probably get rows, and each plan's share of the gain.
+
+        A draft model is sure of some tokens and unsure of others, and the budget takes only the sure ones.
+        So the gain is the mean over two cases, in which the plans are sure and unsure by turns.
+        """
         known = [plan.candidates.worths[node] for plan in self._plans for node in plan.ranked()]
-        imagined = {
-            plan: [plan.candidates.unclaimed(node) * hit for node in nodes for hit in plan.hit_rates]
-            for plan, nodes in level.items()
-        }
-        credit = self._credit - self._drafting
-        budget = self._budget([*known, *(worth for worths in imagined.values() for worth in worths)], credit)
-        gain = budget.value - self._budget(known, credit).value
-        shares = {
-            plan: sum(worth for worth in worths if worth >= budget.cutoff)
-            for plan, worths in imagined.items()
-        }
+        credit, gains, cutoff = self._credit - self._drafting, dict.fromkeys(level, 0.0), 1.0
+        before = self._budget(known, credit).value
+        for case in (0, 1):
+            imagined = {plan: plan.imagined(level[plan], sure=i % 2 == case) for i, plan in enumerate(level)}
+            budget = self._budget([*known, *chain.from_iterable(imagined.values())], credit)
+            shares = {
+                plan: sum(worth for worth in imagined[plan] if worth >= budget.cutoff) for plan in level
+            }
+            for plan, share in shares.items():
+                gains[plan] += (budget.value - before) / 2 * share / (sum(shares.values()) or 1)
+            cutoff = min(cutoff, budget.cutoff)
         useful = {
             plan: [
                 node
                 for node in nodes
-                if node == ROOT or plan.candidates.worths[node] * plan.hit_rates[0] >= 0.8 * budget.cutoff
+                if node == ROOT or plan.candidates.worths[node] * plan.hit_rates[0] >= 0.8 * cutoff
             ]
             for plan, nodes in level.items()
         }
-        gains = {plan: gain * share / (sum(shares.values()) or 1) for plan, share in shares.items()}
         return {plan: nodes for plan, nodes in useful.items() if nodes}, gains
 
     def _budget(self, worths: Sequence[float], most_seconds: float) -> _Budget:
