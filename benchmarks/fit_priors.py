@@ -16,7 +16,6 @@ import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from types import SimpleNamespace
 
 import numpy as np
 from scipy.optimize import minimize
@@ -101,16 +100,15 @@ def record(target: str, threads: int | None) -> list[Reply]:
     frontends = [
         Frontend(pair) for pair in load_pairs(LoadOptions(target, threads=threads), drafts, Progress())
     ]
-    recorder = Recorder({name: each.drafter.model for name, each in zip(drafts, frontends, strict=True)})
+    recorder = Recorder(
+        {name: each.probe.drafter.model for name, each in zip(drafts, frontends, strict=True)}
+    )
     loop, cases = Loop(frontends[0].engine, recorder), read_cases(BUILT_IN)
     for case in [*cases, *read_cases(Path(__file__).with_name("fit_prompts.jsonl"))][::step]:
         for temperature in TEMPERATURES:
             settings = {"max_tokens": MAX_TOKENS, "temperature": temperature, "seed": 0, "thinking": False}
-            request, _ = frontends[0].prepare(case.prompt, settings)
-            ends = frontends[0].pair.target.end_tokens
-            request.listener = SimpleNamespace(
-                token=lambda token, *_, ends=ends: token in ends, end=raise_error
-            )
+            [job] = frontends[0].prepare(case.prompt, settings)
+            request = frontends[0].probe.request(job, raise_error)
             recorder.replies[loop.add(request)] = Reply(list(request.prompt), temperature)
     while loop.scheduler.busy:
         loop.step()
@@ -119,9 +117,9 @@ def record(target: str, threads: int | None) -> list[Reply]:
     return list(recorder.replies.values())
 
 
-def raise_error(outcome: object) -> None:
-    if isinstance(outcome, BaseException):
-        raise outcome
+def raise_error(event: object) -> None:
+    if isinstance(event, BaseException):
+        raise event
 
 
 def loss_of(choices: Sequence[Choice]) -> Callable[[np.ndarray], tuple[float, np.ndarray]]:

@@ -16,10 +16,10 @@ from forerun.drafting.costs import CostModel, TimedEngine
 from forerun.drafting.draft_model import DraftModel
 from forerun.drafting.forced import Forced
 from forerun.drafting.function import DraftFunction, Function, Rationed
+from forerun.drafting.ledger import Ledger
 from forerun.drafting.lookup import Lookup
 from forerun.drafting.plan import CONTEXT_GAIN, Plan
 from forerun.drafting.planner import Planner, seconds_saved
-from forerun.drafting.ledger import Ledger
 from forerun.drafting.shared_passes import SharedPasses
 from forerun.drafting.source import DraftSource
 
