@@ -193,9 +193,7 @@ def test_a_long_reply_earns_the_drafter_the_whole_prompt_and_later_turns_keep_it
     small = machine.engine(0.04, blur=1.2)
     speeds = long_prompt(machine.engine(1.0), small, 500, [150, 10, 10])
     assert min(speeds) > 1.5
-    truncated, *rest = [size for size in small.passes if size > 40]
-    assert truncated <= 64
-    assert 450 < sum(rest) < 650
+    assert 450 < sum(size for size in small.passes if size > 20) < 650, "the prompt is prefilled once"
 
 
 def test_a_drafter_stands_idle_where_noise_decides_the_tokens(monkeypatch):
@@ -203,3 +201,35 @@ def test_a_drafter_stands_idle_where_noise_decides_the_tokens(monkeypatch):
     small = machine.engine(0.05, blur=2)
     machine.race(small, temperature=100)
     assert len(small.passes) < LENGTH / 5
+
+
+@pytest.mark.parametrize("length", [8, 16, 40, 120])
+@pytest.mark.parametrize("ridge", [1, 2, 6])
+@pytest.mark.parametrize("seconds", [0.05, 0.2])
+def test_a_sure_and_wrong_drafter_costs_a_reply_one_pass_and_a_fiftieth(monkeypatch, seconds, ridge, length):
+    machine = Machine(monkeypatch, ridge)
+    loop = drafting_loop(machine.engine(1.0), machine.engine(seconds, seed=9, scale=50))
+    for start in range(4):
+        [run] = finish(loop, request(TableModel(VOCAB), [start, *PROMPT], length, draft=DraftSettings()))
+    assert run.outcome.decode_seconds - (length - 1) <= 1.2 + 0.03 * length
+
+
+@pytest.mark.parametrize("length", [30, 200, 1000])
+def test_the_draft_model_delays_the_first_token_by_at_most_a_tenth(monkeypatch, length):
+    waits = []
+    for draft in (None, DraftSettings()):
+        machine = Machine(monkeypatch)
+        loop = drafting_loop(machine.engine(1.0), machine.engine(0.15, blur=0.5))
+        for start in range(2):
+            prompt = [start, *(i % VOCAB for i in range(length))]
+            [run] = finish(loop, request(TableModel(VOCAB), prompt, 40, draft=draft))
+        waits.append(run.outcome.prompt_seconds)
+    assert waits[0] <= waits[1] <= 1.105 * waits[0]
+
+
+def test_a_plain_round_is_timed_first_and_now_and_then_again(monkeypatch):
+    machine = Machine(monkeypatch, 8)
+    target = machine.engine(1.0)
+    decode(target, PROMPT, 1500, draft=DraftSettings(), small=machine.engine(0.02, blur=2.5))
+    assert target.passes[1:3] == [1, 1]
+    assert 1 <= target.passes[3:-1].count(1) <= len(target.passes) / 20

@@ -19,7 +19,7 @@ def draft(
         return trees
     served = [sequence for sequence in trees if isinstance(sequence.request.draft, DraftSettings)]
     starting = [it for it in served if it.search is None and it.blank is None and not it.stats.new_tokens]
-    each(starting, lambda sequence: drafter.prefill(sequence, company))
+    drafter.prefill(starting, company)
     asking = list(filter(_can_speculate, served))
     others = {sequence: tree for sequence, tree in trees.items() if sequence not in asking}
     rows = sum(sequence.new_rows(tree) for sequence, tree in others.items())

@@ -32,8 +32,8 @@ class Drafter(Protocol):
     def observe(self, sequence: SequenceState, hidden: NDArray[np.float32], /) -> None:
         """Take the hidden states of the rows that have just been committed: [row, layer, width]."""
 
-    def prefill(self, sequence: SequenceState, company: int, /) -> None:
-        """Its prompt may be prefilled too, since it is about to decode, in a batch of `company`."""
+    def prefill(self, sequences: Sequence[SequenceState], company: int, /) -> None:
+        """These are about to decode in a batch of `company`, so it may prefill their prompts too."""
 
     def draft(
         self, sequences: Sequence[SequenceState], others: OtherRows, /

@@ -8,27 +8,23 @@ from forerun.drafting.source import DraftSource, Odds
 
 def source_chain(source: DraftSource, chain: DraftTree, length: int) -> None:
     for node in range(length):
-        if not _add_best(chain, node, source.odds(node)):
+        _add_best(chain, node, source.odds(node))
+        if not chain.children[node]:
             break
 
 
-def model_chain(model: DraftRound, chain: DraftTree, length: int) -> Passes:
+def model_chain(model: DraftRound, chain: DraftTree, length: int, sampler: Sampler | None) -> Passes:
+    """With a `sampler`, it is step 1 of Algorithm 1. Every draw stays, or the output would be biased."""
     for node in range(length):
         yield from model.expand([node])
-        if not _add_best(chain, node, model.odds(node)):
+        if sampler is None:
+            _add_best(chain, node, model.odds(node))
+        elif (q := model.distribution(node)) is not None:
+            chain.drawn_from[chain.add(node, sampler.draw(q))] = q
+        if not chain.children[node]:
             break
 
 
-def sampled_chain(model: DraftRound, chain: DraftTree, length: int, sampler: Sampler) -> Passes:
-    """Step 1 of Algorithm 1. Every draw stays: dropping an unlikely one would bias the output."""
-    for node in range(length):
-        yield from model.expand([node])
-        if (q := model.distribution(node)) is None:
-            break
-        chain.drawn_from[chain.add(node, sampler.draw(q))] = q
-
-
-def _add_best(chain: DraftTree, node: int, odds: Odds) -> bool:
+def _add_best(chain: DraftTree, node: int, odds: Odds) -> None:
     if odds:
         chain.add(node, max(odds, key=odds.__getitem__))
-    return bool(odds)

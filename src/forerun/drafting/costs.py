@@ -20,6 +20,7 @@ _PREFILL_ROWS = 48  # from here on, a row costs its arithmetic
 _RIDGES, _SHARPNESS = np.reshape(np.meshgrid(np.geomspace(1, 64, 37), (3, 2, 1.5)), (2, -1, 1))
 _RIDGE_PRIOR = 0.02 * np.log(_RIDGES[:, 0] / 6) ** 2
 _MEMORY = 8  # passes, for each row count
+_STALE = 250  # passes, after which a row count is timed again
 _OUTLIER = 0.25
 
 
@@ -45,6 +46,7 @@ class PassCosts:
         self._curves = _curves(traits)
         self._means = np.zeros(_MAX_ROWS)
         self._counts = np.zeros(_MAX_ROWS)
+        self._passes, self._timed_at = 0, np.zeros(_MAX_ROWS)
         self._drift = 0.0
         self._fit = self._curves[_RIDGE_PRIOR.argmin()]
 
@@ -52,13 +54,14 @@ class PassCosts:
     def known(self) -> bool:
         return bool(self._counts.any())
 
-    def has_timed(self, rows: int) -> bool:
-        return bool(self._counts[rows - 1] >= 2)
+    def needs_timing(self, rows: int) -> bool:
+        return bool(self._counts[rows - 1] < 2 or self._passes - self._timed_at[rows - 1] > _STALE)
 
     def record(self, rows: int, seconds: float) -> None:
         if not 0 < rows <= _MAX_ROWS:
             return
         i = rows - 1
+        self._timed_at[i] = self._passes = self._passes + 1
         measured = math.log(max(seconds, 1e-9)) - self._drift
         if self._counts.sum() >= _MEMORY:
             surprise = min(max(measured - self._fit[i], -_OUTLIER), _OUTLIER)
@@ -137,8 +140,13 @@ class CostModel:
         """Indexed by the row count less one."""
         return self._target.costs.seconds()
 
-    def has_timed(self, rows: int) -> bool:
-        return self._target.costs.has_timed(rows)
+    @property
+    def draft_seconds(self) -> float:
+        """All that the draft model has really taken."""
+        return self._draft.busy_seconds
+
+    def needs_timing(self, rows: int) -> bool:
+        return self._target.costs.needs_timing(rows)
 
     def draft_pass(self) -> NDArray[np.float64]:
         return self._draft.costs.seconds() if self._draft.costs.known else self._share * self.target_pass()

@@ -11,21 +11,19 @@ from forerun.decoding.request import DraftSettings
 from forerun.decoding.sequence import SequenceState, each
 from forerun.decoding.tree import DraftTree
 from forerun.drafting.beams import BeamDraft
-from forerun.drafting.chain import model_chain, sampled_chain, source_chain
+from forerun.drafting.chain import model_chain, source_chain
 from forerun.drafting.costs import CostModel, TimedEngine
-from forerun.drafting.draft_model import DraftModel
+from forerun.drafting.draft_model import DraftModel, Passes
 from forerun.drafting.forced import Forced
 from forerun.drafting.function import DraftFunction, Function, Rationed
-from forerun.drafting.ledger import Ledger
 from forerun.drafting.lookup import Lookup
-from forerun.drafting.plan import CONTEXT_GAIN, Plan
+from forerun.drafting.plan import CONTEXT_GAIN, Plan, horizon
 from forerun.drafting.planner import Planner, seconds_saved
 from forerun.drafting.shared_passes import SharedPasses
 from forerun.drafting.source import DraftSource
 
-_PREFILL_SHARE = (
-    0.1  # of the target's prefill, the most that the draft model's may add before the first token
-)
+# Of the target's prefill, the most that the draft model's may add to the wait for the first token.
+_PREFILL_SHARE = 0.1
 
 
 class BatchDrafter:
@@ -49,22 +47,13 @@ class BatchDrafter:
         if self.model is not None:
             self.model.observe(sequence, hidden)
 
-    def prefill(self, sequence: SequenceState, company: int) -> None:
-        """Only as much as a short reply would earn back. The rest waits until the reply has done so."""
-        if self.model is None or _settings(sequence).length is not None:
-            return
-        costs, row = self._costs, self._costs.draft_prefill_row()
-        horizon = min(sequence.max_depth, Ledger(sequence.request).horizon)
-        saved = horizon * seconds_saved(
-            costs, self.model.hit_rates, company if self._target.traits.shares_passes else 1
-        )
-        prefilled = sequence.stats.prompt_tokens - sequence.stats.cached_tokens
-        if rows := int(min(saved, _PREFILL_SHARE * prefilled * costs.target_prefill_row()) / row):
-            root, passes = DraftTree(sequence.tokens[-1]), SharedPasses(self.model.engine)
-            round_ = self.model.begin(sequence, sequence.tokens, root, CONTEXT_GAIN * saved / row)
-            if round_.backlog * row <= CONTEXT_GAIN * saved:
-                passes.start(sequence, round_.prefill(rows))
-                passes.finish([sequence])
+    def prefill(self, sequences: Sequence[SequenceState], company: int) -> None:
+        if self.model is not None:
+            passes = SharedPasses(self.model.engine)
+            for sequence in sequences:
+                if _settings(sequence).length is None:
+                    passes.start(sequence, self._prefill(self.model, sequence, company))
+            passes.finish(sequences)
 
     def draft(self, sequences: Sequence[SequenceState], others: OtherRows) -> dict[SequenceState, DraftTree]:
         passes = SharedPasses(self.model.engine if self.model else self._target)
@@ -93,6 +82,18 @@ class BatchDrafter:
         if self.model is not None:
             self.model.release(sequence)
 
+    def _prefill(self, model: DraftModel, sequence: SequenceState, company: int) -> Passes:
+        """Only what a short reply would earn back. The rest waits until the reply has done so."""
+        costs, row, stats = self._costs, self._costs.draft_prefill_row(), sequence.stats
+        saved = seconds_saved(costs, model.hit_rates, company if self._target.traits.shares_passes else 1)
+        worth = CONTEXT_GAIN * saved * horizon(sequence) / row
+        allowed = (
+            _PREFILL_SHARE * (stats.prompt_tokens - stats.cached_tokens) * costs.target_prefill_row() / row
+        )
+        round_ = model.begin(sequence, sequence.tokens, DraftTree(sequence.tokens[-1]), worth)
+        if 0 < round_.backlog <= worth:
+            yield from round_.prefill(int(allowed))
+
     def _begin_plan(self, sequence: SequenceState) -> Plan:
         if sequence not in self._plans:
             sampler = sequence.request.sampler
@@ -119,17 +120,9 @@ class BatchDrafter:
             source = self._chain_source(sequence)
             source.begin(sequence.tokens, chain)
             source_chain(source, chain, length)
-        elif settings.sampled:
-            passes.start(
-                sequence,
-                sampled_chain(
-                    model.begin(sequence, sequence.tokens, chain, math.inf), chain, length, sampler
-                ),
-            )
-        else:
-            passes.start(
-                sequence, model_chain(model.begin(sequence, sequence.tokens, chain, math.inf), chain, length)
-            )
+            return chain
+        round_ = model.begin(sequence, sequence.tokens, chain, math.inf)
+        passes.start(sequence, model_chain(round_, chain, length, sampler if settings.sampled else None))
         return chain
 
     def _chain_source(self, sequence: SequenceState) -> DraftSource:

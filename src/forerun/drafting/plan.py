@@ -1,5 +1,6 @@
 """One request's part in the planner's search: its draft sources, and all that it has learnt about them."""
 
+import math
 from collections.abc import Sequence
 
 from forerun.decoding.sequence import SequenceState
@@ -13,6 +14,17 @@ from forerun.drafting.source import DraftSource
 MAX_DRAFT_TOKENS = 47  # in one tree
 _MAX_LEVEL = 6  # its nodes in one pass of the draft model
 CONTEXT_GAIN = 0.5  # of the time that drafting saves, what a full context adds to a truncated one
+_FIRST_HORIZON, _LONGEST_HORIZON = 32, 128  # tokens
+_TOKENS_OF_SPEECH = 3.5  # in a second
+
+
+def horizon(sequence: SequenceState) -> int:
+    """How many more tokens to count on. A reply that has gone on for long will go on for longer."""
+    if (given := sequence.request.encoder_input) is None:
+        return min(sequence.max_depth, _FIRST_HORIZON + 2 * sequence.stats.new_tokens)
+    # A translation, a summary or a transcript is about as long as what it is made from.
+    length = math.ceil(len(given.tokens) + given.seconds * _TOKENS_OF_SPEECH)
+    return min(sequence.max_depth, length, _LONGEST_HORIZON)
 
 
 class Plan:
@@ -22,21 +34,21 @@ class Plan:
         self, sequence: SequenceState, sources: Sequence[DraftSource], model: DraftModel | None, chains: bool
     ) -> None:
         """With `chains`, the target cannot run a tree."""
-        self.sequence, self.ledger = sequence, Ledger(sequence.request)
+        self.sequence, self.ledger = sequence, Ledger()
         self.hit_rates = list(model.hit_rates[: 1 if chains else None]) if model else []
-        self.round: DraftRound | None = None
+        self._round: DraftRound | None = None
         self._sources, self._model, self._chains = sources, model, chains
         self._calibration = Calibration()
         self._length = 0
         self.candidates: Candidates
 
     @property
-    def horizon(self) -> int:
-        return min(self.sequence.max_depth, self.ledger.horizon)
-
-    @property
     def used_model(self) -> bool:
         return ROOT in self.candidates.expanded
+
+    @property
+    def backlog(self) -> int:
+        return 0 if self._round is None or self.used_model else self._round.backlog
 
     def begin(self, rows_per_pass: float) -> None:
         """The draft model prefills `rows_per_pass` in the time of a plain pass."""
@@ -47,8 +59,12 @@ class Plan:
         depth = min(self.sequence.max_depth, MAX_DRAFT_TOKENS)
         self.candidates = Candidates(tokens, depth, self._sources, self._calibration)
         if self._model is not None:
-            worth = min(CONTEXT_GAIN * self.horizon * (1 - 1 / ledger.speedup), max(0.0, ledger.credit))
-            self.round = self._model.begin(self.sequence, tokens, self.candidates.tree, worth * rows_per_pass)
+            worth = min(
+                CONTEXT_GAIN * horizon(self.sequence) * (1 - 1 / ledger.speedup), max(0.0, ledger.credit)
+            )
+            self._round = self._model.begin(
+                self.sequence, tokens, self.candidates.tree, worth * rows_per_pass
+            )
 
     def ranked(self) -> list[int]:
         """The draft tokens that the target can run together, best first, and so parents first."""
@@ -63,7 +79,7 @@ class Plan:
             for node in (ROOT, *self.ranked())
             if node not in candidates.expanded and candidates.can_grow(node)
         ]
-        return self.round.runnable(nodes)[:_MAX_LEVEL] if self.round and not self.sequence.done else []
+        return self._round.runnable(nodes)[:_MAX_LEVEL] if self._round and not self.sequence.done else []
 
     def imagined(self, nodes: Sequence[int], *, sure: bool) -> list[float]:
         """The worths of the children that expanding these nodes would add."""
@@ -73,9 +89,9 @@ class Plan:
         return [self.candidates.unclaimed(node) * chance for node in nodes for chance in chances]
 
     def expand(self, nodes: Sequence[int]) -> Passes:
-        assert self.round is not None
-        yield from self.round.expand(nodes)
-        self.candidates.inform({node: self.round.odds(node) for node in nodes})
+        assert self._round is not None
+        yield from self._round.expand(nodes)
+        self.candidates.inform({node: self._round.odds(node) for node in nodes})
 
     def _learn(self, tokens: Sequence[int]) -> None:
         self.ledger.earn(len(tokens))

@@ -35,13 +35,13 @@ class JointEvidence(NamedTuple):
     bias: float = 1.0
 
 
-LOOKUP = LookupEvidence(match=1.95, best_match=-0.4, votes=1.1, all_votes=-0.55, resumes=0.9, bias=-1.4)
-SEPARATE_MODEL = ModelEvidence(gap=1.1, best=1.1, rest=-1.15, heat=-1.7, bias=0.6)
-SELF_DRAFT = ModelEvidence(gap=2.3, best=0.0, rest=0.0, heat=0.0, bias=5.8)
-AGREED = JointEvidence(source=0.25, model=1.0, bias=0.4)
-DISPUTED = JointEvidence(source=0.8, model=0.0, bias=-2.2)
-SEPARATE_MODEL_HIT_RATES = (0.66, 0.12, 0.05)
-SELF_DRAFT_HIT_RATES = (0.88, 0.1, 0.02)
+LOOKUP = LookupEvidence(match=2.09, best_match=-0.53, votes=1.27, all_votes=-0.62, resumes=0.5, bias=-1.2)
+SEPARATE_MODEL = ModelEvidence(gap=1.22, best=0.95, rest=-0.44, heat=-1.58, bias=1.71)
+SEPARATE_MODEL_HIT_RATES = (0.7, 0.11, 0.04)
+SELF_DRAFT = ModelEvidence(gap=2.18, best=0.93, rest=-0.92, heat=-3.39, bias=3.2)
+SELF_DRAFT_HIT_RATES = (0.88, 0.08, 0.01)
+AGREED = JointEvidence(source=0.26, model=0.87, bias=0.76)
+DISPUTED = JointEvidence(source=0.97, model=0.0, bias=-0.83)
 
 # These two are set by judgement. A grammar forces text, which the target may split into other tokens.
 FORCED, FUNCTION = 6.0, 1.0
