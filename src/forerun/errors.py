@@ -1,7 +1,10 @@
 """The one exception that users catch, and the words that its messages share."""
 
+import reprlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import islice
+from typing import Any
 
 
 class ForerunError(Exception):
@@ -20,7 +23,7 @@ class EngineError(ForerunError):
 
 
 class ContextError(ForerunError):
-    """A prompt is longer than the model can read."""
+    """A prompt is longer than the model's context."""
 
 
 def one_line(error: Exception) -> str:
@@ -28,8 +31,21 @@ def one_line(error: Exception) -> str:
     return " ".join(str(error).split()).rstrip(".") or type(error).__name__
 
 
+class _Brief(reprlib.Repr):
+    def repr_dict(self, x: dict[Any, Any], level: int) -> str:
+        """reprlib would sort every key."""
+        return super().repr_dict(dict(islice(x.items(), self.maxdict + 1)), level)
+
+
+def brief(value: object, width: int = 60) -> str:
+    """The start of a value's repr. The whole repr of a large body would hold the GIL for seconds."""
+    writer = _Brief()
+    writer.maxstring = writer.maxother = 3 * width  # so that its cut in the middle lies past ours
+    return writer.repr(value)[:width]
+
+
 def must_be(name: str, value: object, expected: str) -> ForerunError:
-    return ForerunError(f"{name} is {value!r:.60}, but must be {expected}.")
+    return ForerunError(f"{name} is {brief(value)}, but must be {expected}.")
 
 
 @contextmanager

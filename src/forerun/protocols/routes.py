@@ -53,7 +53,8 @@ def _salt(body: Body) -> str:
     if optional(body, "cache_prompt", bool) is False:
         return secrets.token_hex()
     owner = [body.get(name) for name in ("cache_salt", "user", "safety_identifier", "prompt_cache_key")]
-    return hashlib.sha256(json.dumps(owner).encode()).hexdigest()
+    # Unlike `dumps`, this lets other threads run while it writes a large value.
+    return hashlib.sha256("".join(json.JSONEncoder().iterencode(owner)).encode()).hexdigest()
 
 
 def _checked(url: str, body: object) -> Body:

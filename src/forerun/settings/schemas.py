@@ -10,6 +10,7 @@ MAX_SCHEMA_BYTES = 256_000
 MAX_TOOLS_BYTES = 1_000_000
 MAX_TOOLS = 512
 MAX_NESTING = 64
+_ENCODER = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
 
 
 def checked_schema(name: str, value: Any, vocab_size: int) -> dict[str, Any]:
@@ -65,10 +66,12 @@ def named(tool: object) -> str | None:
 
 def _copied(name: str, value: object, most_bytes: int) -> Any:
     deep = ForerunError(f"{name} nests deeper than {MAX_NESTING} levels; flatten it with $defs and $ref.")
+    text = bytearray()
     try:
-        text = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":")).encode()
-        if len(text) > most_bytes:
-            raise ForerunError(f"{name} takes {len(text)} bytes, and the limit is {most_bytes}; shorten it.")
+        for part in _ENCODER.iterencode(value):  # `dumps` would hold the GIL until it had written it all
+            text += part.encode()
+            if len(text) > most_bytes:
+                raise ForerunError(f"{name} is too large: the limit is {most_bytes} bytes; shorten it.")
         level = [copy := json.loads(text)]
     except RecursionError:
         raise deep from None
