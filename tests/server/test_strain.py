@@ -87,6 +87,22 @@ def test_a_stream_that_nobody_reads_stops_decoding_and_goes_on_when_it_is_read(s
 
 
 @pytest.mark.parametrize(
+    "body", [{"stream": True, "max_tokens": 100_000}, {"max_tokens": 40}], ids=["a stream", "a response"]
+)
+def test_clients_that_never_read_lose_their_share_of_the_queue(target, body):
+    impatient = "from forerun.server import transport\ntransport.SEND_SECONDS = 0.5"
+    body = body | {"n": 4, "ignore_eos": True, "logprobs": True, "top_logprobs": 100}
+    with (
+        serving(target, "--max-queue", 8, "--no-speculate", "--threads", 1, before=impatient) as server,
+        server.post_only(body),
+        server.post_only(body),
+    ):
+        eventually(lambda: (count(server, 499), server.load()) == (2, 0))
+        assert answers_others(server, n=8)
+        assert "Traceback" not in server.log.read_text()
+
+
+@pytest.mark.parametrize(
     ("route", "body", "marker"),
     [
         (CHAT, {"n": 8, "max_tokens": 60, "logprobs": True, "top_logprobs": 100}, '"bytes"'),

@@ -41,10 +41,9 @@ class Exchanges:
         self._pools[0] = ThreadPoolExecutor(capacity)
 
     async def answer(self, route: str, scope: Scope, receive: Receive, send: Send) -> None:
-        arrived, status = time.monotonic(), _CLIENT_LEFT
-        with ExitStack() as stack:
-            try:
-                stack.enter_context(self._holding(1))
+        arrived = time.monotonic()
+        try:
+            with self._holding(1), ExitStack() as stack:
                 body = await transport.read_body(Request(scope, receive))
                 async with transport.while_connected(receive):
                     call, handle = await self._submit(route, body, stack)
@@ -52,11 +51,11 @@ class Exchanges:
                     respond = self._stream if call.stream else self._respond
                     status = await respond(call, handle, arrived, send)
                 await transport.finish(send)
-            except ClientDisconnect:
-                pass
-            except Exception as error:
-                status, content = error_response(error)
-                await transport.json_response(status, content)(scope, receive, send)
+        except ClientDisconnect:
+            status = _CLIENT_LEFT
+        except Exception as error:
+            status, content = error_response(error)
+            await transport.json_response(status, content)(scope, receive, send)
         self._metrics.requests.labels(status).inc()
         if status == 200:
             self._metrics.request_seconds.observe(time.monotonic() - arrived)
@@ -99,6 +98,8 @@ class Exchanges:
             while not handle.ended:
                 await transport.write(send, await self._next_events(call, handle, arrived))
             status, last = 200, call.last_chunks(handle.replies)
+        except ClientDisconnect:
+            raise
         except Exception as error:
             status, content = error_response(error)
             last = [content]

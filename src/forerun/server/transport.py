@@ -8,13 +8,14 @@ from itertools import chain
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
-from starlette.types import Receive, Send
+from starlette.types import Message, Receive, Send
 
 from forerun.protocols.bodies import MAX_BODY_BYTES, Json
 from forerun.protocols.errors import HttpError
 from forerun.protocols.json_text import json_text
 
 BODY_SECONDS = 60.0
+SEND_SECONDS = 600.0  # for the client to make room for the next block
 _BLOCK = 2**16  # bytes of a response, between which the event loop serves others
 _ERROR_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "1"}}
 _STREAM_HEADERS = {
@@ -91,18 +92,27 @@ def events(chunks: Iterable[Json]) -> Iterator[bytes]:
 async def write(send: Send, blocks: Iterable[bytes]) -> None:
     """It waits while uvicorn's send buffer is full, and makes no further block until then."""
     for block in blocks:
-        await send({"type": "http.response.body", "body": block, "more_body": True})
+        await _send(send, {"type": "http.response.body", "body": block, "more_body": True})
         if len(block) >= _BLOCK:
             await asyncio.sleep(0)
 
 
 async def finish(send: Send) -> None:
-    await send({"type": "http.response.body"})
+    await _send(send, {"type": "http.response.body"})
 
 
 async def _start(send: Send, headers: dict[str, str]) -> None:
     encoded = [(name.encode(), value.encode()) for name, value in headers.items()]
-    await send({"type": "http.response.start", "status": 200, "headers": encoded})
+    await _send(send, {"type": "http.response.start", "status": 200, "headers": encoded})
+
+
+async def _send(send: Send, message: Message) -> None:
+    """A client that has stopped reading counts as gone, or it would keep its share of the queue for ever."""
+    try:
+        async with asyncio.timeout(SEND_SECONDS):
+            await send(message)
+    except TimeoutError as error:
+        raise ClientDisconnect from error
 
 
 def _blocks(parts: Iterable[str]) -> Iterator[bytes]:
