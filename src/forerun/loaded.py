@@ -1,8 +1,8 @@
 """What loading hands to the front end, as plain values."""
 
-from collections.abc import Callable, Mapping, Set
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 from forerun.decoding.engine import Engine
 from forerun.decoding.memory import PAGE
@@ -10,6 +10,9 @@ from forerun.drafting.bridge import Bridge
 from forerun.drafting.function import DraftFunction
 from forerun.settings.checks import whole_number
 from forerun.text.tokenizer.tokenizer import Tokenizer
+
+# What an engine needs run in a caller's thread, just before the loop's thread takes the cores.
+Handovers: TypeAlias = tuple[Callable[[], None], ...]
 
 
 @dataclass(frozen=True)
@@ -23,15 +26,13 @@ class Started:
     end_tokens: frozenset[int]
     run_by: str
     low_precision: bool = False  # its rounding lets draft tokens change most replies
+    handovers: Handovers = ()
 
     @property
     def decoder_start(self) -> list[int]:
         config = self.generation_config
-        token, most = (
-            config.get("decoder_start_token_id", config.get("bos_token_id")),
-            self.engine.vocab_size - 1,
-        )
-        return [whole_number("The checkpoint's decoder_start_token_id", token, 0, most)]
+        token = config.get("decoder_start_token_id", config.get("bos_token_id"))
+        return [whole_number("The checkpoint's decoder_start_token_id", token, 0, self.engine.vocab_size - 1)]
 
 
 @dataclass(frozen=True)
@@ -41,6 +42,7 @@ class Draft:
     name: str
     engine: Engine | None = None
     bridge: Bridge | None = None
+    handovers: Handovers = ()
     function: DraftFunction | None = None
     self_draft: bool = False  # the engine runs on forks of the target's KV cache
     on_request: bool = False  # a call that does not ask to speculate is decoded plainly
@@ -55,7 +57,6 @@ class Pair:
     defaults: Mapping[str, Any]  # the settings of the checkpoint's generation config
     kv_cache_limit: int  # in bytes
     context_length: int  # the engine's, or less if the KV cache's limit holds fewer tokens
-    handovers: Set[Callable[[], None]]  # run in a caller's thread before the loop's thread takes the cores
 
 
 def kv_cache_bytes(target: Engine, draft: Draft, slots: int, rows: int) -> int:

@@ -63,7 +63,7 @@ class Frontend:
         self._structure = Structure(self.tokenizer, engine.vocab_size, target.end_tokens)
         drafter = batch_drafter(timed := TimedEngine(engine), pair.draft)
         memory = Memory(pair.kv_cache_limit, lru_cache(4096)(partial(kv_cache_bytes, engine, pair.draft)))
-        self._runner = Runner(loop := Loop(timed, drafter, memory), pair.handovers)
+        self._runner = Runner(loop := Loop(timed, drafter, memory), target.handovers + pair.draft.handovers)
         prefix_caches = loop.scheduler.prefix_caches
         self.probe = Probe(engine, pair.draft.engine, timed, drafter, self._requests.make, prefix_caches)
 

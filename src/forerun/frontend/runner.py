@@ -8,21 +8,21 @@ import os
 import queue
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 
 from forerun.decoding.loop import Loop
 from forerun.decoding.request import Request
 from forerun.errors import ForerunError
+from forerun.loaded import Handovers
 
 
 class Runner:
     """The thread lives only while there are requests, and sleeps while all of them are paused."""
 
-    def __init__(self, loop: Loop, handovers: Iterable[Callable[[], None]] = ()) -> None:
-        """`handovers` run in a caller's thread, just before ours takes the cores."""
+    def __init__(self, loop: Loop, handovers: Handovers) -> None:
         self.loop = loop
-        self._handovers = tuple(handovers)
+        self._handovers = handovers
         self._locks: dict[int, threading.RLock] = {}
         self._thread: threading.Thread | None = None  # the latest
         self._working = False

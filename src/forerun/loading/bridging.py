@@ -23,7 +23,7 @@ def bridged(target: Started, drafter: Started) -> Draft:
         raise ForerunError(
             f"{drafter.name} can draft for {target.name} only through text; give both a tokenizer."
         )
-    return Draft(f"{drafter.name}{how} and lookup", drafter.engine, bridge)
+    return Draft(f"{drafter.name}{how} and lookup", drafter.engine, bridge, drafter.handovers)
 
 
 def _same_tokens(target: Started, drafter: Started) -> bool:

@@ -5,9 +5,7 @@ from dataclasses import replace
 from functools import partial
 
 from forerun.decoding.memory import Memory
-from forerun.engines import transformers
 from forerun.engines.cpu.host import free_memory
-from forerun.engines.transformers.threads import dismiss_workers
 from forerun.errors import ForerunError
 from forerun.loaded import Draft, Pair, Started, kv_cache_bytes
 from forerun.loading.drafters import DraftChoice, check_draft, find_draft, start_draft
@@ -55,6 +53,4 @@ def _pair(
     if longest < engine.context_length:
         progress.say(f"The KV caches' {limit / 1e9:.3g} GB limit the context to {longest} tokens.")
     defaults = checkpoint_defaults(target.generation_config, engine.vocab_size)
-    # By module, since importing that engine's class would import torch.
-    on_torch = any(type(each).__module__.startswith(transformers.__name__) for each in (engine, draft.engine))
-    return Pair(target, draft, defaults, memory.limit, longest, {dismiss_workers} if on_torch else set())
+    return Pair(target, draft, defaults, memory.limit, longest)

@@ -8,6 +8,7 @@ from typing import Any
 
 from forerun.engines.cpu.host import free_memory
 from forerun.engines.transformers import loading, weights
+from forerun.engines.transformers.threads import dismiss_workers
 from forerun.engines.transformers.tokenizer import read_tokenizer, tokenizer_of
 from forerun.loaded import Started
 from forerun.loading.found import ordinary_tokens, short_name
@@ -44,7 +45,8 @@ class TransformersModel:
         engine = loading.start_engine(model, context_length, self.options.threads, spare_bytes, plain=plain)
         ends = end_token_ids(self.generation_config, "the config") | self.tokenizer.end_token_ids
         generation, run_by = loading.generation_config(self.generation_config), loading.describe(model)
-        return Started(short_name(self.name), engine, self.tokenizer, generation, ends, run_by, low_precision)
+        title, handovers = short_name(self.name), (dismiss_workers,)
+        return Started(title, engine, self.tokenizer, generation, ends, run_by, low_precision, handovers)
 
     def _read(self, folder: Path) -> Any:
         model = loading.read_model(folder, self.config, self.options.trust_remote_code)

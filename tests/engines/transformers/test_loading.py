@@ -4,6 +4,7 @@ import copy
 import json
 import subprocess
 import sys
+import threading
 
 import pytest
 import torch
@@ -14,6 +15,7 @@ from support.architectures import PROMPT, build, reference
 import forerun
 from forerun import ForerunError
 from forerun.engines.transformers import modules
+from forerun.loading import transformers_model
 
 OWN_CODE = """
 import pathlib, transformers
@@ -66,6 +68,16 @@ def test_target_and_drafter_may_use_different_engines(tmp_path, native):
     plain, reply = (model.generate(PROMPT, max_tokens=40, draft_tokens=n) for n in (0, 4))
     assert reply.token_ids == plain.token_ids
     assert reply.stats.accepted > 20
+
+
+@pytest.mark.parametrize("on_torch", ["target", "draft", None])
+def test_a_caller_dismisses_its_workers_only_if_a_model_runs_on_torch(tmp_path, monkeypatch, on_torch):
+    callers = []
+    monkeypatch.setattr(transformers_model, "dismiss_workers", lambda: callers.append(threading.get_ident()))
+    theirs = saved(tmp_path, "llama")
+    target, draft = (theirs if role == on_torch else tmp_path for role in ("target", "draft"))
+    forerun.load(target, draft=draft).generate(PROMPT, max_tokens=2)
+    assert callers == ([threading.get_ident()] if on_torch else [])
 
 
 def test_a_loaded_model_stays_as_its_owner_has_it(monkeypatch):
