@@ -78,6 +78,8 @@ def test_a_template_that_would_run_on_is_refused(source):
                     "'%*d' % (10 ** 8, 1)",
                     "'%.100000000f' | format(1)",
                     "'%99999999d' is odd",
+                    "'%%%100000000d' % 1",
+                    "'%((a)b)100000000d' % {'(a)b': 1}",
                 ),
                 *("'{:100000000}'.format(1)", "'{:{}}'.format(1, 10 ** 8)", "('{0}' * 999).format(big)"),
                 *("[[1]] | tojson(indent=10 ** 8)", "range(999) | list | tojson(separators=(big, big))"),
@@ -135,6 +137,7 @@ def test_a_template_may_scan_and_copy_the_whole_chat_for_each_message(count, siz
     "source",
     [
         """{{ '{"a": {"b": %5s}}' % 1 }}{{ '{:>4} 5% *'.format('a') }}{{ '%s-%s' | format(1, 2) }}""",
+        "{{ '**(%s)**' | format('a') }}{{ 'f(x) 99999999 %d, 5%% * 2' % 1 }}{{ '%(a)3s' % {'a': 1} }}",
         "{% for m in messages | reverse %}{{ loop.cycle('a', 'b') ~ loop.length ~ nothing ~ m }}{% endfor %}",
         "{% for i in range(99999) %}{{ i }}{% if i is odd and i > 2 %}{% break %}{% endif %}{% endfor %}",
         "{% macro f(a) %}<{{ caller(a) }}>{% endmacro %}{% call(x) f(2) %}{{ x ** 3 }}{% endcall %}",

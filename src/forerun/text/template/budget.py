@@ -120,6 +120,13 @@ def _occurrences(text: Any, part: Any) -> int:
     return text.count(part) if type(text) is type(part) is bytes else str(text).count(str(part))
 
 
+def _percent_specs(text: str) -> list[str]:
+    """A field's key may nest parentheses, so in a text that has keys, a spec may follow any of them."""
+    text = text.replace("%%", "")
+    lead = "[%)]" if "%(" in text else "%"
+    return re.findall(rf"(?<={lead})[-+ #.\d*]*", text)
+
+
 # At how many places in its subject an operation may insert, or compare, its largest argument.
 _PLACES: dict[str, Callable[[Any, Any], int]] = {
     **dict.fromkeys(("center", "ljust", "rjust", "zfill", "to_bytes"), lambda subject, first: 1),
@@ -140,7 +147,7 @@ _FIELD_SPECS: dict[str, Callable[[str], list[str]]] = {
         lambda text: [spec for _, _, spec, _ in string.Formatter().parse(text) if spec is not None],
     ),
     # These tests apply `%` to whatever they get.
-    **dict.fromkeys(("%", "odd", "even", "divisibleby"), re.compile(r"(?<=[%)])[-+ #.\d*]*").findall),
+    **dict.fromkeys(("%", "odd", "even", "divisibleby"), _percent_specs),
 }
 
 
