@@ -35,6 +35,8 @@ def reading(path: Path) -> Iterator[None]:
     """Blames a checkpoint's file for whatever goes wrong inside."""
     try:
         yield
+    except ForerunError:
+        raise
     except OSError as error:
         raise ForerunError(
             f"Cannot read {path}: {error.strerror}. Put a readable copy there, or download the model again."

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from support import families, tiny
 from support.blocks import random_blocks
-from support.table import check_guessed_together, decode, request
+from support.table import check_drafted_together, decode, request
 
 from forerun.decoding.engine import Rows, chain_parents
 from forerun.engines.cpu._native import Machine
@@ -107,7 +107,7 @@ def check_trees_threads_chunks_and_batches(folder, bits=None):
         requests = [
             request(model, prompt, 30, **each) for prompt, each in zip(prompts, settings, strict=True)
         ]
-        check_guessed_together(model, chunk, requests, plain, accepted=6)
+        check_drafted_together(model, chunk, requests, plain, accepted=6)
 
 
 def test_every_node_of_a_tree_grown_over_several_passes_equals_its_chain(family):

@@ -150,7 +150,7 @@ def decode(engine, *arguments, small=None, function=None, **keywords):
     return result
 
 
-def check_guessed_together(engine, chunk, requests, plain, accepted):
+def check_drafted_together(engine, chunk, requests, plain, accepted):
     """With random trees and in company, each gives its `plain` run's bits, and accepts at least so many."""
     for each, run in zip(requests, plain, strict=True):
         each.draft = RandomTrees(chunk, each.prompt + run.tokens, engine.vocab_size)

@@ -99,7 +99,7 @@ class ReplyBuilder:
             and not (self._parser and self._parser.parts.unfinished)
         ):
             reason = "tool_calls" if self._parser and self._parser.parts.called else "stop"
-        whole = self._parser.whole if self._parser else Split(self._text.text)
+        whole = self._parser.parts.whole if self._parser else Split(self._text.text)
         exact = options.lenience == 1 or not options.speculate
         return Reply(
             whole.text,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -64,6 +65,14 @@ def part(weight: Weight, shape: tuple[int, ...], pick: Callable[[Array], Array])
         lambda: np.ascontiguousarray(pick(weight.read())).reshape(*shape[:-1], -1),
         weight.dtype,
     )
+
+
+def unstacked(stack: Weight, count: int) -> list[list[Weight]]:
+    """Of [expert, output, input] with `count` projections side by side: each projection's experts."""
+    experts, outputs, inputs = stack.shape
+    size = outputs // count
+    spans = [slice(i * size, (i + 1) * size) for i in range(count)]
+    return [[part(stack, (size, inputs), itemgetter((i, span))) for i in range(experts)] for span in spans]
 
 
 def rows(weight: Weight, first: int, count: int) -> Derived:

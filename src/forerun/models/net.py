@@ -7,7 +7,7 @@ from typing import Self
 import numpy as np
 
 from forerun.models import graph as op
-from forerun.models.derived import Array, computed, filled, part
+from forerun.models.derived import computed, filled, unstacked
 from forerun.models.fields import Fields, Tensors
 from forerun.models.rope import Rope
 
@@ -103,15 +103,9 @@ class Net:
     def experts(self, at: str, mixture: Mixture, out: str, scales: op.Weight | None = None) -> None:
         """By the buffer "scores". Checkpoints store each expert's matrices, or two stacks of them all."""
         take, width, inner, everyone = self.tensors.take, self.width, mixture.inner, range(mixture.count)
-        gates: list[op.Weight]
-        ups: list[op.Weight]
-        downs: list[op.Weight]
         if f"{at}.gate_up_proj" in self.tensors:
-            both = take(f"{at}.gate_up_proj", mixture.count, 2 * inner, width)
-            stack = take(f"{at}.down_proj", mixture.count, width, inner)
-            gates = [part(both, (inner, width), partial(_expert, i, slice(inner))) for i in everyone]
-            ups = [part(both, (inner, width), partial(_expert, i, slice(inner, None))) for i in everyone]
-            downs = [part(stack, (width, inner), partial(_expert, i, slice(None))) for i in everyone]
+            gates, ups = unstacked(take(f"{at}.gate_up_proj", mixture.count, 2 * inner, width), 2)
+            [downs] = unstacked(take(f"{at}.down_proj", mixture.count, width, inner), 1)
         else:
             gates = [take(f"{at}.{i}.gate_proj.weight", inner, width) for i in everyone]
             ups = [take(f"{at}.{i}.up_proj.weight", inner, width) for i in everyone]
@@ -139,7 +133,3 @@ class Net:
         self.add(op.Output("logits", op.LOGITS))
         context = max([self.context_length, *(rope.reach for rope in self._rope_tables)])
         return op.Graph(self._operations, self.vocab_size, context)
-
-
-def _expert(index: int, outputs: slice, stack: Array) -> Array:
-    return stack[index, outputs]

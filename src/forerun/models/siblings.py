@@ -37,10 +37,7 @@ def sibling(config: Mapping[str, Any]) -> str | None:
         return None
     for known, vocabularies, least, name in _SIBLINGS:
         # Gemma 3's text_config leaves the vocabulary to its class's default.
-        if (
-            family == known
-            and text.get("vocab_size", vocabularies[0]) in vocabularies
-            and width * depth >= least
-        ):
+        vocab_size = text.get("vocab_size", vocabularies[0])
+        if family == known and vocab_size in vocabularies and width * depth >= least:
             return name
     return None

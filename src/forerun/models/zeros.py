@@ -42,11 +42,9 @@ def refuse_holes(
     judged = sorted(filter(_is_judged, tensors), key=attrgetter("file", "offset"))
     by_hand = any(map(_is_sparse, filter(_is_table, judged)))
     for path, group in groupby(judged, attrgetter("file")):
-        stored = list(group)
         with reading(path), path.open("rb") as file:
-            hole = next(_holes(file, stored, is_ordinary, gains_may_be_zero, by_hand), None)
-        if hole is not None:
-            raise damaged_by_zeros(path, hole)
+            for hole in _holes(file, list(group), is_ordinary, gains_may_be_zero, by_hand):
+                raise damaged_by_zeros(path, hole)
 
 
 def damaged_by_zeros(path: Path, run: range) -> ForerunError:

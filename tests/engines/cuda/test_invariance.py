@@ -4,7 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from support import families, gpu, tiny
-from support.table import check_guessed_together, decode, request
+from support.table import check_drafted_together, decode, request
 
 from forerun.decoding.engine import KEPT, Rows, chain_parents
 from forerun.engines.cuda import plan
@@ -68,7 +68,7 @@ def test_no_family_changes_a_bit_of_a_reply_for_drafts_chunks_or_batches(family)
     plain = [decode(family, prompt, count, **settings) for prompt, count, settings in cases]
     for chunk in chunks:
         requests = [request(family, prompt, count, **settings) for prompt, count, settings in cases]
-        check_guessed_together(family, chunk, requests, plain, accepted=1)
+        check_drafted_together(family, chunk, requests, plain, accepted=1)
 
 
 def test_a_draft_token_with_nan_reaches_neither_its_siblings_nor_later_rows(tmp_path):

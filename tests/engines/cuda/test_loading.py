@@ -39,9 +39,9 @@ def test_a_drafter_on_the_gpu_changes_nothing_but_the_passes(folder, unchecked):
         model = forerun.load(folder, engine="cuda", draft=folder)
     settings = {"max_tokens": 4, "temperature": 0.8, "seed": 1, "logprobs": True}
     plain = model.generate([1, 2, 3], speculate=False, **settings)
-    guessed = model.generate([1, 2, 3], draft_tokens=2, **settings)
-    assert tiny.exact(guessed) == tiny.exact(plain)
-    assert (guessed.stats.accepted, guessed.stats.target_passes, guessed.stats.cached_tokens) == (2, 1, 2)
+    drafted = model.generate([1, 2, 3], draft_tokens=2, **settings)
+    assert tiny.exact(drafted) == tiny.exact(plain)
+    assert (drafted.stats.accepted, drafted.stats.target_passes, drafted.stats.cached_tokens) == (2, 1, 2)
     assert isinstance(model._frontend.pair.draft.engine, engine.CudaEngine)
 
 

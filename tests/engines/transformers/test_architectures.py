@@ -14,7 +14,7 @@ from forerun.decoding.engine import chain_parents
 from forerun.decoding.loop import Loop
 
 LENGTH = 5 * WINDOW
-TREES = [kind for kind, (_, guesses) in ARCHITECTURES.items() if guesses == "trees"]
+TREES = [kind for kind, (_, shapes) in ARCHITECTURES.items() if shapes == "trees"]
 
 
 @cache
@@ -45,8 +45,8 @@ def test_a_drafter_of_the_same_kind_changes_no_token_and_saves_passes(kind):
 
 @pytest.mark.parametrize("kind", ARCHITECTURES)
 @pytest.mark.parametrize(("right", "length"), [(0, 3), (2, WINDOW + 4)])
-def test_a_rollback_is_the_same_as_never_having_guessed(kind, right, length):
-    """From a short prompt, so that guesses cross the window's edge, and some are longer than the window."""
+def test_a_rollback_is_the_same_as_never_having_drafted(kind, right, length):
+    """From a short prompt, so that drafts cross the window's edge, and some are longer than the window."""
     target, prompt = target_and_truth(kind)[0], PROMPT[:3]
     truth = reference(target, prompt, 20)
     model = forerun.load(target, draft=oracle(min(lead(target), 3), truth, right, length))

@@ -34,7 +34,7 @@ def test_the_default_reply_is_that_of_transformers(kind, dtype, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("loading", "settings", "guesses"),
+    ("loading", "settings", "drafts"),
     [
         ({}, {}, False),
         ({}, {"num_beams": 2}, False),
@@ -46,12 +46,12 @@ def test_the_default_reply_is_that_of_transformers(kind, dtype, monkeypatch):
         ({"draft": "lookup"}, {"speculate": False}, False),
     ],
 )
-def test_it_guesses_only_where_the_user_asks(tmp_path, loading, settings, guesses):
+def test_it_drafts_only_where_the_user_asks(tmp_path, loading, settings, drafts):
     parts = forerun.load(
         tiny.save(tmp_path, dtype=np.float16, hidden_size=72), engine="transformers", **loading
     )._frontend
     [job] = parts.prepare(REPEATS, settings)
-    assert (job.draft is not None) == guesses
+    assert (job.draft is not None) == drafts
 
 
 def test_no_sibling_is_sought_for_it(target, monkeypatch):
@@ -82,7 +82,7 @@ def test_a_repeated_prompt_runs_the_same_passes_and_a_next_turn_is_cached(monkey
 
 @pytest.mark.parametrize("length", [1, 16, 17, 34])
 @pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
-def test_guesses_beams_and_scores_pass_through_the_blocks(kind, length, monkeypatch):
+def test_draft_tokens_beams_and_scores_pass_through_the_blocks(kind, length, monkeypatch):
     monkeypatch.setattr(whole_passes, "BLOCK", 16)
     # Run in fp32, where rounding hides no misplaced row.
     monkeypatch.setattr("forerun.engines.transformers.loading.is_low_precision", lambda model: True)

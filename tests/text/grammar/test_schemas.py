@@ -48,7 +48,7 @@ class Enforced:
             return json.loads(text)
         parser = ReplyParser(self._form, "", {"f": self._schema})
         parser.push(text, final=True)
-        return json.loads(parser.whole.tool_calls[0]["function"]["arguments"])
+        return json.loads(parser.parts.whole.tool_calls[0]["function"]["arguments"])
 
     def walk(self, rng):
         reply = []

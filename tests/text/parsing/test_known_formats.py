@@ -30,7 +30,7 @@ def steps_of(name, chunks, prompt="", tools=None, **options):
     tools = tools or {"f": {"properties": {"n": {"type": "integer"}}}}
     parser = ReplyParser(form, form.opening(prompt), tools, **options)
     steps = [*map(parser.push, chunks), parser.push("", final=True)]
-    assert added_up(steps) == added_up([], parser.whole)
+    assert added_up(steps) == added_up([], parser.parts.whole)
     return steps
 
 

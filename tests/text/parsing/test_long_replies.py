@@ -81,4 +81,6 @@ def test_a_marker_that_took_long_to_end_still_opens_its_call():
     for letter in f"[TOOL_CALLS]{'f' * 3000}[ARGS]{{}}":
         parser.push(letter)
     parser.push("", final=True)
-    assert [call["function"] for call in parser.whole.tool_calls] == [{"name": "f" * 3000, "arguments": "{}"}]
+    assert [call["function"] for call in parser.parts.whole.tool_calls] == [
+        {"name": "f" * 3000, "arguments": "{}"}
+    ]

@@ -29,11 +29,12 @@ def parse(text, form=None, prompt="bot:", tools=TOOLS, **options):
     for chunks in ([text], text):
         parser = ReplyParser(form, form.opening(prompt), tools, **options)
         steps = [*map(parser.push, chunks), parser.push("", final=True)]
-        assert added_up(steps) == added_up([], parser.whole)
+        assert added_up(steps) == added_up([], parser.parts.whole)
         calls = [
-            (each["function"]["name"], each["function"]["arguments"]) for each in parser.whole.tool_calls
+            (each["function"]["name"], each["function"]["arguments"])
+            for each in parser.parts.whole.tool_calls
         ]
-        results.append((parser.whole.reasoning, parser.whole.text, calls))
+        results.append((parser.parts.whole.reasoning, parser.parts.whole.text, calls))
     assert results[0] == results[1]
     return results[0]
 

@@ -50,7 +50,7 @@ def written_calls(rng, writer, pieces):
 def read(form, chunks, *, cut=False, opening=""):
     parser = ReplyParser(form, opening, TOOLS)
     steps = [*map(parser.push, chunks), parser.push("", final=True, cut=cut)]
-    assert added_up(steps) == added_up([], parser.whole)
+    assert added_up(steps) == added_up([], parser.parts.whole)
     return added_up(steps), parser.parts.called and not parser.parts.unfinished
 
 

@@ -1,1 +1,1 @@
-"""The GPU engine, whose logits are the same bits however a row is run."""
+"""The cuda engine, whose logits are the same bits however a row is run."""

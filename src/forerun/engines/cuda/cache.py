@@ -111,11 +111,8 @@ class PagedCache:
         if not 0 <= length <= self.length:
             raise ValueError("a fork cannot be longer than the kept tokens")
         shelves = zip(self.layout.shelves, self._pages, strict=True)
-        return (
-            length
-            if all(shelf.first_page(length) >= min(pages, default=0) for shelf, pages in shelves)
-            else 0
-        )
+        held = all(shelf.first_page(length) >= min(pages, default=0) for shelf, pages in shelves)
+        return length if held else 0
 
     def fork(self, length: int, /) -> Self:
         other = type(self)(self.layout)

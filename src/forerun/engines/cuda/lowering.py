@@ -75,11 +75,8 @@ class Program:
                 given, gains = read(x), self._vector(floats(gain))
                 emit(rowwise.norm(count, given, gains, epsilon, centered, self._write(out, given.shape[1])))
             case op.AddBias(x, bias):
-                emit(
-                    rowwise.combine(
-                        count, read(x), read(x), plus=self._vector(floats(bias)).expand_as(read(x))
-                    )
-                )
+                biases = self._vector(floats(bias)).expand_as(read(x))
+                emit(rowwise.combine(count, read(x), read(x), plus=biases))
             case op.Scale(x, factor):
                 number = factor if isinstance(factor, float | int) else floats(factor).item()
                 emit(rowwise.combine(count, read(x), read(x), factor=number))
@@ -96,8 +93,8 @@ class Program:
                 for group in [[each] for each in projections] if apart else [projections]:
                     self._multiply(x, group)
             case op.RopeTable(frequencies, gain, out):
-                table_out = self._write(out, 2 * len(frequencies))
-                emit(rowwise.rope_table(count, plan.positions, self._vector(frequencies), gain, table_out))
+                result = self._write(out, 2 * len(frequencies))
+                emit(rowwise.rope_table(count, plan.positions, self._vector(frequencies), gain, result))
             case op.ApplyRope(x, rope_table):
                 self._buffers[x] = heads.Heads(read(x), read(rope_table))
             case op.WriteKV(layer, keys, values):
@@ -162,12 +159,11 @@ class Program:
 
 
 def _gate(linear: op.Linear, after: op.Operation) -> op.Activate | None:
-    """`after`, if it table_out the step's two projections into one in place."""
+    """`after`, if it gates one of the step's two projections with the other, in place."""
     if not isinstance(after, op.Activate) or after.out != after.x:
         return None
-    return (
-        after if [each.out for each in linear.projections if not each.add] == [after.x, after.times] else None
-    )
+    outs = [each.out for each in linear.projections if not each.add]
+    return after if outs == [after.x, after.times] else None
 
 
 def _only_multiplied(graph: op.Graph) -> set[str]:

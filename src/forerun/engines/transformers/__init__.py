@@ -1,1 +1,1 @@
-"""The engine for any model that transformers can run. No other folder imports torch."""
+"""The engine for any model that transformers can run. Only it and the cuda engine import torch."""

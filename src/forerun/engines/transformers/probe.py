@@ -29,12 +29,10 @@ class _Trials:
         return _extend(self._open(False), self._text)[_LEAD:]
 
     def singly(self) -> torch.Tensor:
-        cache, rows = self._led(False), []
+        cache = self._led(False)
         # Another sequence in between shows a model that keeps its state in its modules.
         _extend(self._open(False), self._decoys[:2])
-        for token in self._text[_LEAD:]:
-            rows.append(_extend(cache, [token]))
-        return torch.cat(rows)
+        return torch.cat([_extend(cache, [token]) for token in self._text[_LEAD:]])
 
     def chains(self) -> torch.Tensor:
         cache = self._led(True)

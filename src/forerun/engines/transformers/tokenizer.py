@@ -16,7 +16,7 @@ from forerun.errors import ForerunError, one_line
 from forerun.files import read_object
 from forerun.text.parsing.known_formats import turn_ends
 from forerun.text.template.chat_template import ChatTemplate
-from forerun.text.tokenizer.config import read_model_type, read_templates, require_chat_config
+from forerun.text.tokenizer.config import read_model_type, read_optional, read_templates, require_chat_config
 from forerun.text.tokenizer.corrections import correct_special_tokens, with_trained_pattern
 from forerun.text.tokenizer.tokenizer import Tokenizer
 from forerun.text.tokenizer.windows import encode_in_windows
@@ -25,15 +25,13 @@ _FEWEST_TOKENS = 16  # Without its vocabulary, a class makes up a handful.
 
 
 def read_tokenizer(name: str | Path, trust_remote_code: bool) -> Tokenizer:
-    if Path(name).is_dir() and not any(
-        any(Path(name).glob(files)) for files in ("token*", "vocab*", "*.model")
-    ):
+    given = Path(name)
+    if given.is_dir() and not any(any(given.glob(files)) for files in ("token*", "vocab*", "*.model")):
         return NoTokenizer(f"{name} holds none")
     with quietly(f"transformers cannot load the tokenizer of {name}"):
         tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=trust_remote_code)
-        folder = Path(name) if Path(name).is_dir() else _snapshot(str(name), tokenizer.chat_template)
-    path = folder / "tokenizer_config.json"
-    config = read_object(path) if path.exists() else {}
+        folder = given if given.is_dir() else _snapshot(str(name), tokenizer.chat_template)
+    config = read_optional(folder / "tokenizer_config.json")
     templates = read_templates(folder, config.get("chat_template"))
     if not (folder / "tokenizer.json").exists():
         _require_vocabulary(tokenizer, folder)

@@ -68,15 +68,12 @@ def refuse_pickled_holes(path: Path) -> None:
         return  # an older format, or an archive whose end torch will miss
     with reading(path), path.open("rb") as file, zipfile.ZipFile(path) as archive:
         members = sorted(archive.infolist(), key=lambda member: member.header_offset)
-        runs, damaged = list(zero_runs(file, range(path.stat().st_size))), None
+        runs = list(zero_runs(file, range(path.stat().st_size)))
         for member, after in zip(members, [*members[1:], None], strict=True):
             end = archive.start_dir if after is None else after.header_offset
             run = next((run for run in runs if run.start < end and member.header_offset < run.stop), None)
             if run is not None and member.CRC and not _is_intact(archive, member):
-                damaged = run
-                break
-    if damaged is not None:
-        raise damaged_by_zeros(path, damaged)
+                raise damaged_by_zeros(path, run)
 
 
 def _is_intact(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> bool:

@@ -25,12 +25,11 @@ def gemma3(config: Fields, tensors: Tensors) -> op.Graph:
     ropes.only("rope_type")
     config.ignore("_sliding_window_pattern")
     period, window = config.size("sliding_window_pattern", 6), config.optional_size("sliding_window")
+    layers = with_windows(config, net, attention, window, lambda layer: (layer + 1) % period > 0)
 
     net.embed()
     net.add(op.Scale("stream", math.sqrt(net.width)))
-    for layer, each in enumerate(
-        with_windows(config, net, attention, window, lambda i: (i + 1) % period > 0)
-    ):
+    for layer, each in enumerate(layers):
         attend(net, layer, replace(each, rope=near if each.window else far))
         net.mlp(f"model.layers.{layer}.mlp", inner, "branch")
         rejoin(net, f"model.layers.{layer}.post_feedforward_layernorm")

@@ -104,9 +104,8 @@ def _llama(keys: Fields, stored: Stored) -> Config:
 
 
 def _llama_or_mistral(keys: Fields, stored: Stored) -> Config:
-    return _llama(keys, stored) | {
-        "sliding_window": keys.size("attention.sliding_window", 0, least=0) or None
-    }
+    window = keys.size("attention.sliding_window", 0, least=0)
+    return _llama(keys, stored) | {"sliding_window": window or None}
 
 
 def _qwen3_moe(keys: Fields, stored: Stored) -> Config:
@@ -160,7 +159,7 @@ def _gemma4(keys: Fields, stored: Stored) -> Config:
     kv_heads = keys.sizes("attention.head_count_kv", layers)
     if "expert_count" in keys:
         config |= _experts(keys, "top_k_experts") | {"enable_moe_block": True}
-    first_full = f"blk.{kinds.index(FULL)}"
+    value_names = {f"blk.{kinds.index(FULL)}.{name}.weight" for name in ("attn_v", "attn_qkv")}
     return config | {
         "num_key_value_heads": kv_heads[0],
         "per_layer_config": {
@@ -169,8 +168,7 @@ def _gemma4(keys: Fields, stored: Stored) -> Config:
         },
         "intermediate_size": inner[0],
         "use_double_wide_mlp": inner[-1] != inner[0],
-        "attention_k_eq_v": not stored.keys()
-        & {f"{first_full}.attn_v.weight", f"{first_full}.attn_qkv.weight"},
+        "attention_k_eq_v": value_names.isdisjoint(stored),
         "num_kv_shared_layers": keys.size("attention.shared_kv_layers", 0, least=0),
         "hidden_size_per_layer_input": keys.size("embedding_length_per_layer_input", 0, least=0),
     }

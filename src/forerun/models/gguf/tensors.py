@@ -6,7 +6,7 @@ from functools import partial
 from operator import itemgetter
 from typing import Any
 
-from forerun.models.derived import Array, part, rows
+from forerun.models.derived import Array, part, rows, unstacked
 from forerun.models.gguf.configs import ROPE_DIVISORS, Stored
 from forerun.models.graph import Weight
 
@@ -96,12 +96,9 @@ def _separate(stored: Stored, config: Mapping[str, Any]) -> Iterator[tuple[str, 
 
 
 def _experts(at: str, projections: list[str], stack: Weight) -> Iterator[tuple[str, Weight]]:
-    count, outputs, inputs = stack.shape
-    outputs //= len(projections)
-    for expert in range(count):
-        for i, projection in enumerate(projections):
-            pick = itemgetter((expert, slice(i * outputs, (i + 1) * outputs)))
-            yield f"{at}.experts.{expert}.{projection}_proj.weight", part(stack, (outputs, inputs), pick)
+    for projection, weights in zip(projections, unstacked(stack, len(projections)), strict=True):
+        for expert, weight in enumerate(weights):
+            yield f"{at}.experts.{expert}.{projection}_proj.weight", weight
 
 
 def _restored(name: str, weight: Weight, config: Mapping[str, Any]) -> Weight:

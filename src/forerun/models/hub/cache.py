@@ -21,7 +21,7 @@ class Snapshot:
     listed: list[str] | None  # the repository's files. A cache that was filled file by file has no listing
 
     def has_weights(self, files: Files) -> bool:
-        return (self.folder / CONFIG_FILE).is_file() and files.whole_weights(self.folder) is not None
+        return (self.folder / CONFIG_FILE).is_file() and files.has_weights(self.folder)
 
     def is_whole(self, files: Files) -> bool:
         """A cache with no listing and no file marked as absent was filled by hand, and may lack anything."""

@@ -14,20 +14,18 @@ class Files:
 
     small: tuple[str, ...]
     vocabularies: tuple[str, ...] = ()  # what may stand in for tokenizer.json
-    weights: tuple[tuple[str, str], ...] = ((SINGLE_FILE, INDEX_FILE),)  # one file or an index, best first
+    weights: tuple[str, ...] = (SINGLE_FILE, INDEX_FILE)  # one file or an index, best first
 
     def small_files(self, offered: Iterable[str]) -> list[str]:
         return [file for file in offered if any(matches(file, pattern) for pattern in self.small)]
 
-    def whole_weights(self, folder: Path) -> str | None:
-        """The best weights' file or index that the folder has with all its shards."""
-        for first in (file for pair in self.weights for file in pair if (folder / file).is_file()):
-            if all((folder / file).is_file() for file in weight_files(folder, first)):
-                return first
-        return None
+    def has_weights(self, folder: Path) -> bool:
+        """Whether the folder has one file of weights, or an index with all its shards."""
+        present = (first for first in self.weights if (folder / first).is_file())
+        return any(all((folder / file).is_file() for file in weight_files(folder, each)) for each in present)
 
     def first_weights(self, offered: Container[str]) -> str | None:
-        return next((file for pair in self.weights for file in pair if file in offered), None)
+        return next((file for file in self.weights if file in offered), None)
 
 
 # For the cpu and cuda engines.
@@ -48,11 +46,8 @@ GRAPH_FILES = Files(
 
 def transformers_files(with_code: bool) -> Files:
     vocabularies = "vocab*", "merges.txt", "*.model", "*.spm", "*.tiktoken"
-    return Files(
-        (*GRAPH_FILES.small, "added_tokens.json", *vocabularies, *["*.py"] * with_code),
-        vocabularies,
-        weights=(*GRAPH_FILES.weights, PICKLED_FILES),
-    )
+    small = *GRAPH_FILES.small, "added_tokens.json", *vocabularies, *["*.py"] * with_code
+    return Files(small, vocabularies, weights=GRAPH_FILES.weights + PICKLED_FILES)
 
 
 def matches(file: str, pattern: str) -> bool:

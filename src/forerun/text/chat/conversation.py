@@ -21,7 +21,7 @@ _CLOSING = tuple(end for end in TURN_ENDS if "tool" not in end)
 
 def render(template: ChatTemplate, given: Sequence[Mapping[str, Any]], variables: Mapping[str, Any]) -> str:
     """The prompt's text, with every message and tool in it, up to where the model goes on."""
-    messages = read_messages(given, template.words(with_tools=variables.get("tools") is not None))
+    messages = read_messages(given, template.words(variables))
     opens_a_turn = _switch(variables, "add_generation_prompt")
     if not continues(variables):
         text = _render(template, messages, {**variables, "add_generation_prompt": opens_a_turn is not False})
@@ -103,7 +103,6 @@ def _render(template: ChatTemplate, messages: list[Message], variables: Mapping[
     tools = variables.get("tools")
     if not isinstance(tools, list | tuple | None):
         raise must_be("tools", tools, "a list")
-    known = template.words(with_tools=tools is not None)
     variables = with_effort(template, variables)
     if template.mentions("[TOOL_CALLS]"):
         messages = list(map(_with_short_ids, messages))
@@ -111,7 +110,7 @@ def _render(template: ChatTemplate, messages: list[Message], variables: Mapping[
     def write(chat: Chat, **changes: object) -> str:
         return template.render(chat.messages, {**variables, "tools": chat.tools, **changes})
 
-    chat = fitted(Chat(messages, tools), write, known)
+    chat = fitted(Chat(messages, tools), write, template.words(variables))
     if documents := variables.get("documents"):
         require_documents(documents, lambda tagged: write(chat, documents=tagged))
     return write(chat)

@@ -17,7 +17,7 @@ def with_effort(template: ChatTemplate, variables: Mapping[str, Any]) -> Mapping
     wanted = variables.get("reasoning_effort")
     if wanted not in _LEVELS:
         return variables
-    words = template.words(with_tools=variables.get("tools") is not None)
+    words = template.words(variables)
     name = min(filter(_NAME.fullmatch, words), default=None)
     if name is None or (name != "reasoning_effort" and name in variables):
         return variables

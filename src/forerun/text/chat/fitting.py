@@ -77,22 +77,24 @@ def _mark(number: int) -> str:
     return f"{_STEM}{number:08}"
 
 
+def _attempt(write: Write, chat: Chat) -> str:
+    """The chat's text, or nothing if the template rejects it."""
+    try:
+        return write(chat)
+    except RenderError:
+        return ""
+
+
 def _with_known_roles(chat: Chat, write: Write, known: Set[str]) -> Chat:
     """Many templates write whatever role they get, but their models know only those that they name."""
-
-    def shows(role: str, messages: list[Message]) -> bool:
-        try:
-            return role in write(Chat(messages))
-        except RenderError:
-            return False
 
     def is_only_echoed(role: str) -> bool:
         """Gemma's templates give the role a meaning in the first message, and copy its name in any other."""
         message = _USER | {"role": role}
         return (
             any(each["role"] == role for each in chat.messages[1:])
-            and not shows(role, [message, _USER])
-            and shows(role, [_USER, message, _USER])
+            and role not in _attempt(write, Chat([message, _USER]))
+            and role in _attempt(write, Chat([_USER, message, _USER]))
         )
 
     if "developer" not in known or is_only_echoed("developer"):
@@ -136,10 +138,7 @@ def _puts_system_last(write: Write) -> bool:
     roles = ("system", "user", "assistant", "user")
     tagged, names = _tagged(Chat([{"role": role, "content": "."} for role in roles]))
     system, question, *_ = names
-    try:
-        text = write(tagged)
-    except RenderError:
-        return False
+    text = _attempt(write, tagged)
     return text.find(system) > text.find(question)
 
 
@@ -200,7 +199,4 @@ def _takes_the_opener_for_the_user(chat: Chat, text: str, write: Write) -> bool:
     if not chat.tools or index == len(messages) or messages[index]["role"] == "user":
         return False
     messages[index] = messages[index] | {"role": "user"}
-    try:
-        return write(replace(chat, messages=messages)) == text
-    except RenderError:
-        return False
+    return _attempt(write, replace(chat, messages=messages)) == text

@@ -145,7 +145,7 @@ def _chat(
     limit: float,
 ) -> Encoded:
     control = _control_tokens(tokenizer, template)
-    messages = read_messages(given, template.words(with_tools=variables.get("tools") is not None))
+    messages = read_messages(given, template.words(variables))
     pieces = control.pieces(template, messages, variables)
     # The template writes the special tokens itself.
     ids = _starting(tokenizer, pieces, limit)

@@ -186,20 +186,15 @@ def alternating(chat: Chat) -> Chat:
 
 
 def no_empty_text(chat: Chat) -> Chat:
-    return replace(
-        chat,
-        messages=[
-            each if each["content"] or "tool_calls" in each else each | {"content": " "}
-            for each in chat.messages
-        ],
-    )
+    messages = [
+        each if each["content"] or "tool_calls" in each else each | {"content": " "} for each in chat.messages
+    ]
+    return replace(chat, messages=messages)
 
 
 def text_as_parts(chat: Chat) -> Chat:
-    return replace(
-        chat,
-        messages=[each | {"content": [{"type": "text", "text": each["content"]}]} for each in chat.messages],
-    )
+    messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in chat.messages]
+    return replace(chat, messages=messages)
 
 
 def _joined(messages: list[Message]) -> Message:

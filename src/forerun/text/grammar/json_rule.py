@@ -56,8 +56,8 @@ class JsonRules:
 
     def add(self, body: str, *, terminal: bool = False) -> str:
         """Gives the new rule's name."""
-        name = f"{self.name}_{len(self.lines)}"
-        self.lines.append(f"{(name := name.upper() if terminal else name)}: {body}")
+        name = f"{self.name.upper() if terminal else self.name}_{len(self.lines)}"
+        self.lines.append(f"{name}: {body}")
         return name
 
     def of(self, schema: Any) -> str:
@@ -135,10 +135,8 @@ class JsonRules:
 
     def _members(self, schema: Schema) -> list[str]:
         listed = {key: each for key, each in schema.get("properties", {}).items() if each is not False}
-        needed, others = (
-            {*map(str, part(schema, "required", list))},
-            schema.get("additionalProperties", False),
-        )
+        needed = {*map(str, part(schema, "required", list))}
+        others = schema.get("additionalProperties", False)
         if not needed <= listed.keys() or (listed and others is not False):
             return []
         if not listed:

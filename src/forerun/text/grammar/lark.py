@@ -7,6 +7,7 @@ from forerun.errors import ForerunError
 from forerun.text.grammar.json_rule import json_rules
 from forerun.text.grammar.matcher import MAX_GAP, fault
 from forerun.text.grammar.patterns import ANY_TEXT, quoted, slashed
+from forerun.text.grammar.plain_schema import JOINS
 from forerun.text.grammar.tag_rules import TagRules
 from forerun.text.grammar.wanted import Wanted
 from forerun.text.parsing.call_syntax import PARAMETER_TAGS
@@ -97,13 +98,9 @@ class _Calls:
         if not self.can_be_found:
             raise ForerunError(f"No grammar can tell where this model's calls start in its text; {_WAY_OUT}.")
         # With no marker to close a call, text after it could be taken for more of it.
-        after = (
-            "free"
-            if self._close
-            else f"{self._more} ({quoted(thought_end)} free)?"
-            if thought_end
-            else self._more
-        )
+        after = "free" if self._close else self._more
+        if thought_end and not self._close:
+            after += f" ({quoted(thought_end)} free)?"
         rules, starts = [f"free: TEXT? | found_call {after}"], ["free"]
         for index, (name, arguments) in enumerate(self._arguments.items() if self._bare else ()):
             rules.append(
@@ -114,13 +111,7 @@ class _Calls:
 
     def _add_arguments(self, index: int, function: Mapping[str, Any]) -> str:
         schema = {**(function.get("parameters") or {"properties": {}}), "type": "object"}
-        if schema.get("properties") == {} and not schema.keys() & {
-            "$ref",
-            "allOf",
-            "anyOf",
-            "oneOf",
-            "required",
-        }:
+        if schema.get("properties") == {} and not schema.keys() & {*JOINS, "required"}:
             schema = {"additionalProperties": False, **schema}
         strict = bool(function.get("strict"))
         # A tool that is not strict stays unconstrained, even beside a strict one.

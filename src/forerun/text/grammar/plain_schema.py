@@ -228,11 +228,9 @@ def _fault(schema: Schema) -> str | None:
     """Why llguidance rejects the schema's own keywords, whatever its subschemas are."""
     left_out = (*JOINS, *changed_keywords(schema))
     own = {key: value for key, value in schema.items() if key not in left_out}
-    return _json_fault(json.dumps(mapped(own, lambda each: each is not False)), "multipleOf" in own)
-
-
-def _json_fault(schema: str, walk: bool) -> str | None:
-    return (_cached_fault if len(schema) < 1000 else fault)(f"start: %json {schema}", 4 if walk else 0)
+    text = json.dumps(mapped(own, lambda each: each is not False))
+    steps = 4 if "multipleOf" in own else 0
+    return (_cached_fault if len(text) < 1000 else fault)(f"start: %json {text}", steps)
 
 
 _cached_fault = lru_cache(maxsize=1024)(fault)

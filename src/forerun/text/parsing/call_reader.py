@@ -100,11 +100,8 @@ class CallReader:
         return None
 
     def _closes(self, seen: str, start: int, stop: int) -> list[Any]:
-        return (
-            [each for each in self._close.pattern.finditer(seen, start, stop) if each[0]]
-            if self._close
-            else []
-        )
+        found = self._close.pattern.finditer(seen, start, stop) if self._close else ()
+        return [each for each in found if each[0]]
 
     def _read_tags(self, seen: str, stop: int, *, cut: bool) -> int | None:
         """The call ends at its last closing marker, since a value may spell one."""
@@ -126,14 +123,12 @@ class CallReader:
         if not extra:
             return
         if more.startswith("{") and keyed and tail:
-            if parts.is_full or self._report(
-                self._syntax.calls("[" * self._syntax.each + more, {}, {}), stop
-            ):
+            body = "[" * self._syntax.each + more
+            if parts.is_full or self._report(self._syntax.calls(body, {}, {}), stop):
                 return
         elif not self._muted and ((keyed and not tail) or goes_on(extra)):
-            parts.add_arguments(
-                seen[self.place : stop].rstrip()
-            )  # so that no client takes them for valid JSON
+            # The rest joins the arguments, so that no client takes them for valid JSON.
+            parts.add_arguments(seen[self.place : stop].rstrip())
             return
         if not parts.is_full:
             parts.unfinished |= cut and more[:1] in "{"

@@ -12,13 +12,12 @@ import regex
 
 from forerun.text.parsing.exact_json import DECODER, is_object, unique, written
 from forerun.text.parsing.parameter_tags import CLOSE, OPEN, read_tags
-from forerun.text.parsing.streamed_calls import LABEL, head
-from forerun.text.parsing.tag_values import typed
+from forerun.text.parsing.streamed_calls import LABEL, STRING, head
+from forerun.text.parsing.tag_values import UNREADABLE, typed
 
 Args = Mapping[str, Any]
 
 _PLACEHOLDER = re.compile(r"\{([\w.]+)\}")
-_STRING = r'"(?:[^"\\]|\\.)*"'
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}
 PARAMETER_TAGS = "parameter-tags"  # a content parser of our own
 
@@ -77,17 +76,13 @@ class CallSyntax:
         if self.parser != "json":
             return True
         rest = re.sub("|".join(_strings(self.args)), "", body, flags=re.DOTALL)
-        return any(
-            quote in rest for quote in ['"', *(pair[0] for pair in self.args.get("string_delims", ()))]
-        )
+        return '"' in rest or any(pair[0] in rest for pair in self.args.get("string_delims", ()))
 
     def calls(
         self, body: str, captures: Args, schemas: Mapping[str, Args], *, mend: bool = False
     ) -> list[tuple[str, str]]:
         """The names, with the arguments as JSON. None at all if that would lose or change anything."""
-        with suppress(
-            ValueError, TypeError, KeyError, AttributeError, SyntaxError, RecursionError, MemoryError
-        ):
+        with suppress(*UNREADABLE, KeyError, AttributeError):
             if self.parser == PARAMETER_TAGS:
                 content: Any = read_tags(body, schemas.get(captures["name"].strip(), {}), mend=mend)
             else:
@@ -145,7 +140,7 @@ def _bool(text: str, args: Args) -> bool:
 def _strings(args: Args) -> list[str]:
     """A pattern for each kind of string. Those in a dialect's own quotes capture their text."""
     own = args.get("string_delims", ())
-    return [*(f"{re.escape(start)}(.*?){re.escape(end)}" for start, end in own), _STRING]
+    return [*(f"{re.escape(start)}(.*?){re.escape(end)}" for start, end in own), STRING]
 
 
 def _json(text: str, args: Args) -> Any:

@@ -58,10 +58,6 @@ class ReplyParser:
             self._place = len(self._seen)
 
     @property
-    def whole(self) -> Split:
-        return self.parts.whole
-
-    @property
     def finished(self) -> bool:
         """Whether the reply must end: it has its only call, or a stop string has matched."""
         return self._has_last_call or self.stops.matched
@@ -173,7 +169,7 @@ class ReplyParser:
         return trial
 
     def _has_only_calls(self) -> bool:
-        return self.parts.called and not self.whole.text
+        return self.parts.called and not self.parts.whole.text
 
     def _watched(self) -> list[tuple[Marker | None, str | None]]:
         """The markers that count now, each with the kind of region that it leads into."""

@@ -4,10 +4,10 @@ import json
 
 import regex
 
-_STRING = r'"(?:[^"\\]|\\.)*"'
+STRING = r'"(?:[^"\\]|\\.)*"'
 # What a call's object may hold beside the name and the arguments.
 LABEL = r"(?:\w+_)?id|type"
-_LABELS = rf'(?:\s*,\s*"(?:{LABEL})"\s*:\s*(?:{_STRING}|\w+))*'
+_LABELS = rf'(?:\s*,\s*"(?:{LABEL})"\s*:\s*(?:{STRING}|\w+))*'
 TAIL = regex.compile(rf"{_LABELS}\s*\}}")
 
 

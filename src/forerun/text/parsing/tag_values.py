@@ -20,7 +20,7 @@ from forerun.text.parsing.schema_choices import (
 )
 
 _MAX_CHOICES = 256
-_UNREADABLE = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
+UNREADABLE = (ValueError, TypeError, SyntaxError, RecursionError, MemoryError)
 
 
 def typed(arguments: Mapping[str, Any], parameters: Schema) -> dict[str, Any]:
@@ -44,7 +44,7 @@ def _read(text: str, choices: Sequence[Choice]) -> tuple[object, bool]:
     if any(text in (constants(choice) or ()) for choice in choices):
         return text, True
     is_string = _fits(text, choices)
-    with suppress(*_UNREADABLE):
+    with suppress(*UNREADABLE):
         value = _parsed(text.strip())
         fits = _fits(plain := json.loads(written(value)), choices)
         if not is_string and (fits or not any("string" in types(choice) for choice in choices)):

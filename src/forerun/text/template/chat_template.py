@@ -1,6 +1,6 @@
 """Chat templates, in the dialect of Jinja that transformers defines."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from datetime import datetime
 from functools import lru_cache
 from typing import Any, NoReturn
@@ -37,7 +37,7 @@ class ChatTemplate:
         """The conversation as the model reads it, up to where its reply starts."""
         if "messages" in variables:
             raise ForerunError("A template variable cannot be called 'messages'. Pass those as the prompt.")
-        source = self._source(with_tools=variables.get("tools") is not None)
+        source = self._source(variables)
         context = {**self._defaults, **variables, "messages": [_normalized(message) for message in messages]}
         try:
             text = render(_compile(source), context)
@@ -58,16 +58,16 @@ class ChatTemplate:
             return text.lstrip()
         return self._start + text
 
-    def words(self, *, with_tools: bool) -> frozenset[str]:
+    def words(self, variables: Mapping[str, object]) -> frozenset[str]:
         """The names and strings in the template, which tell the roles and variables that it knows."""
-        return _words(self._source(with_tools=with_tools))
+        return _words(self._source(variables))
 
     def mentions(self, text: str) -> bool:
         """Whether a name or a string in any of the templates holds `text`."""
         return any(text in word for source in self._sources.values() for word in _words(source))
 
-    def _source(self, *, with_tools: bool) -> str:
-        name = "tool_use" if with_tools and "tool_use" in self._sources else "default"
+    def _source(self, variables: Mapping[str, object]) -> str:
+        name = "tool_use" if variables.get("tools") is not None and "tool_use" in self._sources else "default"
         if name not in self._sources:
             raise ForerunError(
                 f"The model's chat templates are {sorted(self._sources)}, and none is the default. "
@@ -106,13 +106,8 @@ def _strftime_now(format: str) -> str:
     return datetime.now().strftime(format)
 
 
-_FUNCTIONS: dict[str, Callable[..., str]] = {
-    "raise_exception": _raise_exception,
-    "strftime_now": _strftime_now,
-}
-
-
 _SANDBOX = Sandbox([loopcontrols, _GenerationTag])
+_SANDBOX.globals.update(raise_exception=_raise_exception, strftime_now=_strftime_now)
 
 
 @lru_cache(maxsize=16)
@@ -133,4 +128,4 @@ def _compile(source: str) -> jinja2.Template:
             f"The chat template has over {_MAX_CHARACTERS:,} characters. "
             "Shorten it, or pass a string with raw=True."
         )
-    return _SANDBOX.compiled(source, _FUNCTIONS)
+    return _SANDBOX.compiled(source)

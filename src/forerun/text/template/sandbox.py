@@ -47,9 +47,9 @@ class Sandbox(ImmutableSandboxedEnvironment):
             "pay made": lambda value: _BUDGET.get().made(value),
         }
 
-    def compiled(self, source: str, functions: Mapping[str, object]) -> Template:
+    def compiled(self, source: str) -> Template:
         tree = _Payments().visit(self.parse(source))
-        return self.from_string(tree.set_environment(self), globals=dict(functions))
+        return self.from_string(tree.set_environment(self))
 
     @staticmethod
     def concat(pieces: Iterable[str]) -> str:
@@ -74,10 +74,8 @@ class Sandbox(ImmutableSandboxedEnvironment):
         args = tuple(list(each) if isinstance(each, Iterator) else each for each in args)
         subject, name = getattr(inspect.unwrap(function), "__self__", None), getattr(function, "__name__", "")
         # Jinja passes a loop's and a block's variables along.
-        arguments = [
-            *args,
-            *(each for key, each in kwargs.items() if key not in ("_loop_vars", "_block_vars")),
-        ]
+        keywords = [each for key, each in kwargs.items() if key not in ("_loop_vars", "_block_vars")]
+        arguments = [*args, *keywords]
         if isinstance(subject, dict):  # Only a key is looked into.
             subject, arguments = None, arguments[:1]
         elif name == "join" and args:

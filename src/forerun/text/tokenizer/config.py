@@ -22,7 +22,6 @@ _CHAT_NAME = re.compile(r"-(instruct|chat|it)\b", re.IGNORECASE)
 @dataclass(frozen=True)
 class TokenizerConfig:
     fields: dict[str, Any]  # tokenizer_config.json as it stands
-    model_type: str  # of config.json
     added_tokens: list[AddedToken]  # in the order of their ids
     special_tokens: list[str]
     start_token: str | None
@@ -33,8 +32,7 @@ class TokenizerConfig:
 def read_config(folder: Path) -> TokenizerConfig:
     """Every file is optional. Where two disagree, the one that transformers prefers wins."""
     path, legacy_path = folder / "tokenizer_config.json", folder / "special_tokens_map.json"
-    config = read_object(path) if path.exists() else {}
-    legacy = read_object(legacy_path) if legacy_path.exists() else {}
+    config, legacy = read_optional(path), read_optional(legacy_path)
     with reading(legacy_path):
         legacy_named, legacy_listed = _special_tokens(legacy)
     with reading(path):
@@ -45,7 +43,6 @@ def read_config(folder: Path) -> TokenizerConfig:
     templates = read_templates(folder, config.get("chat_template"))
     return TokenizerConfig(
         fields=config,
-        model_type=read_model_type(folder),
         added_tokens=added,
         special_tokens=[*named.values(), *listed],
         start_token=named.get("bos_token"),
@@ -54,9 +51,12 @@ def read_config(folder: Path) -> TokenizerConfig:
     )
 
 
+def read_optional(path: Path) -> dict[str, Any]:
+    return read_object(path) if path.exists() else {}
+
+
 def read_model_type(folder: Path) -> str:
-    path = folder / "config.json"
-    return str(read_object(path).get("model_type", "")) if path.exists() else ""
+    return str(read_optional(folder / "config.json").get("model_type", ""))
 
 
 def read_templates(folder: Path, inline: object) -> dict[str, str]:
@@ -87,7 +87,7 @@ def _is_for_chat(folder: Path, added_tokens: Mapping[str, int]) -> bool:
     if _CHAT_NAME.search(folder.name) or any(marker in added_tokens for marker in _TURN_MARKERS):
         return True
     paths = (folder / "config.json", folder / "generation_config.json")
-    declared = [read_object(path).get("eos_token_id") for path in paths if path.exists()]
+    declared = [read_optional(path).get("eos_token_id") for path in paths]
     ends = [
         end for each in declared if each is not None for end in (each if isinstance(each, list) else [each])
     ]
@@ -146,7 +146,7 @@ def _is_named_template(item: Any) -> bool:
 def _processor_templates(folder: Path) -> dict[str, str]:
     """A multimodal checkpoint may keep its template only for its processor."""
     for path in (folder / "processor_config.json", folder / "chat_template.json"):
-        entry = read_object(path).get("chat_template") if path.exists() else None
+        entry = read_optional(path).get("chat_template")
         with reading(path):
             if templates := _inline_templates(entry):
                 return templates

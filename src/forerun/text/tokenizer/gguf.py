@@ -43,8 +43,7 @@ def gguf_tokenizer(metadata: Mapping[str, Any], path: Path) -> Tokenizer:
     """`metadata` holds the file's pairs as plain Python values. `path` is for errors."""
     with reading(path):
         model, pre = (setting(metadata, f"tokenizer.ggml.{key}", "") for key in ("model", "pre"))
-    build = _builder(model, pre, path)
-    with reading(path):
+        build = _builder(model, pre, path)
         vocabulary = read_vocabulary(metadata, model)
         return _GgufTokenizer(metadata, vocabulary, build(metadata, vocabulary))
 
@@ -123,10 +122,9 @@ def _byte_level(pre: PreTokenizer, metadata: Mapping[str, Any], vocabulary: Gguf
 
 
 def _sentencepiece(metadata: Mapping[str, Any], vocabulary: GgufVocabulary) -> _Encoder:
+    space_first = setting(metadata, "tokenizer.ggml.add_space_prefix", True)
     return _Encoder(
-        _byte_fallback(
-            vocabulary, [], space_first=setting(metadata, "tokenizer.ggml.add_space_prefix", True)
-        ),
+        _byte_fallback(vocabulary, [], space_first=space_first),
         setting(metadata, "tokenizer.ggml.add_bos_token", True),
         ScoredMerges(vocabulary.ids, read_scores(metadata, vocabulary), vocabulary.added.keys()),
     )

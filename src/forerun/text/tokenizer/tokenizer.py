@@ -12,7 +12,7 @@ import tokenizers
 from forerun.files import read_object, reading
 from forerun.text.parsing.known_formats import turn_ends
 from forerun.text.template.chat_template import ChatTemplate
-from forerun.text.tokenizer.config import read_config, require_chat_config
+from forerun.text.tokenizer.config import read_config, read_model_type, require_chat_config
 from forerun.text.tokenizer.corrections import correct_special_tokens, with_trained_pattern
 from forerun.text.tokenizer.windows import encode_in_windows
 
@@ -91,7 +91,7 @@ class FileTokenizer(LibraryTokenizer):
         path = folder / "tokenizer.json"
         description = read_object(path) | {"truncation": None, "padding": None}
         with reading(path):
-            description = with_trained_pattern(description, config.model_type)
+            description = with_trained_pattern(description, read_model_type(folder))
             backend = tokenizers.Tokenizer.from_str(json.dumps(description))
 
         backend.add_tokens(config.added_tokens)
