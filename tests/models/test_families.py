@@ -128,7 +128,7 @@ def test_a_multimodal_checkpoint_ends_at_its_text_models_end_token(tmp_path):
         ("qwen3 moe", {"num_experts_per_tok": 8}, "num_experts_per_tok.*from 1 to 7"),
         ("qwen3.5", {"attn_output_gate": False}, "attn_output_gate"),
         ("qwen3.5", {"linear_num_key_heads": 3}, "must divide"),
-        ("qwen3.5", {"partial_rotary_factor": 2}, "turns 48 of a head's 24"),
+        ("qwen3.5", {"partial_rotary_factor": 2}, "gives RoPE to 48 of a head's 24"),
     ],
 )
 def test_a_config_that_we_cannot_follow_is_refused_by_name(name, fields, message):
