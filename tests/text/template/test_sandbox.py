@@ -30,6 +30,7 @@ def rendered(source, messages=HELLO, **variables):
         repeated("{{ range(99999) | reject | list }}"),
         repeated("{{ 'c' in big }}"),
         repeated("{% set part = big[1:] %}"),
+        BIG + "{{ (big + big).rfind('c' + big, 0, 9 ** 9) }}",
         "{% macro f(n) %}{% if n %}{{ f(n - 1) }}{{ f(n - 1) }}{% endif %}{% endmacro %}{{ f(60) }}",
         "{% for x in [1, 2] recursive %}{% if loop.depth < 60 %}{{ loop([1, 2]) }}{% endif %}{% endfor %}",
         "{{ [1] | slice(10 ** 12) | list }}",
@@ -138,6 +139,9 @@ def test_a_template_may_scan_and_copy_the_whole_chat_for_each_message(count, siz
     [
         """{{ '{"a": {"b": %5s}}' % 1 }}{{ '{:>4} 5% *'.format('a') }}{{ '%s-%s' | format(1, 2) }}""",
         "{{ '**(%s)**' | format('a') }}{{ 'f(x) 99999999 %d, 5%% * 2' % 1 }}{{ '%(a)3s' % {'a': 1} }}",
+        "{{ '{:*^9}|{:*>4}'.format('a', 1) }}",
+        "{% for i in 'abc' %}{{ loop | attr('index') }}{{ '{0.last}'.format(loop) }}{{ i }}{% endfor %}",
+        "{% set x = 'a b' * 30000 %}{{ x.rfind('a', 0, x | length) }}{{ x.rsplit(' ', 90000) | length }}",
         "{% for m in messages | reverse %}{{ loop.cycle('a', 'b') ~ loop.length ~ nothing ~ m }}{% endfor %}",
         "{% for i in range(99999) %}{{ i }}{% if i is odd and i > 2 %}{% break %}{% endif %}{% endfor %}",
         "{% macro f(a) %}<{{ caller(a) }}>{% endmacro %}{% call(x) f(2) %}{{ x ** 3 }}{% endcall %}",

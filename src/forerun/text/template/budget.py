@@ -108,6 +108,8 @@ def growth(budget: Budget, name: str, subject: Any, arguments: list[Any]) -> int
         # Each field may print all arguments, padded to its width.
         padding = sum(int(width[:20]) for width in re.findall(r"\d+", " ".join(specs)))
         return len(specs) * budget.size(arguments) + padding
+    if name in _SEARCHES:  # Their numbers are positions and counts, and no widths.
+        return length(subject) // _STEP * max(map(budget.size, arguments), default=0)
     if (places := _PLACES.get(name)) is None or not arguments:
         return 0
     widths = (abs(each) if isinstance(each, int) else budget.size(each) for each in arguments)
@@ -120,6 +122,11 @@ def _occurrences(text: Any, part: Any) -> int:
     return text.count(part) if type(text) is type(part) is bytes else str(text).count(str(part))
 
 
+def _format_specs(text: str) -> list[str]:
+    """A leading star only pads the field."""
+    return [spec.removeprefix("*") for _, _, spec, _ in string.Formatter().parse(text) if spec is not None]
+
+
 def _percent_specs(text: str) -> list[str]:
     """A field's key may nest parentheses, so in a text that has keys, a spec may follow any of them."""
     text = text.replace("%%", "")
@@ -127,25 +134,20 @@ def _percent_specs(text: str) -> list[str]:
     return re.findall(rf"(?<={lead})[-+ #.\d*]*", text)
 
 
-# At how many places in its subject an operation may insert, or compare, its largest argument.
+# These may compare their argument with each place in their subject.
+_SEARCHES = ("rfind", "rindex", "rsplit", "rpartition", "strip", "lstrip", "rstrip", "trim")
+# At how many places in its subject an operation may insert its largest argument.
 _PLACES: dict[str, Callable[[Any, Any], int]] = {
     **dict.fromkeys(("center", "ljust", "rjust", "zfill", "to_bytes"), lambda subject, first: 1),
     **dict.fromkeys(("round", "batch"), lambda subject, first: 1024),
     **dict.fromkeys(("translate", "wordwrap", "urlize"), lambda subject, first: len(str(subject))),
-    **dict.fromkeys(
-        ("rfind", "rindex", "rsplit", "rpartition", "strip", "lstrip", "rstrip", "trim"),
-        lambda subject, first: length(subject) // _STEP,
-    ),
     "replace": _occurrences,
     "expandtabs": lambda subject, first: len(subject.split(b"\t" if isinstance(subject, bytes) else "\t")),
     "indent": lambda subject, first: len(str(subject).splitlines()),
     "join": lambda subject, first: len(subject) if isinstance(subject, Collection) else 0,
 }
 _FIELD_SPECS: dict[str, Callable[[str], list[str]]] = {
-    **dict.fromkeys(
-        ("format", "format_map"),
-        lambda text: [spec for _, _, spec, _ in string.Formatter().parse(text) if spec is not None],
-    ),
+    **dict.fromkeys(("format", "format_map"), _format_specs),
     # These tests apply `%` to whatever they get.
     **dict.fromkeys(("%", "odd", "even", "divisibleby"), _percent_specs),
 }

@@ -9,7 +9,7 @@ from typing import Any
 
 from jinja2 import Template, nodes
 from jinja2.ext import Extension
-from jinja2.runtime import Context, Macro
+from jinja2.runtime import Context, LoopContext, Macro
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
@@ -71,7 +71,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
         if isinstance(function, Macro) or function is Namespace:
             budget.reserve(length(args) + length(kwargs) + sum(map(length, args)) * (function is Namespace))
             return super().call(context, function, *args, **kwargs)
-        args = tuple(list(each) if isinstance(each, Iterator) else each for each in args)
+        args = tuple(map(_listed, args))
         subject, name = getattr(inspect.unwrap(function), "__self__", None), getattr(function, "__name__", "")
         # Jinja passes a loop's and a block's variables along.
         keywords = [each for key, each in kwargs.items() if key not in ("_loop_vars", "_block_vars")]
@@ -94,6 +94,11 @@ def render(template: Template, variables: Mapping[str, Any]) -> str:
         _BUDGET.reset(token)
 
 
+def _listed(value: Any) -> Any:
+    """An iterator has no size until it is a list. Listing a `loop` would use up its items."""
+    return list(value) if isinstance(value, Iterator) and not isinstance(value, LoopContext) else value
+
+
 def _paid(name: str, function: Any) -> Callable[..., Any]:
     """A filter or a test. Jinja may pass it a context before its subject."""
     place = int(hasattr(function, "jinja_pass_arg"))
@@ -107,7 +112,7 @@ def _paid(name: str, function: Any) -> Callable[..., Any]:
             budget.spend(len(subject) if isinstance(subject, Sized) else 0)
             budget.read(arguments)
         else:
-            subject = list(subject) if isinstance(subject, Iterator) else subject
+            subject = _listed(subject)
             budget.reserve(size := budget.size([subject, *arguments] if arguments else subject))
             budget.reserve(growth(budget, "%" if name == "format" else name, subject, arguments))
             if name in ("sum", "striptags", "wordwrap", "urlize", "pprint"):  # Their time is quadratic.
