@@ -1,7 +1,8 @@
 """The formulas of Leviathan, Kalman and Matias (2023), section 3.
 
-`alpha` is the chance that a guess is accepted, `gamma` the number of guesses in a round, and `c` the cost
-of a drafter's pass over a target's. They take guesses to be independent, and extra rows to cost no time.
+`alpha` is the chance that a draft token is accepted, `gamma` the number of draft tokens in a round, and `c`
+the cost of a drafter's pass over a target's. They take draft tokens to be independent, and extra rows to cost
+no time.
 """
 
 import math
@@ -37,14 +38,14 @@ def best_gamma(alpha: float, c: float) -> int:
     """The least `gamma` with the highest speed-up. It is 0 where no drafting pays."""
 
     def past_the_peak(gamma: int) -> bool:
-        # The speed-up falls once the next guess adds fewer tokens for its time than the round makes.
+        # The speed-up falls once the next draft token adds fewer tokens for its time than the round makes.
         return speedup(alpha, gamma, c) * c >= alpha ** (gamma + 1)
 
     if past_the_peak(0):
         return 0
     if c == 0 or alpha == 1:
         raise ForerunError(
-            f"At alpha={alpha} and c={c} every further guess gains, so no gamma is best; "
+            f"At alpha={alpha} and c={c} every further draft token gains, so no gamma is best; "
             "give an alpha below 1 and a c above 0."
         )
     return bisect_left(range(2**62), True, key=past_the_peak)

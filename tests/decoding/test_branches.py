@@ -38,7 +38,7 @@ def test_a_shared_opening_serves_from_the_third_prompt_on(length):
 
 
 @pytest.mark.parametrize("length", [30, 200])
-def test_prompts_that_come_together_read_their_opening_once(length):
+def test_prompts_that_come_together_prefill_their_opening_once(length):
     prompts = [text(0, length) + text(seed, 10) for seed in (1, 2, 3)]
     assert cached("qwen3.5", prompts, max_tokens=2) == [0, length, length]
 

@@ -88,7 +88,7 @@ def test_the_key_follows_the_seed_the_prompt_and_the_choice():
     assert len(keys) == 4
 
 
-def test_a_guess_that_overtaxes_the_grammar_leaves_the_choice_alone():
+def test_a_draft_token_that_overtaxes_the_grammar_leaves_the_choice_alone():
     class Brittle:
         """As llguidance's matcher, it stays broken once a reply has passed one of its limits."""
 

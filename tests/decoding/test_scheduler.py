@@ -6,6 +6,7 @@ from support import tiny
 from support.table import RandomTrees, TableModel, decode, finish, request
 
 import forerun
+from forerun.decoding import scheduler
 from forerun.decoding.engine import Traits
 from forerun.decoding.loop import Loop
 from forerun.decoding.memory import Memory
@@ -219,3 +220,17 @@ def test_a_paused_request_gets_no_tokens_and_gives_up_its_place_only_when_it_is_
     finish(loop)
     alone = finish(Loop(MODEL), *grouped(None, MAX_RUNNING, 30))
     assert [each.listener.logits for each in slow] == [run.logits for run in alone]
+
+
+def test_a_round_looks_at_a_bounded_number_of_waiting_calls(monkeypatch):
+    looked, loop = [], Loop(MODEL)
+    calls = started(loop, grouped(None, 5000))
+    monkeypatch.setattr(scheduler, "is_over", lambda sequence: looked.append(sequence))
+    loop.step()
+    assert len(looked) < 1500
+    monkeypatch.undo()
+    for each in calls:
+        each.paused = True
+    calls[-1].cancelled = True
+    finish(loop)
+    assert [each.ended for each in calls] == [each.cancelled for each in calls]

@@ -1,5 +1,6 @@
 """Drafting for a whole batch."""
 
+import weakref
 from dataclasses import replace
 
 import numpy as np
@@ -11,12 +12,14 @@ import forerun
 from forerun.decoding import rules
 from forerun.decoding.beam import Beams, BeamSearch
 from forerun.decoding.drafter import OtherRows
-from forerun.decoding.engine import Rows, chain_parents
+from forerun.decoding.engine import EncoderInput, Rows, chain_parents
 from forerun.decoding.loop import Loop
 from forerun.decoding.request import DraftSettings
 from forerun.decoding.sequence import SequenceState
 from forerun.drafting.costs import TimedEngine
 from forerun.drafting.drafter import BatchDrafter
+from forerun.drafting.plan import horizon
+from forerun.drafting.planner import Planner
 from forerun.drafting.self_draft import SelfDraft
 
 VOCAB = 50
@@ -134,3 +137,41 @@ def test_a_draft_model_observes_the_hidden_states_of_just_the_committed_rows():
     tokens = [*prompt, *run.tokens[:-1]]
     [whole] = engine.run([Rows(engine.open(), tokens, chain_parents(len(tokens)), 0, (1, 0))])
     assert np.concatenate(observed).tobytes() == whole.hidden.tobytes()
+
+
+def test_a_fault_in_the_planner_ends_only_the_requests_that_it_drafts_for(monkeypatch):
+    monkeypatch.setattr(Planner, "trees", lambda self: 1 / 0)
+    loop = drafting_loop(TARGET)
+    drafted, plain = finish(loop, *(request(TARGET, [1], 5, draft=each) for each in (DraftSettings(), None)))
+    assert isinstance(drafted.outcome, ZeroDivisionError)
+    assert plain.tokens == decode(TARGET, [1], 5).tokens
+
+
+def test_an_empty_encoder_input_still_has_a_horizon():
+    sequence = SequenceState(replace(request(TARGET, [1], 5), encoder_input=EncoderInput()))
+    assert horizon(sequence) == 1
+
+
+def test_a_preempted_request_holds_no_logits_of_the_draft_model():
+    class Watched(Counted):
+        def run(self, batch):
+            found = super().run(batch)
+            outputs.extend(map(weakref.ref, found))
+            return found
+
+    outputs, loop = [], Loop(TARGET, timed_drafter(30, Watched(blur=0.5)))
+    sequence = loop.add(request(TARGET, [1, 2], 99, draft=DraftSettings()))
+    for _ in range(3):
+        loop.step()
+    assert any(each() for each in outputs)
+    loop.scheduler._preempt(sequence)
+    assert not any(each() for each in outputs)
+
+
+def test_beams_bear_huge_odds():
+    made = request(TARGET, [1, 2], 12, draft=DraftSettings(64), repetition_penalty=1e-3)
+    plain = replace(request(TARGET, [1, 2], 12), sampler=made.sampler)
+    for each in (made, plain):
+        each.search = BeamSearch(Beams(2), each.sampler, 12, frozenset())
+    runs = finish(drafting_loop(TARGET, Counted()), made, plain)
+    assert runs[0].tokens == runs[1].tokens != []

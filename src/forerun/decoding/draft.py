@@ -19,11 +19,19 @@ def draft(
         return trees
     served = [sequence for sequence in trees if isinstance(sequence.request.draft, DraftSettings)]
     starting = [it for it in served if it.search is None and it.blank is None and not it.stats.new_tokens]
-    drafter.prefill(starting, company)
     asking = list(filter(_can_speculate, served))
-    others = {sequence: tree for sequence, tree in trees.items() if sequence not in asking}
-    rows = sum(sequence.new_rows(tree) for sequence, tree in others.items())
-    return {**others, **drafter.draft(asking, OtherRows(len(batch) - len(asking), rows, sum(batch.values())))}
+    own = {sequence: tree for sequence, tree in trees.items() if sequence not in asking}
+    rows = sum(sequence.new_rows(tree) for sequence, tree in own.items())
+    try:
+        drafter.prefill(starting, company)
+        return {
+            **own,
+            **drafter.draft(asking, OtherRows(len(batch) - len(asking), rows, sum(batch.values()))),
+        }
+    except Exception as error:  # The drafter could not tell which request caused it.
+        for sequence in (*starting, *asking):
+            sequence.error, sequence.done = error, True
+        return own
 
 
 def _needs_logits(sequence: SequenceState, chunk: int) -> bool:

@@ -1,12 +1,10 @@
 """The sequences that wait, by the call that each belongs to."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Hashable
-from itertools import islice
+from collections.abc import Hashable, Iterator
+from itertools import chain
 
 from forerun.decoding.sequence import SequenceState
-
-_WATCHED = 1024  # a step looks no further down a group
 
 
 def group_of(sequence: SequenceState) -> Hashable:
@@ -32,15 +30,18 @@ class Queue:
         self._groups.setdefault(group_of(sequence), deque()).appendleft(sequence)
         self._length += 1
 
-    def matching(self, test: Callable[[SequenceState], bool]) -> list[SequenceState]:
-        self._take_incoming()
-        return [each for group in self._groups.values() for each in islice(group, _WATCHED) if test(each)]
+    def __iter__(self) -> Iterator[SequenceState]:
+        while self._incoming:
+            self._length += 1
+            sequence = self._incoming.popleft()
+            self._groups.setdefault(group_of(sequence), deque()).append(sequence)
+        return chain.from_iterable(self._groups.values())
 
     def next(self, places: Counter[Hashable]) -> SequenceState | None:
         """The first that can run, of the group that holds the fewest `places`."""
-        self._take_incoming()
-        groups = (self._groups[group] for group in sorted(self._groups, key=places.__getitem__))
-        return next((each for group in groups for each in islice(group, _WATCHED) if can_run(each)), None)
+        new = (sequence for sequence in self if group_of(sequence) not in places)
+        groups = (self._groups.get(group, ()) for group in sorted(places, key=places.__getitem__))
+        return next(filter(can_run, chain(new, chain.from_iterable(groups))), None)
 
     def remove(self, sequence: SequenceState) -> None:
         """Its group goes to the back."""
@@ -57,6 +58,11 @@ class Queue:
             self._groups.setdefault(group_of(sequence), deque()).append(sequence)
 
 
+def is_over(sequence: SequenceState) -> bool:
+    return sequence.done or sequence.request.cancelled
+
+
 def can_run(sequence: SequenceState) -> bool:
+    """One that is over needs a step too, to end it."""
     request = sequence.request
-    return not request.paused and (request.after is None or request.after.ended)
+    return is_over(sequence) or (not request.paused and (request.after is None or request.after.ended))

@@ -180,7 +180,7 @@ class Sampler:
             scores[self._processors.banned(history)] = -np.inf
         if (self._processors or self.settings.logit_bias) and scores.max() == -np.inf:
             raise ForerunError(
-                "logit_bias, min_tokens or the checkpoint's generation rules ban every token that may come "
+                "logit_bias, min_tokens or the checkpoint's generation config ban every token that may come "
                 "next; ban fewer, or ask for a shorter reply."
             )
         return scores

@@ -5,6 +5,7 @@ the prefix cache, and later prefills whatever that has dropped. Neither changes 
 """
 
 from collections import Counter
+from itertools import chain, islice
 from typing import NamedTuple
 
 from forerun.decoding.drafter import Drafter
@@ -12,10 +13,11 @@ from forerun.decoding.engine import Engine
 from forerun.decoding.memory import MAX_TREE_ROWS, PAGE, Memory, slots
 from forerun.decoding.prefill import Prefills
 from forerun.decoding.prefix import PrefixCache
-from forerun.decoding.queue import Queue, can_run, group_of
+from forerun.decoding.queue import Queue, can_run, group_of, is_over
 from forerun.decoding.sequence import SequenceState, each
 
 MAX_RUNNING = 16
+_WATCHED = 512  # a step looks no further down the queue for cancelled requests
 _PREFIX_SHARE = 3  # the prefix caches take at most a third of the limit
 
 
@@ -41,7 +43,7 @@ class Scheduler:
     @property
     def busy(self) -> bool:
         """Whether a step has anything to do. Paused requests alone leave it nothing."""
-        return any(map(_needs_step, self._running)) or bool(self.queue.matching(_needs_step))
+        return any(map(can_run, chain(self._running, self.queue)))
 
     def schedule(self) -> dict[SequenceState, int]:
         """The next pass's sequences, each with the tokens that it prefills."""
@@ -49,17 +51,17 @@ class Scheduler:
         while len(self._running) > 1 and self._needed(self._running) > self._memory.limit:
             self._preempt(self._least_entitled())
         self._admit()
-        urgency = self._prefills.start([it for it in self._running if not it.request.paused])
+        urgency = self._prefills.start(
+            [it for it in self._running if not it.request.paused and not is_over(it)]
+        )
         self._trim()
         return self._prefills.chunks({it: urgency[it] for it in self._running if it in urgency})
 
     def retire(self, *, everyone: bool = False) -> None:
         """End the sequences that are done or cancelled, or else `everyone`."""
-
-        def is_over(sequence: SequenceState) -> bool:
-            return everyone or sequence.done or sequence.request.cancelled
-
-        while ended := [*filter(is_over, self._running), *self.queue.matching(is_over)]:
+        while ended := [
+            it for it in (*self._running, *islice(self.queue, _WATCHED)) if everyone or is_over(it)
+        ]:
             for sequence in ended:
                 (self._running if sequence in self._running else self.queue).remove(sequence)
                 self._release(sequence, ends=True)
@@ -128,7 +130,3 @@ class Scheduler:
         for prefixes in self.prefix_caches:
             prefixes.trim(memory, memory.limit - needed, memory.limit // _PREFIX_SHARE)
         self._bytes = needed + max(prefixes.held(memory) for prefixes in self.prefix_caches)
-
-
-def _needs_step(sequence: SequenceState) -> bool:
-    return sequence.done or sequence.request.cancelled or can_run(sequence)

@@ -12,7 +12,7 @@ from forerun.drafting.costs import RETRY_SHARE, CostModel
 from forerun.drafting.draft_model import DraftModel, DraftRound, Passes
 from forerun.drafting.source import DraftSource, Odds
 
-_MAX_STEPS = 4
+_MAX_STEPS = 4  # more would outgrow the rows that a search reserves
 
 
 class BeamDraft:
@@ -39,7 +39,7 @@ class BeamDraft:
         beams, width = search.scores, search.width + (search.width + 1) // 2
         self._learn(search.length)
         steps = self._paying_steps(len(beams), width) if self._steps is None else self._steps
-        self._last_steps = min(steps, sequence.request.max_tokens - search.length - 1)
+        self._last_steps = min(steps, _MAX_STEPS, sequence.request.max_tokens - search.length - 1)
         for _ in range(self._last_steps):
             nodes = self._tree.ancestors(beams, self._odds) + [
                 node for node in beams if node not in self._odds
@@ -59,7 +59,7 @@ class BeamDraft:
     def _next_beams(self, beams: Mapping[int, float], width: int) -> dict[int, float]:
         candidates = []
         for node, score in beams.items():
-            total = math.log1p(sum(map(math.exp, self._odds[node].values())))
+            total = float(np.logaddexp.reduce([0.0, *self._odds[node].values()]))
             candidates += [(score + odds - total, node, token) for token, odds in self._odds[node].items()]
         return {
             self._tree.add(node, token): score for score, node, token in sorted(candidates)[: -width - 1 : -1]

@@ -76,6 +76,8 @@ class BatchDrafter:
 
     def release(self, sequence: SequenceState) -> None:
         self._beams.pop(sequence, None)
+        if sequence in self._plans:
+            self._plans[sequence].release()
         if sequence.done:
             self._plans.pop(sequence, None)
             self._chain_sources.pop(sequence, None)

@@ -1,6 +1,5 @@
 """One request's part in the planner's search: its draft sources, and all that it has learnt about them."""
 
-import math
 from collections.abc import Sequence
 
 from forerun.decoding.sequence import SequenceState
@@ -23,7 +22,7 @@ def horizon(sequence: SequenceState) -> int:
     if (given := sequence.request.encoder_input) is None:
         return min(sequence.max_depth, _FIRST_HORIZON + 2 * sequence.stats.new_tokens)
     # A translation, a summary or a transcript is about as long as what it is made from.
-    length = math.ceil(len(given.tokens) + given.seconds * _TOKENS_OF_SPEECH)
+    length = 1 + int(len(given.tokens) + given.seconds * _TOKENS_OF_SPEECH)
     return min(sequence.max_depth, length, _LONGEST_HORIZON)
 
 
@@ -65,6 +64,10 @@ class Plan:
             self._round = self._model.begin(
                 self.sequence, tokens, self.candidates.tree, worth * rows_per_pass
             )
+
+    def release(self) -> None:
+        """The round holds on to the logits of a whole pass."""
+        self._round = None
 
     def ranked(self) -> list[int]:
         """The draft tokens that the target can run together, best first, and so parents first."""

@@ -1,4 +1,4 @@
-"""A checkpoint's generation rules, at guessed positions too, against transformers' own `generate`."""
+"""A checkpoint's logits processors, at drafted positions too, against transformers' own `generate`."""
 
 import pytest
 from support import tiny
@@ -38,7 +38,7 @@ def guessed(target, free, prompt=PROMPT):
 
 @pytest.mark.parametrize("kind", ["gpt2", "bart"])
 @pytest.mark.parametrize("rule", rules_that_bite(range(9)))
-def test_a_rule_holds_at_every_guessed_position(kind, rule):
+def test_a_processor_holds_at_every_drafted_position(kind, rule):
     free = reference(build(kind), PROMPT, LENGTH)
     generation = rules_that_bite(free)[rule]
     reply = guessed(build(kind, generation=generation), free)
@@ -57,13 +57,13 @@ def test_a_rule_holds_at_every_guessed_position(kind, rule):
     ],
     ids=", ".join,
 )
-def test_the_rules_of_an_encoder_decoder(generation):
+def test_the_processors_of_an_encoder_decoder(generation):
     prompt = list(range(50, 237))
     free = reference(build("bart"), prompt, LENGTH)
     assert guessed(build("bart", generation=generation), free, prompt).token_ids != free
 
 
-def test_the_native_engine_and_sampling_obey_them_too(tmp_path):
+def test_the_cpu_engine_and_sampling_obey_them_too(tmp_path):
     rules = {"no_repeat_ngram_size": 1, "suppress_tokens": list(range(100)), "min_new_tokens": 80}
     folder = tiny.save(tmp_path, generation=rules | {"eos_token_id": list(range(200, 230))})
     model = forerun.load(folder, draft="quantized")
@@ -78,7 +78,7 @@ def test_the_native_engine_and_sampling_obey_them_too(tmp_path):
         assert reply.stats.accepted > 30
 
 
-def test_rules_that_leave_no_token_give_an_error(tmp_path):
+def test_processors_that_leave_no_token_give_an_error(tmp_path):
     model = forerun.load(tiny.save(tmp_path, generation={"no_repeat_ngram_size": 1}))
     with pytest.raises(forerun.ForerunError, match="ban every token"):
         model.generate([1], max_tokens=300)
