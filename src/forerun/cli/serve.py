@@ -4,6 +4,7 @@ import logging
 import os
 import signal
 import socket
+from contextlib import closing
 from typing import Any
 
 import click
@@ -45,7 +46,7 @@ def serve(name: str | None, host: str, port: int, max_queue: int, **flags: Any) 
         frontend = loading.load(loading.model)
         if frontend.reads_audio:
             raise ForerunError("The server takes only text; use `forerun generate --audio` for Whisper.")
-        frontend.settle(defaults)
+        frontend.options(defaults)
         access = Access(key, flags["cors_origin"], max_queue, host if local else None)
         app = create_app(frontend, defaults, access)
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
@@ -58,7 +59,8 @@ def serve(name: str | None, host: str, port: int, max_queue: int, **flags: Any) 
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         terminal.note(frontend.summary)
         terminal.note(f"Base URL {url}/v1, playground {url}/", "bold")
-        server.run([listener])
+        with closing(frontend):
+            server.run([listener])
 
 
 def _is_not_about_upgrades(record: logging.LogRecord) -> bool:
@@ -80,10 +82,9 @@ def _key(given: str | None, unwanted: bool) -> str | None:
 
 
 def _listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
-        listener = socket.create_server(
-            (host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET
-        )
+        listener = socket.create_server((host, port), family=family)
     except (OSError, TypeError) as error:
         raise ForerunError(
             f"Cannot listen on {host} at port {port} ({one_line(error)}); use another --host or --port."

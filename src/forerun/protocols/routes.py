@@ -43,9 +43,8 @@ def prepare_call(
     salt = _salt(body) if shared else None
     stream = streaming(body, may_draft=url == CHAT)
     if url == CHAT:
-        return Call(
-            Chat(frontend, body, settings, salt, bool(stream and stream.drafts)), frontend.name, stream
-        )
+        drafts = bool(stream and stream.drafts)
+        return Call(Chat(frontend, body, settings, salt, drafts), frontend.name, stream)
     return Call(Completions(frontend, body, settings, salt, check), frontend.name, stream)
 
 

@@ -1,10 +1,8 @@
 """The routes."""
 
-import asyncio
 import secrets
 import time
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,12 +16,12 @@ from starlette.types import Receive, Scope, Send
 
 from forerun.frontend.frontend import Frontend
 from forerun.protocols.bodies import Json
-from forerun.protocols.errors import HttpError, error_response
+from forerun.protocols.errors import HttpError
 from forerun.protocols.routes import CHAT, COMPLETIONS
 from forerun.server.exchange import Exchanges
 from forerun.server.hosts import LocalOnly
 from forerun.server.metrics import Metrics
-from forerun.server.transport import json_response
+from forerun.server.transport import refusal
 
 _PLAYGROUND = Path(__file__).parent / "playground"
 _POLICY = {"Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"}
@@ -51,16 +49,9 @@ class _Answer(Response):
 
 def create_app(frontend: Frontend, defaults: Mapping[str, object], access: Access) -> FastAPI:
     metrics = Metrics(frontend)
-
-    @asynccontextmanager
-    async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-        yield
-        await asyncio.to_thread(frontend.close)
-
-    app = FastAPI(openapi_url=None, lifespan=lifespan)
-    app.include_router(
-        _openai(frontend, Exchanges(frontend, defaults, access.max_queue, metrics), access.api_key)
-    )
+    exchanges = Exchanges(frontend, defaults, access.max_queue, metrics)
+    app = FastAPI(openapi_url=None)
+    app.include_router(_openai(frontend, exchanges, access.api_key))
     if access.cors_origins:
         app.add_middleware(
             CORSMiddleware, allow_origins=access.cors_origins, allow_methods=["*"], allow_headers=["*"]
@@ -89,7 +80,7 @@ def create_app(frontend: Frontend, defaults: Mapping[str, object], access: Acces
             asked = f"{request.method} {request.scope['path']!r:.80}"
             way_out = f"POST to {CHAT} or {COMPLETIONS}"
             error = HttpError(error.status_code, f"{error.detail}: {asked}; {way_out}.")
-        return json_response(*error_response(error))
+        return refusal(error)
 
     return app
 
@@ -108,12 +99,9 @@ def _openai(frontend: Frontend, exchanges: Exchanges, api_key: str | None) -> AP
     model = card | {"max_model_len": frontend.context_length}
 
     @router.post(CHAT)
-    async def chat() -> Response:
-        return _Answer(exchanges, CHAT)
-
     @router.post(COMPLETIONS)
-    async def completions() -> Response:
-        return _Answer(exchanges, COMPLETIONS)
+    async def complete(request: Request) -> Response:
+        return _Answer(exchanges, request.scope["route"].path)
 
     @router.get("/v1/models")
     async def models() -> Json:

@@ -54,8 +54,9 @@ class Exchanges:
         except ClientDisconnect:
             status = _CLIENT_LEFT
         except Exception as error:
-            status, content = error_response(error)
-            await transport.json_response(status, content)(scope, receive, send)
+            response = transport.refusal(error)
+            status = response.status_code
+            await response(scope, receive, send)
         self._metrics.requests.labels(status).inc()
         if status == 200:
             self._metrics.request_seconds.observe(time.monotonic() - arrived)

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from forerun.protocols.errors import HttpError, error_response
-from forerun.server.transport import json_response
+from forerun.protocols.errors import HttpError
+from forerun.server.transport import refusal
 
 
 def is_loopback(address: str) -> bool:
@@ -37,7 +37,7 @@ class LocalOnly:
                 f"A server without a key answers only to localhost, not to {host!r:.80}; "
                 "start it with --api-key, or with --no-api-key.",
             )
-            app = json_response(*error_response(error))
+            app = refusal(error)
         await app(scope, receive, send)
 
     def _is_local(self, host: str) -> bool:

@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Send
 
 from forerun.protocols.bodies import MAX_BODY_BYTES, Json
-from forerun.protocols.errors import HttpError
+from forerun.protocols.errors import HttpError, error_response
 from forerun.protocols.json_text import json_text
 
 BODY_SECONDS = 60.0
@@ -30,9 +30,8 @@ async def read_body(request: Request) -> bytes:
     if int(request.headers.get("content-length", 0)) > MAX_BODY_BYTES:
         raise too_large
     # Any web page may post a form without asking first. It may not post JSON.
-    if "origin" in request.headers and not request.headers.get("content-type", "").startswith(
-        "application/json"
-    ):
+    is_json = request.headers.get("content-type", "").startswith("application/json")
+    if "origin" in request.headers and not is_json:
         raise HttpError(415, "A web page must send Content-Type: application/json.")
     body = bytearray()
     try:
@@ -66,8 +65,9 @@ async def while_connected(receive: Receive) -> AsyncIterator[None]:
         raise ClientDisconnect from error
 
 
-def json_response(status: int, content: Json) -> Response:
+def refusal(error: Exception) -> Response:
     """In ASCII, since a message may quote a lone surrogate."""
+    status, content = error_response(error)
     return Response(json.dumps(content), status, _ERROR_HEADERS.get(status), "application/json")
 
 
