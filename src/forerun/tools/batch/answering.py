@@ -48,14 +48,14 @@ def require_context(frontend: Frontend, least: int | None) -> None:
 
 def answer(frontend: Frontend, lines: Iterable[Line], defaults: Defaults) -> Generator[Answered]:
     """Yields whatever is next in order, as soon as it is ready. Closing it cancels the rest."""
-    unread = enumerate(lines)
+    remaining = enumerate(lines)
     in_flight: dict[Handle, _InFlight] = {}
     held: dict[int, Record] = {}
     held_bytes = given = 0
     try:
         while True:
             submitted = sum(each.jobs - len(handle.replies) for handle, each in in_flight.items())
-            if submitted < _SUBMITTED and held_bytes < _HELD_BYTES and (found := next(unread, None)):
+            if submitted < _SUBMITTED and held_bytes < _HELD_BYTES and (found := next(remaining, None)):
                 index, line = found
                 record = _submit(frontend, index, line, defaults, in_flight)
             elif in_flight:
@@ -148,7 +148,6 @@ def _prepare(
 def _short_of_memory(frontend: Frontend, subject: str) -> ContextError:
     held, whole = frontend.context_length, frontend.whole_context_length
     return ContextError(
-        f"The KV caches' memory holds {held} of the context's {whole} "
-        f"tokens, too few for {subject}; raise --cache-gb, free some memory or ask for fewer tokens, "
-        "and run the command again."
+        f"The KV caches' memory holds {held} of the context's {whole} tokens, too few for {subject}; "
+        "raise --cache-gb, free some memory or ask for fewer tokens, and run the command again."
     )

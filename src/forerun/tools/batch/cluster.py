@@ -5,6 +5,7 @@ import pickle
 import socket
 from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import groupby, islice
 from operator import itemgetter
@@ -48,7 +49,7 @@ def answer_on_cluster(job: RayJob, say: Callable[[str], None]) -> Generator[Answ
         say(f"Ray runs {actors} of the model, each with --threads {threads}.")
 
         paths = {name: _absolute(loading[name]) for name in ("model", "draft")}
-        actor_loading = {**loading, **paths, "threads": threads}
+        actor_job = replace(job, loading={**loading, **paths, "threads": threads})
         pool = ray.data.ActorPoolStrategy(
             size=actors,
             max_tasks_in_flight_per_actor=_CHUNKS_AT_ONCE,
@@ -66,7 +67,7 @@ def answer_on_cluster(job: RayJob, say: Callable[[str], None]) -> Generator[Answ
             )
             .map(
                 Worker,
-                fn_constructor_args=[actor_loading, job.target, job.defaults, job.context],
+                fn_constructor_args=[actor_job],
                 compute=pool,
                 num_cpus=threads,
                 max_restarts=_RESTARTS,

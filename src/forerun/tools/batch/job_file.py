@@ -57,7 +57,7 @@ def require_ours(path: Path) -> None:
             raise ForerunError(f"{path} is not Forerun's; move it, or give another -o.")
 
 
-class Reading:
+class Reader:
     """Yields an output's whole records. It refuses any byte of either file that the job did not write."""
 
     def __init__(self, records: BinaryIO, job: BinaryIO) -> None:

@@ -16,7 +16,7 @@ from typing import NamedTuple
 from forerun.errors import ForerunError
 from forerun.tools.batch.held import HeldFile
 from forerun.tools.batch.identity import Identity
-from forerun.tools.batch.job_file import OTHERWISE, Header, Reading, entry, opening, require_ours
+from forerun.tools.batch.job_file import OTHERWISE, Header, Reader, entry, opening, require_ours
 from forerun.tools.batch.lines import Span, digest, read_lines, spans_of
 from forerun.tools.batch.records import Record, cut_replies, gist
 from forerun.tools.batch.survey import Survey
@@ -94,8 +94,8 @@ class Output:
         self._make_ready()
         self._records.sync()
         found = cut = 0
-        with self._reading() as reading:
-            for record in reading:
+        with self._reader() as reader:
+            for record in reader:
                 found, cut = found + 1, cut + cut_replies(record)
         self._input.require_unchanged()
         self._make_ready()
@@ -107,12 +107,12 @@ class Output:
         path, survey = self._records.path, self._input
         if not self._job.size:
             raise ForerunError(f"{path} exists, but has no {self._job.path.name} to resume by; {OTHERWISE}.")
-        with self._reading() as reading:
-            difference = self._header.identity.difference(reading.header.identity)
-            for index, record in enumerate(reading):
+        with self._reader() as reader:
+            difference = self._header.identity.difference(reader.header.identity)
+            for index, record in enumerate(reader):
                 same = survey.has(index, record.asked)
                 if record.failed:
-                    if not (same and survey.is_bad(index)):
+                    if not (same and survey.bad[index]):
                         self._retries.append(_Retry(index, digest(record.data), gist(record)))
                 elif difference:
                     raise ForerunError(f"{path} was made {difference}, or another -o.")
@@ -126,7 +126,7 @@ class Output:
         elif self.done > survey.lines:
             raise self._another_input(survey.lines)
         else:
-            self._header, self._ends = reading.header, (reading.records_end, reading.job_end)
+            self._header, self._ends = reader.header, (reader.records_end, reader.job_end)
 
     def _another_input(self, index: int) -> ForerunError:
         line = next(islice(read_lines(self._input.path), index, None), None)
@@ -164,7 +164,7 @@ class Output:
         if 0 in self._waiting:
             self._header = replace(self._header, opening=opening(self._waiting[0]))
         # The new job file takes its place first, and describes both the old output and the new.
-        with self._records.replacement() as records, self._job.replacement() as job, self._reading() as old:
+        with self._records.replacement() as records, self._job.replacement() as job, self._reader() as old:
             job.write(self._header.line())
             for index, former in enumerate(old):
                 record = self._waiting.get(index, former)
@@ -175,9 +175,9 @@ class Output:
         self._due = started + _PATIENCE * (time.monotonic() - started)
 
     @contextmanager
-    def _reading(self) -> Iterator[Reading]:
+    def _reader(self) -> Iterator[Reader]:
         with self._records.path.open("rb") as records, self._job.path.open("rb") as job:
-            yield Reading(records, job)
+            yield Reader(records, job)
 
 
 @contextmanager

@@ -33,9 +33,6 @@ class Survey:
             f"{self.path} has changed during the run; run the command again once it is as it should be."
         )
 
-    def is_bad(self, index: int) -> bool:
-        return bool(self.bad[index])
-
     def has(self, index: int, digest: str) -> bool:
         start = DIGEST_BYTES * index
         return index < self.lines and self.digests[start : start + DIGEST_BYTES].hex() == digest

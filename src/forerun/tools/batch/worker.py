@@ -11,9 +11,9 @@ from forerun.frontend.frontend import Frontend
 from forerun.loading.load import load_pairs
 from forerun.loading.progress import Progress
 from forerun.tools.batch.answering import Answered, answer, require_context
-from forerun.tools.batch.asking import Defaults
 from forerun.tools.batch.identity import Target, find_target, load_options
 from forerun.tools.batch.lines import Line, read_spans
+from forerun.tools.batch.ray_job import RayJob
 
 
 def read_chunk(row: Mapping[str, bytes], input_path: Path) -> dict[str, bytes]:
@@ -29,14 +29,12 @@ class Worker:
     A user's error comes back as a result: raised, it would reach the terminal as pages of Ray's own.
     """
 
-    def __init__(
-        self, loading: Mapping[str, Any], target: Target, defaults: Defaults, context: int | None
-    ) -> None:
-        self._defaults = defaults
+    def __init__(self, job: RayJob) -> None:
+        self._defaults = job.defaults
         self._loaded: Frontend | ForerunError
         try:
-            self._loaded = load_like(loading, target)
-            require_context(self._loaded, context)
+            self._loaded = load_like(job.loading, job.target)
+            require_context(self._loaded, job.context)
         except ForerunError as error:
             self._loaded = ForerunError(f"On the Ray node {socket.gethostname()}: {error}")
 
