@@ -79,7 +79,7 @@ def measure(folder: str, size: int) -> str:
     """In a process of its own, whose peak memory is then that of loading and of reading a prompt."""
     started = time.perf_counter()
     frontend = ModelFlags(folder, draft="lookup").load()
-    loading, engine, rng = time.perf_counter() - started, frontend.probe.engine, np.random.default_rng(0)
+    loading, engine, rng = time.perf_counter() - started, frontend.engine, np.random.default_rng(0)
     cache = engine.open()
 
     def run(rows: int, wanted: int) -> None:

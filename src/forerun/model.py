@@ -2,8 +2,6 @@
 
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from copy import copy
-from functools import partial
 from itertools import chain
 from typing import Any, Literal, Self, Unpack
 
@@ -58,14 +56,14 @@ class Model:
     async def agenerate(self, prompt: Prompt | None = None, **settings: Unpack[Settings]) -> Reply:
         """As `generate`, for asyncio. Cancelling the task cancels the request."""
         with Handle() as handle:
-            self._submit_in_thread(prompt, settings, handle)
+            self._open().submit_in_thread(prompt, settings, handle)
             await handle.wait_async()
             return handle.replies[0]
 
     def astream(self, prompt: Prompt | None = None, **settings: Unpack[Settings]) -> AsyncStream:
         """As `stream`, for `async for`. A bad prompt or setting is raised by the first read."""
         stream = AsyncStream(handle := Handle(streaming=True), self)
-        self._submit_in_thread(prompt, settings, handle)
+        self._open().submit_in_thread(prompt, settings, handle)
         return stream
 
     def score(
@@ -89,7 +87,7 @@ class Model:
         tools: Sequence[Mapping[str, Any]] | None = None,
         thinking: bool | None = None,
     ) -> list[int]:
-        """The token ids that `generate` reads for this prompt: with the chat template, unless `raw`."""
+        """The token ids that `generate` prefills for this prompt: with the chat template, unless `raw`."""
         settings = {"chat_template_kwargs": chat_template_kwargs, "tools": tools, "thinking": thinking}
         return self._open().tokenize(prompt, {"raw": raw, **settings}, must_fit=False)
 
@@ -113,14 +111,6 @@ class Model:
         with Handle() as handle:
             self._open().submit(jobs, handle)
             return handle.result()
-
-    def _submit_in_thread(
-        self, prompt: Prompt | None, settings: Mapping[str, object], handle: Handle
-    ) -> None:
-        # The caller may append to its messages while they are being tokenized.
-        prompt = copy(prompt) if isinstance(prompt, list) else prompt
-        frontend = self._open()
-        frontend.submit_in_thread(partial(frontend.prepare, prompt, settings), handle)
 
 
 def load(

@@ -35,7 +35,7 @@ def test_it_prints_a_table_and_draws_the_curves(tmp_path, arguments):
     status, out, _ = forerun(*arguments, "--draft", "quantized", "--plot", tmp_path / "gain.svg")
     assert status == 0
     assert all(word in out for word in ("α", "formula", "measured", "quantized: speed-up against γ", "best"))
-    assert "guesses in a round" in (tmp_path / "gain.svg").read_text()
+    assert "draft tokens in a round" in (tmp_path / "gain.svg").read_text()
 
 
 def test_dear_rows_lower_the_best_gamma():

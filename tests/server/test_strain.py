@@ -16,14 +16,14 @@ from forerun.frontend.frontend import Frontend
 from forerun.protocols import call
 from forerun.server import exchange
 call.MAX_LOGPROBS = exchange.MAX_LOGPROBS = 100_000
-read = Frontend._read
+read = Frontend._input
 def held(self, prompt, options):
     if (prompt if isinstance(prompt, str) else repr(prompt[0])).count("held", 0, 40):
         os.write(2, b"preparing\\n")
         while os.path.exists({gate!r}):
             time.sleep(0.02)
     return read(self, prompt, options)
-Frontend._read = held
+Frontend._input = held
 """
 SLOW = [{"role": "user", "content": "held"}]
 

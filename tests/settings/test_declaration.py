@@ -12,7 +12,7 @@ import pytest
 import forerun
 from forerun import ForerunError
 from forerun.decoding.sampling import Sampling
-from forerun.settings.call import SETTINGS, Options, Settings, checked, settle
+from forerun.settings.call import SETTINGS, Options, Settings, checked, resolve_options
 from forerun.settings.declaration import declared
 from forerun.settings.fields import FIELDS
 from forerun.settings.load import LoadOptions
@@ -33,7 +33,7 @@ def test_every_keyword_is_declared_and_has_a_typed_attribute():
 
 
 def test_a_call_with_no_settings_gets_the_declared_defaults():
-    options = settle({}, {}, 10)
+    options = resolve_options({}, {}, 10)
     assert options.sampling == Sampling()
     for name, setting in SETTINGS.items():
         if hasattr(options, name) and name != "seed":

@@ -62,7 +62,7 @@ def bench(repeats: int, server: str | None, as_json: bool, **flags: Any) -> None
             _print_round(summary.round)
     if flags["plot_path"] is not None:
         plot(groups, setup.replace("; ", "\n"), flags["plot_path"])
-    if not equal and frontend.probe.engine.traits.bit_exact and settings.get("rule") != "rejection":
+    if not equal and frontend.engine.traits.bit_exact and settings.get("rule") != "rejection":
         terminal.fail("Speculation changed a reply. That is a fault in Forerun; please report it.")
         raise click.exceptions.Exit(1)
 
@@ -78,13 +78,13 @@ def print_table(groups: Mapping[str, Mapping[str, Figures]]) -> None:
                 each.decode_tokens_per_second,
                 each.first_token_seconds,
                 each.end_to_end_tokens_per_second,
+                each.tokens_per_pass,
             )
-            cells = ["" if figure is None else f"{figure:.2f}" for figure in (*speeds, each.tokens_per_pass)]
-            if name != PLAIN and each.ratio and each.spread:
-                cells += [f"{each.ratio:.2f}x", "{:.2f}-{:.2f}".format(*each.spread)]
-            cells += [""] * (6 - len(cells)) + [
-                "" if name == PLAIN else f"{each.equal_replies}/{each.prompts}"
-            ]
+            cells = ["" if figure is None else f"{figure:.2f}" for figure in speeds]
+            if name != PLAIN:
+                cells.append(f"{each.ratio:.2f}x" if each.ratio else "")
+                cells.append("{:.2f}-{:.2f}".format(*each.spread) if each.spread else "")
+                cells.append(f"{each.equal_replies}/{each.prompts}")
             table.add_row(Text("" if index else terminal.inert(task)), name, *cells)
     Console(width=120).print(table)
 

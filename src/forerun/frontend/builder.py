@@ -91,15 +91,11 @@ class ReplyBuilder:
             self._send(ForerunError("The model was closed before the reply had ended; load it again."))
 
     def _reply(self, stats: Stats) -> Reply:
-        options = self._options
+        options, parser = self._options, self._parser
         reason: Literal["stop", "length", "tool_calls"] = "length"
-        if (
-            self._stopped
-            and not self._was_forced_to_end()
-            and not (self._parser and self._parser.parts.unfinished)
-        ):
-            reason = "tool_calls" if self._parser and self._parser.parts.called else "stop"
-        whole = self._parser.parts.whole if self._parser else Split(self._text.text)
+        if self._stopped and not self._was_forced_to_end() and not (parser and parser.parts.unfinished):
+            reason = "tool_calls" if parser and parser.parts.called else "stop"
+        whole = parser.parts.whole if parser else Split(self._text.text)
         exact = options.lenience == 1 or not options.speculate
         return Reply(
             whole.text,

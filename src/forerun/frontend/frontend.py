@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import Self
 
-from forerun.decoding.engine import Engine
 from forerun.decoding.loop import Loop
 from forerun.decoding.memory import Memory
 from forerun.decoding.prefix import PrefixCache
@@ -26,7 +25,7 @@ from forerun.frontend.runner import Runner
 from forerun.frontend.speculation import batch_drafter, draft_settings
 from forerun.frontend.structure import Structure
 from forerun.loaded import Pair, kv_cache_bytes
-from forerun.settings.call import Options, new_seed, settle
+from forerun.settings.call import Options, new_seed, resolve_options
 from forerun.text.chat.prompt import Prompt, encode_continuation
 
 
@@ -34,8 +33,6 @@ from forerun.text.chat.prompt import Prompt, encode_continuation
 class Probe:
     """The way past the front end, only for tools that measure a model while no request runs."""
 
-    engine: Engine
-    draft_engine: Engine | None
     timed: TimedEngine
     drafter: BatchDrafter
     request: Callable[[Job, Callable[[Event], object]], Request]  # for a loop of the tool's own
@@ -64,8 +61,7 @@ class Frontend:
         drafter = batch_drafter(timed := TimedEngine(engine), pair.draft)
         memory = Memory(pair.kv_cache_limit, lru_cache(4096)(partial(kv_cache_bytes, engine, pair.draft)))
         self._runner = Runner(loop := Loop(timed, drafter, memory), target.handovers + pair.draft.handovers)
-        prefix_caches = loop.scheduler.prefix_caches
-        self.probe = Probe(engine, pair.draft.engine, timed, drafter, self._requests.make, prefix_caches)
+        self.probe = Probe(timed, drafter, self._requests.make, loop.scheduler.prefix_caches)
 
     @property
     def load(self) -> Load:
@@ -79,12 +75,14 @@ class Frontend:
         """The caller makes the handle first, so that it can cancel at any moment."""
         self._runner.submit(handle.begin(jobs, self._requests.make, self._runner.waker))
 
-    def submit_in_thread(self, prepare: Callable[[], Sequence[Job]], handle: Handle) -> None:
+    def submit_in_thread(self, prompt: Prompt | None, settings: Mapping[str, object], handle: Handle) -> None:
         """Returns at once, and any error goes to the handle. No call waits for another's thread."""
+        # The caller may append to its messages while they are being tokenized.
+        prompt = copy(prompt) if isinstance(prompt, list) else prompt
 
         def work() -> None:
             try:
-                self.submit(prepare(), handle)
+                self.submit(self.prepare(prompt, settings), handle)
             except BaseException as error:
                 handle.fail(error)
 
@@ -105,11 +103,11 @@ class Frontend:
         salt: str | None = None,
     ) -> Iterator[list[Job]]:
         """As `prepare` for one prompt after another. They share one copy of the settings."""
-        options, draft = replace(self.settle(settings), salt=salt), None
+        options, draft = replace(self.options(settings), salt=salt), None
         ends = frozenset(() if options.ignore_eos else self.pair.target.end_tokens)
         ends = ends.union(options.stop_token_ids)
         for prompt in prompts:
-            given = self._read(prompt, options)
+            given = self._input(prompt, options)
             prediction = self._continuation("The prediction", options.prediction, given, options)
             if draft is None or draft.prediction != prediction:
                 draft = draft_settings(self.pair, options, prediction)
@@ -128,8 +126,8 @@ class Frontend:
         settings: Mapping[str, object],
         salt: str | None = None,
     ) -> Job:
-        options = replace(self._settle_without_defaults(settings), salt=salt, logprobs=True)
-        given = self._read(prompt, options)
+        options = replace(self._options_without_defaults(settings), salt=salt, logprobs=True)
+        given = self._input(prompt, options)
         if not isinstance(continuation, Collection):
             raise ForerunError("The continuation must be a string or a list of token ids.")
         scored = self._continuation("The continuation", continuation, given, options, self.context_length)
@@ -146,12 +144,12 @@ class Frontend:
         """The encoder's tokens, if the model has one."""
         if self.reads_audio:
             raise ForerunError("This model reads sound, not tokens; call generate with audio=.")
-        options = self._settle_without_defaults(settings)
-        given = self._read(prompt, options) if must_fit else self._inputs(prompt, options, math.inf)
+        options = self._options_without_defaults(settings)
+        given = self._input(prompt, options) if must_fit else self._inputs(prompt, options, math.inf)
         return given.prompt if given.encoder_input is None else list(given.encoder_input.tokens)
 
-    def settle(self, settings: Mapping[str, object]) -> Options:
-        return settle(settings, self.pair.defaults, self.engine.vocab_size)
+    def options(self, settings: Mapping[str, object]) -> Options:
+        return resolve_options(settings, self.pair.defaults, self.engine.vocab_size)
 
     def with_whole_context(self) -> Self:
         """One that prepares as if memory held the whole context. Its jobs are only to be looked at."""
@@ -159,11 +157,11 @@ class Frontend:
         other.context_length = self.whole_context_length
         return other
 
-    def _settle_without_defaults(self, settings: Mapping[str, object]) -> Options:
+    def _options_without_defaults(self, settings: Mapping[str, object]) -> Options:
         """For a call that chooses no token, so the generation config has no say."""
-        return settle(settings, {}, self.engine.vocab_size)
+        return resolve_options(settings, {}, self.engine.vocab_size)
 
-    def _read(self, prompt: Prompt | None, options: Options) -> Input:
+    def _input(self, prompt: Prompt | None, options: Options) -> Input:
         """What could never fit is refused before the tokenizer spends time on it."""
         room = max(self.context_length, self.engine.traits.encoder_length)
         require_room("The prompt", [prompt, options.chat_template_kwargs], room)

@@ -1,9 +1,8 @@
-"""What each kind of model reads for a prompt: a decoder alone, an encoder of text, or Whisper."""
+"""A prompt as the input of each kind of model: a decoder alone, an encoder of text, or Whisper."""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
 
 from forerun.decoding.engine import EncoderInput
 from forerun.decoding.request import Blank
@@ -29,12 +28,8 @@ class Input:
     begun: str = ""  # of a continued message, the prompt's text after the assistant's header
 
 
-Inputs: TypeAlias = Callable[
-    [Prompt | None, Options, float], Input
-]  # the float is the most tokens that can fit
-
-
-def inputs_for(model: Started) -> Inputs:
+def inputs_for(model: Started) -> Callable[[Prompt | None, Options, float], Input]:
+    """The function's last argument is the most tokens that can fit."""
     match model.engine.traits.encoder:
         case "audio":
             return partial(_speech, model, model.decoder_start)
@@ -57,16 +52,16 @@ def require_room(name: str, value: object, context_length: int) -> None:
 
 def _is_longer(value: object, most: int) -> bool:
     """Counts a text's characters, or those in any nest of lists and mappings, and stops at the limit."""
-    unread = [value]
-    while unread:
-        item = unread.pop()
+    stack = [value]
+    while stack:
+        item = stack.pop()
         if isinstance(item, Mapping):
             # A part that is not text has an error of its own.
             item = [each for key, each in item.items() if key not in _MEDIA or item.get("type") != key]
         if isinstance(item, Collection) and getattr(item, "shape", None) != ():
             if (most := most - len(item)) < 0:
                 return True
-            unread += item if isinstance(item, list | tuple) else ()
+            stack += item if isinstance(item, list | tuple) else ()
     return False
 
 
@@ -106,6 +101,5 @@ def _speech(model: Started, start: list[int], prompt: Prompt | None, options: Op
     ids, place, languages = transcript_opening(
         model.tokenizer, model.generation_config, start[0], prompt or ""
     )
-    return Input(
-        in_range(ids, model.engine.vocab_size), encoder_input, Blank(place, languages) if languages else None
-    )
+    blank = Blank(place, languages) if languages else None
+    return Input(in_range(ids, model.engine.vocab_size), encoder_input, blank)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import TYPE_CHECKING
 
 from forerun.errors import ForerunError, needs_extra
@@ -47,7 +48,8 @@ class Structure:
         self._lock = threading.Lock()
         self._vocabulary: Vocabulary | None = None
         # By schema: a lock, so that requests which arrive together compile it once, and then its grammar.
-        self._compiled: dict[str, tuple[threading.Lock, list[Grammar]]] = {}
+        self._compiled: Callable[[str], tuple[threading.Lock, list[Grammar]]]
+        self._compiled = lru_cache(_CACHED_GRAMMARS)(lambda key: (threading.Lock(), []))
 
     def shape(self, given: Input, options: Options) -> Shape:
         if options.offered_tools and not given.is_chat:
@@ -59,10 +61,8 @@ class Structure:
         form = self._format.naming(tools) if given.is_chat else _UNMARKED
         required = choice is not None or options.tool_choice == "required"
         schema = None if required else options.schema
-        opening, anywhere = (
-            self._opening(form, given),
-            [each for each in options.stop if self._is_markup(each)],
-        )
+        opening = self._opening(form, given)
+        anywhere = [each for each in options.stop if self._is_markup(each)]
 
         def new_parser(key: int) -> ReplyParser:
             return ReplyParser(
@@ -138,9 +138,7 @@ class Structure:
             vocabulary = self._vocabulary = self._vocabulary or Vocabulary(
                 self._tokenizer, self._vocab_size, self._end_tokens, self._markers
             )
-            lock, compiled = self._compiled[key] = self._compiled.pop(key, (threading.Lock(), []))
-            if len(self._compiled) > _CACHED_GRAMMARS:
-                del self._compiled[next(iter(self._compiled))]
+            lock, compiled = self._compiled(key)
         with lock:
             if not compiled:
                 ends = {self._tokenizer.spelling(token) or "" for token in self._end_tokens}

@@ -281,7 +281,7 @@ def new_seed() -> int:
     return secrets.randbits(32)
 
 
-def settle(settings: Mapping[str, object], defaults: Mapping[str, Any], vocab_size: int) -> Options:
+def resolve_options(settings: Mapping[str, object], defaults: Mapping[str, Any], vocab_size: int) -> Options:
     given = checked(settings, vocab_size)
     values = {
         **{name: setting.default for name, setting in SETTINGS.items()},

@@ -83,10 +83,10 @@ def analyze(
     verdicts = []
     columns = {PLAIN: own_columns(everyone[0], settings, ())[PLAIN]}
     for (name, frontend), record in zip(drafters.items(), records, strict=True):
-        small = frontend.probe.draft_engine
+        small = frontend.pair.draft.engine
         alpha = statistics.fmean(record.overlaps)
         c = statistics.median(record.seconds) / statistics.median(target_seconds)
-        c_operations = 0.0 if small is None else small.pass_weights / frontend.probe.engine.pass_weights
+        c_operations = 0.0 if small is None else small.pass_weights / frontend.engine.pass_weights
         formula = predict(alpha, c, c_operations, [1.0] * len(costs))
         machine = predict(alpha, c, c_operations, costs)
         verdicts.append(Verdict(name, alpha, c, c_operations, formula, machine))

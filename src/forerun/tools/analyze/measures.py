@@ -1,16 +1,16 @@
 """The inputs of the paper's formulas, measured: each drafter's alpha and c, and the cost of extra rows."""
 
 import math
-import statistics
 import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 from numpy.typing import NDArray
 
 from forerun.decoding import rules
-from forerun.decoding.engine import Logits, Rows, chain_parents
+from forerun.decoding.engine import Logits
 from forerun.decoding.loop import Loop
 from forerun.decoding.sampling import Sampler
 from forerun.decoding.sequence import SequenceState
@@ -21,9 +21,8 @@ from forerun.drafting.shared_passes import SharedPasses
 from forerun.frontend.frontend import Frontend
 from forerun.frontend.reply import Event
 from forerun.settings.call import Settings
+from forerun.tools.bench.passes import median_seconds, prefill, run_pass
 from forerun.tools.bench.prompts import Case
-
-_REPEATS = 5
 
 
 @dataclass
@@ -85,7 +84,7 @@ def observe(
     """Decode one prompt plainly, and add to each drafter's record. Gives the times of the target's passes."""
     [job] = drafters[0].prepare(case.prompt, settings | {"audio": case.audio, "speculate": False})
     events: list[Event] = []
-    request, loop = drafters[0].probe.request(job, events.append), Loop(drafters[0].probe.engine)
+    request, loop = drafters[0].probe.request(job, events.append), Loop(drafters[0].engine)
     observer = _Observer(drafters, sequence := loop.add(request), records)
     request.draft, request.rule = observer.draft, observer.rule
     while not request.ended:
@@ -100,21 +99,11 @@ def observe(
 
 def row_costs(frontend: Frontend, case: Case, most: int) -> list[float]:
     """The target's pass over 1 to `most` rows after this prompt, or as many as fit, in passes of one row."""
-    engine, [job] = frontend.probe.engine, frontend.prepare(case.prompt, {"audio": case.audio})
-    cache, prompt = engine.open(job.input.encoder_input), job.input.prompt
-    while chunk := prompt[cache.length :][: engine.traits.prefill_chunk]:
-        engine.run([Rows(cache, chunk, chain_parents(len(chunk)), 0)])
-        cache.keep(range(len(chunk)))
-
-    def seconds(rows: int) -> float:
-        # Tokens differ, since a mixture of experts is cheaper for equal ones.
-        tokens = [prompt[-1 - row % len(prompt)] for row in range(rows)]
-        started = time.perf_counter()
-        engine.run([Rows(cache, tokens, chain_parents(rows), rows)])
-        cache.keep([])
-        return time.perf_counter() - started
-
+    engine, [job] = frontend.engine, frontend.prepare(case.prompt, {"audio": case.audio})
+    prompt = job.input.prompt
+    kv_cache = prefill(engine, prompt, job.input.encoder_input)
+    # Tokens differ, since a mixture of experts is cheaper for equal ones.
+    tokens = [prompt[-1 - row % len(prompt)] for row in range(most)]
     counts = range(1, min(most, engine.context_length - len(prompt)) + 1)
-    rounds = [[seconds(rows) for rows in counts] for _ in range(_REPEATS)]
-    medians = [statistics.median(each) for each in zip(*rounds, strict=True)]
-    return [median / medians[0] for median in medians]
+    seconds = median_seconds({rows: partial(run_pass, engine, kv_cache, tokens[:rows]) for rows in counts})
+    return [seconds[rows] / seconds[1] for rows in counts]

@@ -20,7 +20,7 @@ def plot(analysis: Analysis, title: str, path: Path) -> None:
     for style, label in ((":", "the paper's formula"), ("-", "with the cost of rows"), ("o", "measured")):
         axes.plot([], [], style, color="0.4", label=label)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set(xlabel="guesses in a round, γ", ylabel="speed-up", xticks=range(len(analysis.row_costs)))
+    axes.set(xlabel="draft tokens in a round, γ", ylabel="speed-up", xticks=range(len(analysis.row_costs)))
     axes.set_title(title, fontsize=9, parse_math=False)
     for text in figure.legend(loc="outside lower center", ncols=2, frameon=False, fontsize=8).get_texts():
         text.set_parse_math(False)

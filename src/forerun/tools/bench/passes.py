@@ -1,12 +1,13 @@
 """What single passes cost on this machine, beside its floor."""
 
 import statistics
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from timeit import timeit
+from typing import TypeVar
 
-from forerun.decoding.engine import Engine, KVCache, Rows, chain_parents
+from forerun.decoding.engine import EncoderInput, Engine, KVCache, Rows, chain_parents
 from forerun.engines.cpu.engine import CpuEngine
 from forerun.frontend.frontend import Frontend
 
@@ -14,6 +15,7 @@ _ROWS = (1, 2, 4, 8, 12, 16)
 _PROMPT_TOKENS = 512
 _CONTEXT = 128
 _REPEATS = 5
+_Key = TypeVar("_Key")
 
 
 @dataclass(frozen=True)
@@ -30,45 +32,43 @@ class Passes:
     prompt_gigaflops: float
 
 
-def _run(engine: Engine, cache: KVCache, rows: int, *, keep: bool) -> None:
-    tokens = [token % engine.vocab_size for token in range(cache.length, cache.length + rows)]
-    engine.run([Rows(cache, tokens, chain_parents(rows), 0 if keep else rows)])
-    cache.keep(range(rows if keep else 0))
+def prefill(engine: Engine, tokens: Sequence[int], encoder_input: EncoderInput | None = None) -> KVCache:
+    kv_cache = engine.open(encoder_input)
+    while chunk := tokens[kv_cache.length :][: engine.traits.prefill_chunk]:
+        engine.run([Rows(kv_cache, chunk, chain_parents(len(chunk)), 0)])
+        kv_cache.keep(range(len(chunk)))
+    return kv_cache
 
 
-def _prefill(engine: Engine, length: int) -> KVCache:
-    cache = engine.open()
-    while cache.length < length:
-        _run(engine, cache, min(engine.traits.prefill_chunk, length - cache.length), keep=True)
-    return cache
+def run_pass(engine: Engine, kv_cache: KVCache, tokens: Sequence[int]) -> None:
+    engine.run([Rows(kv_cache, tokens, chain_parents(len(tokens)), len(tokens))])
+    kv_cache.keep([])
 
 
-def _seconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    work()
-    return time.perf_counter() - started
+def median_seconds(jobs: Mapping[_Key, Callable[[], object]]) -> dict[_Key, float]:
+    rounds = [{key: timeit(job, number=1) for key, job in jobs.items()} for _ in range(_REPEATS)]
+    return {key: statistics.median(each[key] for each in rounds) for key in jobs}
 
 
 def measure_passes(frontend: Frontend) -> Passes | None:
     """Only the cpu engine has a floor to be held to."""
-    target, small = frontend.probe.engine, frontend.probe.draft_engine
+    target, small = frontend.engine, frontend.pair.draft.engine
     if not isinstance(target, CpuEngine):
         return None
     if small is not None and not (small.traits.bit_exact and small.pass_bytes):
         small = None
     length = min(_PROMPT_TOKENS, target.context_length)
-    cache = _prefill(target, min(_CONTEXT, target.context_length // 2))
-    prompt_speed = length / _seconds(lambda: _prefill(target, length))
+    tokens = [token % target.vocab_size for token in range(length)]
+    kv_cache = prefill(target, tokens[: min(_CONTEXT, target.context_length // 2)])
+    prompt_speed = length / timeit(lambda: prefill(target, tokens), number=1)
 
-    counts = [rows for rows in _ROWS if cache.length + rows <= target.context_length]
+    counts = [rows for rows in _ROWS if kv_cache.length + rows <= target.context_length]
     jobs: dict[int | str, Callable[[], object]] = {"floor": target.read_weights}
-    jobs |= {rows: partial(_run, target, cache, rows, keep=False) for rows in counts}
+    jobs |= {rows: partial(run_pass, target, kv_cache, tokens[kv_cache.length :][:rows]) for rows in counts}
     if small is not None:
-        jobs["drafter"] = partial(
-            _run, small, _prefill(small, min(_CONTEXT, small.context_length // 2)), 1, keep=False
-        )
-    rounds = [{name: _seconds(job) for name, job in jobs.items()} for _ in range(_REPEATS)]
-    ms = {name: 1000 * statistics.median(each[name] for each in rounds) for name in jobs}
+        context = [token % small.vocab_size for token in range(min(_CONTEXT, small.context_length // 2))]
+        jobs["drafter"] = partial(run_pass, small, prefill(small, context), context[-1:])
+    ms = {name: 1000 * seconds for name, seconds in median_seconds(jobs).items()}
     read = target.read_weights()
     return Passes(
         floor_ms=ms["floor"],

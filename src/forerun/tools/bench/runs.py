@@ -42,7 +42,7 @@ def check_cases(frontend: Frontend, settings: Settings, cases: Sequence[Case]) -
 
 
 def own_columns(frontend: Frontend, settings: Settings, cases: Sequence[Case]) -> dict[str, Column]:
-    """Every reply starts from empty caches. Only the measured costs of passes carry over."""
+    """Every reply starts from empty prefix caches. Only the measured costs of passes carry over."""
     model = Model(frontend)
     check_cases(frontend, settings, cases)
 

@@ -30,7 +30,7 @@ class Figures:
 
 @dataclass(frozen=True)
 class Round:
-    """The mean speculative round. The rest is Python, sampling, and moving rows within the caches."""
+    """The mean speculative round. The rest is Python, sampling, and moving rows within KV caches."""
 
     rows: float
     target_ms: float
@@ -79,15 +79,13 @@ def _over(top: float | None, bottom: float | None) -> float | None:
 
 
 def _decode(timings: Sequence[Timing]) -> float | None:
-    return _over(
-        sum(max(0, each.tokens - 1) for each in timings), sum(each.decode_seconds for each in timings)
-    )
+    seconds = sum(each.decode_seconds for each in timings)
+    return _over(sum(max(0, each.tokens - 1) for each in timings), seconds)
 
 
 def _end_to_end(timings: Sequence[Timing]) -> float:
-    return sum(each.tokens for each in timings) / sum(
-        each.first_seconds + each.decode_seconds for each in timings
-    )
+    seconds = sum(each.first_seconds + each.decode_seconds for each in timings)
+    return sum(each.tokens for each in timings) / seconds
 
 
 def _same(timing: Timing, plain: Timing) -> bool:
