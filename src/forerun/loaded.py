@@ -62,6 +62,6 @@ class Pair:
 def kv_cache_bytes(target: Engine, draft: Draft, slots: int, rows: int) -> int:
     """What one sequence needs in both models. A self-draft owns only the pages that it writes to."""
     own = min(slots, rows and rows + 2 * PAGE) if draft.self_draft else slots
-    return target.cache_bytes(slots, rows) + (
-        draft.engine.cache_bytes(own, rows) if draft.engine and own else 0
+    return target.kv_cache_bytes(slots, rows) + (
+        draft.engine.kv_cache_bytes(own, rows) if draft.engine and own else 0
     )

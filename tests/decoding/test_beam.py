@@ -62,7 +62,7 @@ def test_a_long_search_drops_its_dead_rows(monkeypatch):
     run = model.run
 
     def watched(batch):
-        pending.append(len(batch[0].cache.pending))
+        pending.append(len(batch[0].kv_cache.pending))
         return run(batch)
 
     monkeypatch.setattr(model, "run", watched)

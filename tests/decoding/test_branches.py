@@ -45,5 +45,5 @@ def test_prompts_that_come_together_prefill_their_opening_once(length):
 
 def test_only_rows_that_are_not_yet_kept_are_charged_for_their_records():
     engine = forerun.load(families.saved("qwen3.5"))._frontend.engine
-    idle, round_, beams = (engine.cache_bytes(512, rows) for rows in (0, 80, 400))
+    idle, round_, beams = (engine.kv_cache_bytes(512, rows) for rows in (0, 80, 400))
     assert beams - idle == 5 * (round_ - idle) > 0

@@ -29,7 +29,9 @@ class Metered(TableModel):
 
     def run(self, batch):
         found = super().run(batch)
-        self.caches += [rows.cache for rows in batch if not any(rows.cache is each for each in self.caches)]
+        self.caches += [
+            rows.kv_cache for rows in batch if not any(rows.kv_cache is each for each in self.caches)
+        ]
         self.peak = max(self.peak, sum(len(each.kept) + len(each.pending) for each in self.caches))
         return found
 

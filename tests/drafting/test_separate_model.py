@@ -14,7 +14,7 @@ class Witness(TableModel):
 
     def run(self, batch):
         found = super().run(batch)
-        pending = batch[0].cache.pending
+        pending = batch[0].kv_cache.pending
         self.seen = pending[len(pending) - batch[0].wanted :]
         return found
 

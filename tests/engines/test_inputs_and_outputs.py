@@ -98,4 +98,4 @@ def test_rows_that_do_not_fit_the_graph_are_refused_and_leave_nothing_behind(fie
     with pytest.raises(ValueError, match=message):
         head.run([bad])
     with pytest.raises(ValueError, match="path"):
-        bad.cache.keep([0])
+        bad.kv_cache.keep([0])

@@ -153,7 +153,7 @@ def test_a_fork_and_its_origin_never_see_each_others_writes(family, length):
 
 def test_a_window_bounds_its_cache_and_a_fork_behind_it_starts_over():
     model, prompt = engine(families.saved("long window")), [i % 259 for i in range(900)]
-    assert model.cache_bytes(128, 60) < model.cache_bytes(1024, 60) == model.cache_bytes(100_000, 60)
+    assert model.kv_cache_bytes(128, 60) < model.kv_cache_bytes(1024, 60) == model.kv_cache_bytes(100_000, 60)
     cache = model.open()
     for start in range(0, 900, 60):
         last_logits(model, cache, prompt[start : start + 60])

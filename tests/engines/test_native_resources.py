@@ -37,7 +37,7 @@ def test_a_cache_just_over_a_huge_page_takes_no_more_than_it_states(tmp_path):
     model = engine(tiny.save(tmp_path, num_hidden_layers=1, **heads), 1)
     caches, before = [one_token(model)], resident()
     caches += [one_token(model) for _ in range(20)]
-    assert resident() - before < 20 * 1.2 * model.cache_bytes(1, 1)
+    assert resident() - before < 20 * 1.2 * model.kv_cache_bytes(1, 1)
 
 
 def test_threads_beyond_the_cores_do_not_spin_their_time_slices_away(target):

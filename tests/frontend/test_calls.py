@@ -156,7 +156,7 @@ def test_a_tool_that_is_not_strict_stays_free_beside_one_that_is(tmp_path):
         assert functions(streamed(model, tools=tools)) == PARIS
 
 
-def test_guesses_change_nothing_under_a_lazy_grammar(tmp_path):
+def test_draft_tokens_change_nothing_under_a_lazy_grammar(tmp_path):
     folder = scripted.save(tmp_path, [*ANSWER, *CALL])
     settings = {"tools": [STRICT], "temperature": 1, "seed": 2, "logprobs": True, "max_tokens": 60}
     with forerun.load(folder, draft="quantized", threads=1) as model:

@@ -3,7 +3,7 @@
 import pickle
 import threading
 import tracemalloc
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from itertools import chain
 
 import pytest
@@ -174,3 +174,20 @@ def test_a_call_ends_when_its_logprobs_pass_the_limit(made, model):
             handle.result()
     eventually(lambda: all(request.ended for request in made))
     assert sum(len(request.listener._tokens) for request in made) <= 100 + 4
+
+
+def test_a_job_that_waits_for_another_holds_up_no_later_one(model):
+    frontend, steps = model._frontend, []
+    [job] = frontend.prepare([1, 2], {"max_tokens": 4, "ignore_eos": True, "speculate": False})
+    loop = frontend._runner.loop
+    step = loop.step
+    loop.step = lambda: steps.append(step())
+    with Handle() as handle:
+        frontend.submit([replace(job, after=i - 1 if i % 2 else None) for i in range(32)], handle)
+        assert len(handle.result()) == 32
+    assert len(steps) < 20
+
+
+def test_a_prediction_is_indexed_only_as_far_as_the_context_goes(model):
+    [job] = model._frontend.prepare([1], {"prediction": "ab" * 10 * model.context_length})
+    assert len(job.draft.prediction) == model.context_length

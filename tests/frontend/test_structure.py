@@ -122,7 +122,7 @@ def test_thinking_sets_the_templates_switch(tmp_path):
 @pytest.mark.parametrize(
     "wanted", [{"schema": PERSON}, {"tools": TOOLS, "tool_choice": tool("enrol")}], ids=["schema", "tool"]
 )
-def test_guesses_change_nothing_under_a_grammar(babbler, wanted, temperature):
+def test_draft_tokens_change_nothing_under_a_grammar(babbler, wanted, temperature):
     settings = {"temperature": temperature, "seed": 3, "logprobs": True, "repetition_penalty": 1.2, **wanted}
     plain = streamed(babbler, speculate=False, **settings)
     jsonschema.validate(functions(plain)[0][1] if "tools" in wanted else json.loads(plain.text), PERSON)
@@ -133,7 +133,7 @@ def test_guesses_change_nothing_under_a_grammar(babbler, wanted, temperature):
 
 
 @pytest.mark.parametrize("temperature", [0, 1])
-def test_forced_tokens_are_right_guesses(ending, temperature):
+def test_forced_tokens_are_accepted(ending, temperature):
     settings = {"schema": PERSON, "temperature": temperature, "seed": 3, "logprobs": True}
     with forerun.load(ending, draft=lambda ids: guess(ids)) as model:
         sampler = request_of(model._frontend, "Hi", settings).sampler

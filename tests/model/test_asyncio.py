@@ -204,3 +204,23 @@ def test_a_draft_function_cannot_await_its_own_model(endless):
     model = forerun.load(endless, draft=lambda ids: asyncio.run(model.agenerate(ids, max_tokens=1)).token_ids)
     with pytest.raises(ForerunError, match="cannot call the model"):
         model.generate("hi")
+
+
+def test_changing_the_arguments_after_the_call_changes_no_reply(model, monkeypatch):
+    changed, prepare = threading.Event(), Frontend.prepare
+    messages, bias = [{"role": "user", "content": "Rain?"}], {5: 3.0}
+    expected = model.generate(messages, logit_bias=bias, **SETTINGS)
+    monkeypatch.setattr(Frontend, "prepare", lambda *given: changed.wait() and prepare(*given))
+
+    async def main():
+        stream = model.astream(messages, logit_bias=bias, **SETTINGS)
+        messages[0]["content"], bias[5] = "Snow?", 100.0
+        changed.set()
+        async for _ in stream:
+            pass
+        return stream.reply
+
+    assert exact(asyncio.run(main())) == exact(expected)
+    messages.append(messages)
+    with pytest.raises(ForerunError, match="holds itself"):
+        asyncio.run(model.agenerate(messages))

@@ -29,7 +29,7 @@ def knowing(folder, reply, **script):
 
 @both
 @pytest.mark.parametrize("draft", ["model", "quantized", "function"])
-def test_every_drafter_gives_the_plain_bits_with_guesses_accepted(target, isa, draft, settings):
+def test_every_drafter_gives_the_plain_bits_with_draft_tokens_accepted(target, isa, draft, settings):
     expected = plain(target, **settings)
     if draft == "function":
         model = knowing(target, expected, right=2, length=5)
@@ -42,7 +42,7 @@ def test_every_drafter_gives_the_plain_bits_with_guesses_accepted(target, isa, d
     assert exact(model.generate(PROMPT, **settings)) == exact(expected)
 
 
-def test_lookup_guesses_a_repeating_reply(target):
+def test_lookup_drafts_a_repeating_reply(target):
     settings = GREEDY | {"logit_bias": {70: 100}}
     reply = forerun.load(target, draft="lookup").generate(PROMPT, **settings)
     assert exact(reply) == exact(plain(target, **settings))

@@ -94,7 +94,7 @@ def test_any_of_many_stop_strings_ends_the_reply(server):
     assert (choice.message.content, choice.finish_reason) == (whole[: whole.index(stop)], "stop")
 
 
-def test_a_prediction_is_guessed_and_changes_nothing(target):
+def test_a_prediction_is_drafted_and_changes_nothing(target):
     fields = SAMPLED | {"logit_bias": dict.fromkeys(range(94, 259), -100)}
     with serving(target, "--draft", "lookup") as server:
         plain = text(chat(server, **fields, extra_body={"speculate": False}))
@@ -182,7 +182,7 @@ def test_tool_choice_is_honoured(babbler, choice, names):
     assert {call.arguments for call in calls} <= {'{"on": true}', '{"on": false}'}
 
 
-def test_a_schema_binds_the_reply_and_its_forced_tokens_are_guessed(babbler):
+def test_a_schema_binds_the_reply_and_its_forced_tokens_are_drafted(babbler):
     class Light(pydantic.BaseModel):
         is_switched_on: bool
         percent_of_full_brightness: int = pydantic.Field(ge=0, le=100)

@@ -157,7 +157,7 @@ def test_colours_and_figures_are_those_that_the_server_sent(page):
 
 
 @pytest.mark.parametrize("scheme", ["light", "dark"])
-def test_a_guess_differs_by_colour_and_by_a_line(page, scheme):
+def test_a_draft_token_differs_by_colour_and_by_a_line(page, scheme):
     page.emulate_media(color_scheme=scheme)
     mock(page, token("one") + token(" two", guessed=True) + ending(2))
     ask(page, "Count")

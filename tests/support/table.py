@@ -77,9 +77,9 @@ class TableModel:
         self.passes.append(sum(len(rows.tokens) for rows in batch))
         found = []
         for rows in batch:
-            pending = rows.cache.pending
+            pending = rows.kv_cache.pending
             for token, parent in zip(rows.tokens, rows.parents, strict=True):
-                pending.append((*(rows.cache.kept if parent < 0 else pending[parent]), token))
+                pending.append((*(rows.kv_cache.kept if parent < 0 else pending[parent]), token))
                 assert len(pending[-1]) <= self.context_length
             found.append(TableLogits(self.logits(prefix) for prefix in pending[len(pending) - rows.wanted :]))
         return found

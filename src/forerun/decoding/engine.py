@@ -79,7 +79,7 @@ class Rows:
     `hidden_states[i + 1]`, so those of the last layer have had the final norm.
     """
 
-    cache: KVCache
+    kv_cache: KVCache
     tokens: Sequence[int]
     parents: Sequence[int]
     wanted: int
@@ -142,7 +142,7 @@ class Engine(Protocol):
     @property
     def traits(self) -> Traits: ...
 
-    def cache_bytes(self, slots: int, rows: int) -> int:
+    def kv_cache_bytes(self, slots: int, rows: int) -> int:
         """The most that a KV cache of so many slots takes, of which `rows` are not yet kept."""
 
     def open(self, encoder_input: EncoderInput | None = None) -> KVCache:

@@ -106,8 +106,8 @@ class TimedEngine:
         self._engine = engine
         self._unencoded: WeakKeyDictionary[KVCache, int] = WeakKeyDictionary()
 
-    def cache_bytes(self, slots: int, rows: int) -> int:
-        return self._engine.cache_bytes(slots, rows)
+    def kv_cache_bytes(self, slots: int, rows: int) -> int:
+        return self._engine.kv_cache_bytes(slots, rows)
 
     def open(self, encoder_input: EncoderInput | None = None) -> KVCache:
         cache = self._engine.open(encoder_input)
@@ -117,7 +117,7 @@ class TimedEngine:
 
     def run(self, batch: Sequence[Rows]) -> Sequence[Output]:
         # A KV cache's first pass also runs the encoder.
-        encoded = sum(self._unencoded.pop(rows.cache, 0) for rows in batch) if self._unencoded else 0
+        encoded = sum(self._unencoded.pop(rows.kv_cache, 0) for rows in batch) if self._unencoded else 0
         started = time.perf_counter()
         logits = self._engine.run(batch)
         seconds = time.perf_counter() - started

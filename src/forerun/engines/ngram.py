@@ -64,7 +64,7 @@ class NgramEngine:
         self._starts = np.searchsorted(pairs, np.arange(vocab_size + 1) * vocab_size)
         self._followers = np.remainder(pairs, vocab_size, out=pairs)
 
-    def cache_bytes(self, slots: int, rows: int) -> int:
+    def kv_cache_bytes(self, slots: int, rows: int) -> int:
         return 0
 
     def open(self, encoder_input: EncoderInput | None = None) -> KVCache:

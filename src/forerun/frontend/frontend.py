@@ -22,6 +22,7 @@ from forerun.frontend.job import Job
 from forerun.frontend.reply import Event
 from forerun.frontend.requests import Requests
 from forerun.frontend.runner import Runner
+from forerun.frontend.snapshot import snapshot
 from forerun.frontend.speculation import batch_drafter, draft_settings
 from forerun.frontend.structure import Structure
 from forerun.loaded import Pair, kv_cache_bytes
@@ -77,8 +78,7 @@ class Frontend:
 
     def submit_in_thread(self, prompt: Prompt | None, settings: Mapping[str, object], handle: Handle) -> None:
         """Returns at once, and any error goes to the handle. No call waits for another's thread."""
-        # The caller may append to its messages while they are being tokenized.
-        prompt = copy(prompt) if isinstance(prompt, list) else prompt
+        prompt, settings = snapshot(prompt), snapshot(settings)
 
         def work() -> None:
             try:
@@ -109,6 +109,7 @@ class Frontend:
         for prompt in prompts:
             given = self._input(prompt, options)
             prediction = self._continuation("The prediction", options.prediction, given, options)
+            del prediction[self.context_length :]  # no reply gets further, and each choice indexes it
             if draft is None or draft.prediction != prediction:
                 draft = draft_settings(self.pair, options, prediction)
             shape = self._structure.shape(given, options)

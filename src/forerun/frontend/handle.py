@@ -139,20 +139,22 @@ class Handle:
     def begin(self, jobs: Sequence[Job], make: _Make, wake_runner: Callable[[], None]) -> list[Request]:
         """For `Frontend.submit`: the first request, if any. Each makes the next when it starts to run."""
         self._jobs, self._wake_runner = jobs, wake_runner
-        return [] if self.cancelled else self._next_request(jobs, make)
+        return [] if self.cancelled else self._next_requests(jobs, make)
 
-    def _next_request(self, jobs: Sequence[Job], make: _Make) -> list[Request]:
-        if (index := self._made) == len(jobs):
-            return []
-        job = jobs[index]
-        request = make(job, partial(self._send, index, job.logprobs_per_token))
-        request.group, request.successors = self, partial(self._next_request, jobs, make)
-        if job.after is not None:
-            request.after = self._in_flight.get(job.after)
-        self._in_flight[index], self._made = request, index + 1
-        if self.cancelled:  # by another thread, which may have missed this request
-            request.cancelled = True
-        return [request]
+    def _next_requests(self, jobs: Sequence[Job], make: _Make) -> list[Request]:
+        """The next that can start at once, with any before it that must wait for another."""
+        requests = []
+        while (index := self._made) < len(jobs):
+            job = jobs[index]
+            requests.append(request := make(job, partial(self._send, index, job.logprobs_per_token)))
+            request.group, request.after = self, None if job.after is None else self._in_flight.get(job.after)
+            self._in_flight[index], self._made = request, index + 1
+            if self.cancelled:  # by another thread, which may have missed this request
+                request.cancelled = True
+            if request.after is None:
+                request.successors = partial(self._next_requests, jobs, make)
+                break
+        return requests
 
     def _send(self, index: int, logprobs_per_token: int, event: Event) -> None:
         if not isinstance(event, Piece):

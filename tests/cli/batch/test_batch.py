@@ -41,7 +41,7 @@ def test_a_line_without_a_seed_tells_the_one_that_it_got(batch, target, tmp_path
 @pytest.mark.parametrize(
     ("flags", "asked"), [([], None), (["--speculate"], True), (["--no-speculate"], False)]
 )
-def test_only_the_flag_asks_for_guesses(batch, tmp_path, monkeypatch, flags, asked):
+def test_only_the_flag_asks_to_speculate(batch, tmp_path, monkeypatch, flags, asked):
     seen, prepare = [], Frontend.prepare
     monkeypatch.setattr(Frontend, "prepare", lambda *given: seen.append(given[2]) or prepare(*given))
     write(tmp_path / "in", seeded(1, 1))

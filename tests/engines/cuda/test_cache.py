@@ -52,7 +52,7 @@ def test_a_pass_that_fails_changes_no_cache(tmp_path, monkeypatch):
     for message, faulty in faults.items():
         with pytest.raises(ValueError, match=message):
             model.run([sound, faulty])
-        assert sound.cache.parents == other.parents == []
+        assert sound.kv_cache.parents == other.parents == []
 
     def full(*shape, **options):
         raise torch.OutOfMemoryError
@@ -60,4 +60,4 @@ def test_a_pass_that_fails_changes_no_cache(tmp_path, monkeypatch):
     monkeypatch.setattr(torch, "empty", full)
     with pytest.raises(EngineError, match=r"no memory left.*cache_gb"):
         model.run([sound, Rows(other, [1], [-1], 1)])
-    assert sound.cache.parents == other.parents == []
+    assert sound.kv_cache.parents == other.parents == []

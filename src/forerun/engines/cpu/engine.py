@@ -89,7 +89,7 @@ class CpuEngine:
         """
         return self._program.read_weights()
 
-    def cache_bytes(self, slots: int, rows: int) -> int:
+    def kv_cache_bytes(self, slots: int, rows: int) -> int:
         return self._program.cache_bytes(slots, rows)
 
     def open(self, encoder_input: EncoderInput | None = None) -> KVCache:
@@ -110,7 +110,7 @@ class CpuEngine:
         for share, rows in enumerate(batch):
             if rows.wanted < 0:
                 raise ValueError("the number of wanted rows is negative")
-            shares.append((cast(_native.KVCache, rows.cache), rows.tokens, rows.parents))
+            shares.append((cast(_native.KVCache, rows.kv_cache), rows.tokens, rows.parents))
             own, logits, hidden, named = logits[: rows.wanted], logits[rows.wanted :], None, {}
             if self._logits_width:
                 outputs.append((share, LOGITS, own))

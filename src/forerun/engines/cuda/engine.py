@@ -40,7 +40,7 @@ class CudaEngine:
             # The plan is still empty, so the kernels that run while they are recorded touch nothing.
             self._replays = {rows: device.record(partial(program.run, rows)) for rows in PADDED_ROWS}
 
-    def cache_bytes(self, slots: int, rows: int) -> int:
+    def kv_cache_bytes(self, slots: int, rows: int) -> int:
         return self._program.layout.bytes(slots, rows)
 
     def open(self, encoder_input: EncoderInput | None = None) -> KVCache:
@@ -73,7 +73,7 @@ class CudaEngine:
 
     def _checked(self, rows: Rows) -> PagedCache:
         """A kernel checks no address, so nothing unsound may reach one."""
-        if not isinstance(rows.cache, PagedCache) or rows.cache.layout is not self._program.layout:
+        if not isinstance(rows.kv_cache, PagedCache) or rows.kv_cache.layout is not self._program.layout:
             raise ValueError("the KV cache belongs to another model")
         if len(rows.tokens) != len(rows.parents):
             raise ValueError("each row needs a token and a parent")
@@ -81,7 +81,7 @@ class CudaEngine:
             raise ValueError("more rows are wanted than there are")
         if not all(0 <= token < self.vocab_size for token in rows.tokens):
             raise ValueError("a token id is out of range")
-        return rows.cache
+        return rows.kv_cache
 
     def _replay(self, rows: Sequence[Row], found: DeviceLogits) -> None:
         program, wanted = self._program, sum(row.wanted for row in rows)

@@ -62,7 +62,7 @@ class TransformersEngine:
         sample.run([0], chain_parents(1), 1)
         self._token_bytes = sample.attention_bytes
 
-    def cache_bytes(self, slots: int, rows: int) -> int:
+    def kv_cache_bytes(self, slots: int, rows: int) -> int:
         return slots * self._token_bytes
 
     def open(self, encoder_input: EncoderInput | None = None) -> KVCache:
@@ -73,9 +73,9 @@ class TransformersEngine:
         require_only_logits(batch, "the transformers engine")
         found = []
         for rows in batch:
-            assert isinstance(rows.cache, TorchCache | WholePassCache)
+            assert isinstance(rows.kv_cache, TorchCache | WholePassCache)
             try:
-                found.append(_Logits(rows.cache.run(rows.tokens, rows.parents, rows.wanted)))
+                found.append(_Logits(rows.kv_cache.run(rows.tokens, rows.parents, rows.wanted)))
             except (torch.OutOfMemoryError, MemoryError) as error:
                 raise EngineError("There is no memory left; use shorter or fewer prompts.") from error
         if self._network.device.type != "cpu":
