@@ -5,11 +5,12 @@
 
 Each client sends its next prompt when its last reply ends. Throughput is all new tokens over the time from
 the first request to the last reply. Every run gets a new server, so it finds nothing in a cache. Only
-short prompts are taken, since reading long ones would hide what speculation gains or loses.
+short prompts are taken, since prefilling long ones would hide what speculation gains or loses.
 """
 
 import argparse
 import json
+import statistics
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -70,8 +71,8 @@ def library(name: str, settings: dict) -> Iterator[Column]:
 def race(
     title: str, starters: dict[str, Starter], cases: list[Case], clients: int, repeats: int
 ) -> list[str]:
-    """Prints each throughput, and gives our replies. The order turns round with each repeat."""
-    tokens, seconds, texts = defaultdict(int), defaultdict(float), defaultdict(list)
+    """Prints each median throughput, and gives our replies. The order turns round with each repeat."""
+    speeds, texts = defaultdict(list), {}
     for repeat in range(repeats):
         for name in list(starters)[:: -1 if repeat % 2 else 1]:
             if repeat and name.startswith("llama.cpp"):
@@ -79,12 +80,11 @@ def race(
             with starters[name]() as column, ThreadPoolExecutor(clients) as pool:
                 started = time.perf_counter()
                 timings = list(pool.map(column, cases))
-                seconds[name] += time.perf_counter() - started
-            tokens[name] += sum(each.tokens for each in timings)
+                speeds[name].append(sum(each.tokens for each in timings) / (time.perf_counter() - started))
             texts[name] = [each.text for each in timings]
     print(f"\n{title}, {len(cases)} prompts")
     for name in starters:
-        speed, plain = tokens[name] / seconds[name], tokens[PLAIN] / seconds[PLAIN]
+        speed, plain = statistics.median(speeds[name]), statistics.median(speeds[PLAIN])
         equal = sum(a == b for a, b in zip(texts[name], texts[PLAIN], strict=True))
         print(f"  {name:24} {speed:6.2f} tokens/s {speed / plain:5.2f}x, {equal} equal", flush=True)
     return texts[OURS]
@@ -98,7 +98,7 @@ def main() -> None:
     parser.add_argument("--prompts", type=Path, default=BUILT_IN)
     parser.add_argument("--clients", type=int, nargs="*", default=[1, 4, 16])
     parser.add_argument("--max-tokens", type=int, default=96)
-    parser.add_argument("--repeats", type=int, default=2, help="of our own runs; llama.cpp's runs once")
+    parser.add_argument("--repeats", type=int, default=3, help="of our own runs; llama.cpp's runs once")
     parser.add_argument("--llama-cpp", type=Path, help="a folder for llama.cpp; without one it is left out")
     parser.add_argument("--schema", action="store_true", help="also time replies that a schema binds")
     arguments = parser.parse_args()

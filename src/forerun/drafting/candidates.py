@@ -22,10 +22,16 @@ class Candidates:
     """
 
     def __init__(
-        self, tokens: Sequence[int], depth: int, sources: Sequence[DraftSource], calibration: Calibration
+        self,
+        tokens: Sequence[int],
+        depth: int,
+        sources: Sequence[DraftSource],
+        calibration: Calibration,
+        row_price: float,
     ) -> None:
         self.tree = DraftTree(tokens[-1])
         self.depth = depth
+        self._worth_following = min(1.0, max(_WORTH_FOLLOWING, row_price))  # no child is worth more
         self.worths = [1.0]
         self.expanded: dict[int, Odds] = {}  # the draft model's odds
         self._sources = sources
@@ -42,7 +48,7 @@ class Candidates:
         self._spread(set(odds))
 
     def can_grow(self, node: int) -> bool:
-        return len(self.tree.paths[node]) < self.depth and self.worths[node] >= _WORTH_FOLLOWING
+        return len(self.tree.paths[node]) < self.depth and self.worths[node] >= self._worth_following
 
     def unclaimed(self, node: int) -> float:
         """The chance that the target walks to `node` and on to none of its children."""

@@ -38,6 +38,7 @@ class Plan:
         self._round: DraftRound | None = None
         self._sources, self._model, self._chains = sources, model, chains
         self._calibration = Calibration()
+        self.row_price = 0.0  # in tokens, the least that a row cost in the last round
         self._length = 0
         self.candidates: Candidates
 
@@ -56,7 +57,7 @@ class Plan:
             self._learn(tokens[self._length :])
         self._length = len(tokens)
         depth = min(self.sequence.max_depth, MAX_DRAFT_TOKENS)
-        self.candidates = Candidates(tokens, depth, self._sources, self._calibration)
+        self.candidates = Candidates(tokens, depth, self._sources, self._calibration, self.row_price)
         if self._model is not None:
             worth = min(
                 CONTEXT_GAIN * horizon(self.sequence) * (1 - 1 / ledger.speedup), max(0.0, ledger.credit)

@@ -87,7 +87,9 @@ class Planner:
         for _, plan, node in ranked[:rows]:
             chosen[plan].append(node)
         passes = 1 + (self._row_seconds[rows] + self._drafting) / self._plain
+        row_price = self._rate * float((self._row_seconds[1:] / np.arange(1, _MAX_BUDGET + 1)).min())
         for plan, nodes in chosen.items():
+            plan.row_price = row_price
             expected = sum(plan.candidates.worths[node] for node in nodes)
             plan.ledger.spend(passes, self._prefilling / self._plain, expected, plan.used_model)
         return {plan.sequence: plan.candidates.tree.pruned(nodes) for plan, nodes in chosen.items()}
