@@ -206,12 +206,14 @@ def test_a_drafter_stands_idle_where_noise_decides_the_tokens(monkeypatch):
 @pytest.mark.parametrize("length", [8, 16, 40, 120])
 @pytest.mark.parametrize("ridge", [1, 2, 6])
 @pytest.mark.parametrize("seconds", [0.05, 0.2])
-def test_a_sure_and_wrong_drafter_costs_a_reply_one_pass_and_a_fiftieth(monkeypatch, seconds, ridge, length):
+def test_a_sure_and_wrong_drafter_costs_a_reply_half_a_pass_and_a_fiftieth(
+    monkeypatch, seconds, ridge, length
+):
     machine = Machine(monkeypatch, ridge)
     loop = drafting_loop(machine.engine(1.0), machine.engine(seconds, seed=9, scale=50))
     for start in range(4):
         [run] = finish(loop, request(TableModel(VOCAB), [start, *PROMPT], length, draft=DraftSettings()))
-    assert run.outcome.decode_seconds - (length - 1) <= 1.2 + 0.03 * length
+    assert run.outcome.decode_seconds - (length - 1) <= 0.7 + 0.03 * length
 
 
 @pytest.mark.parametrize("length", [30, 200, 1000])

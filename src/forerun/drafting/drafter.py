@@ -88,13 +88,11 @@ class BatchDrafter:
         """Only what a short reply would earn back. The rest waits until the reply has done so."""
         costs, row, stats = self._costs, self._costs.draft_prefill_row(), sequence.stats
         saved = seconds_saved(costs, model.hit_rates, company if self._target.traits.shares_passes else 1)
-        worth = CONTEXT_GAIN * saved * horizon(sequence) / row
-        allowed = (
-            _PREFILL_SHARE * (stats.prompt_tokens - stats.cached_tokens) * costs.target_prefill_row() / row
-        )
-        round_ = model.begin(sequence, sequence.tokens, DraftTree(sequence.tokens[-1]), worth)
-        if 0 < round_.backlog <= worth:
-            yield from round_.prefill(int(allowed))
+        earned = saved * horizon(sequence) / row  # in rows
+        target_seconds = (stats.prompt_tokens - stats.cached_tokens) * costs.target_prefill_row()
+        round_ = model.begin(sequence, sequence.tokens, DraftTree(sequence.tokens[-1]), CONTEXT_GAIN * earned)
+        if 0 < round_.backlog <= earned:
+            yield from round_.prefill(int(_PREFILL_SHARE * target_seconds / row))
 
     def _begin_plan(self, sequence: SequenceState) -> Plan:
         if sequence not in self._plans:

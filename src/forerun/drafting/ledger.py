@@ -1,7 +1,7 @@
 """What speculation has gained or lost one request so far. Time is counted in passes of plain decoding."""
 
-# A reply may fall behind plain decoding by one pass, plus this share of its time.
-_FIRST_CREDIT, _TOLERANCE = 1.0, 0.02
+# A reply may fall behind plain decoding by half a pass, plus this share of its time.
+_FIRST_CREDIT, _TOLERANCE = 0.5, 0.02
 _KEEP = 0.9  # of the past, at each round
 
 
