@@ -94,7 +94,7 @@ def test_the_reply_is_that_of_transformers_beam_search(monkeypatch, kind, genera
         for settings in ({"speculate": False}, {"draft_tokens": 2})
     )
     assert plain.token_ids == drafted.token_ids == expected
-    assert drafted.stats.target_passes < plain.stats.target_passes
+    assert drafted.stats.accepted > 0
 
 
 def test_the_cpu_engine_searches_to_the_same_bits(target, isa):

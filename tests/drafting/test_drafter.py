@@ -16,6 +16,7 @@ from forerun.decoding.engine import EncoderInput, Rows, chain_parents
 from forerun.decoding.loop import Loop
 from forerun.decoding.request import DraftSettings
 from forerun.decoding.sequence import SequenceState
+from forerun.drafting import ledger
 from forerun.drafting.costs import TimedEngine
 from forerun.drafting.drafter import BatchDrafter
 from forerun.drafting.plan import horizon
@@ -85,7 +86,8 @@ def test_planned_trees_chains_and_beams_share_a_pass_and_keep_their_tokens():
     assert max(small.served) == 5
 
 
-def test_the_budget_of_rows_goes_to_the_likeliest_draft_tokens_whoever_has_them():
+def test_the_budget_of_rows_goes_to_the_likeliest_draft_tokens_whoever_has_them(monkeypatch):
+    monkeypatch.setattr(ledger, "_FIRST_CREDIT", 10)
     copying, unsure_text = [*range(40), *range(20)], [40, 41, 42, 43, 44, 40]
     [alone] = trees(timed_drafter(8), unsure_text)
     assert len(alone) > 1
@@ -175,3 +177,10 @@ def test_beams_bear_huge_odds():
         each.search = BeamSearch(Beams(2), each.sampler, 12, frozenset())
     runs = finish(drafting_loop(TARGET, Counted()), made, plain)
     assert runs[0].tokens == runs[1].tokens != []
+
+
+def test_a_self_draft_waits_for_the_targets_prefill_however_cheap_it_is():
+    target = TimedEngine(TARGET)
+    loop = Loop(target, BatchDrafter(target, SelfDraft(Counted())))
+    runs = [finish(loop, request(TARGET, [i] * 100, 40, draft=DraftSettings()))[0] for i in range(2)]
+    assert [run.tokens for run in runs] == [decode(TARGET, [i] * 100, 40).tokens for i in range(2)]

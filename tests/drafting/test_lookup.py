@@ -28,7 +28,7 @@ def test_a_prediction_is_drafted_from_the_replys_first_token_and_not_past_its_en
 
 
 def test_after_an_edit_the_copy_goes_on_near_where_it_stood():
-    prediction = [0, 77, *range(100, 130), 8, 0, 88, *range(200, 230), 0, 99]
+    prediction = [*range(100, 132), 8, 0, 88, *range(200, 230), 0, 77, 0, 99]
     lookup, reply = Lookup(prediction), [1, *prediction[:32]]
     drafted(lookup, 2, reply)
     assert drafted(lookup, 2, [*reply, 9, 0]) == [88, 200]

@@ -44,7 +44,7 @@ def test_every_drafter_gives_the_plain_bits_with_draft_tokens_accepted(target, i
 
 def test_lookup_drafts_a_repeating_reply(target):
     settings = GREEDY | {"logit_bias": {70: 100}}
-    reply = forerun.load(target, draft="lookup").generate(PROMPT, **settings)
+    reply = forerun.load(target, draft="lookup").generate(PROMPT, draft_tokens=4, **settings)
     assert exact(reply) == exact(plain(target, **settings))
     assert reply.stats.accepted > 20
 

@@ -67,7 +67,7 @@ def test_a_prefix_that_a_trainer_repeated_changes_nothing(tmp_path):
     assert logits(nested).tobytes() == logits(families.saved("qwen3.5 with eyes")).tobytes()
 
 
-def test_a_quantized_copy_reads_no_prompt(monkeypatch):
+def test_a_self_draft_prefills_no_prompt(monkeypatch):
     model, rows = forerun.load(families.saved("qwen3.5"), draft="quantized"), []
     small = model._frontend.pair.draft.engine
     monkeypatch.setattr(small, "run", lambda batch, run=small.run: rows.extend(batch[0].tokens) or run(batch))

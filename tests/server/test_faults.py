@@ -94,7 +94,7 @@ def test_the_other_routes(server, target):
 def test_metrics_count_what_was_served(server):
     before = server.metrics()
     fields = {"model": "m", "prompt": "abc" * 9, "max_tokens": 200, "n": 2, "logit_bias": {"70": 100}}
-    server.client.completions.create(**fields)
+    server.client.completions.create(**fields, extra_body={"draft_tokens": 4})
     after = server.metrics()
     grown = {name: value - before.get(name, 0) for name, value in after.items()}
     assert (grown["requests_total 200"], grown["request_seconds_count"]) == (1, 1)

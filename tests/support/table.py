@@ -34,6 +34,7 @@ class TableCache:
         return length
 
     def fork(self, length):
+        assert length <= self.length
         return TableCache(self.kept[:length])
 
     def close(self):
