@@ -51,12 +51,6 @@ class Queue:
         if group:
             self._groups[group_of(sequence)] = group
 
-    def _take_incoming(self) -> None:
-        while self._incoming:
-            self._length += 1
-            sequence = self._incoming.popleft()
-            self._groups.setdefault(group_of(sequence), deque()).append(sequence)
-
 
 def is_over(sequence: SequenceState) -> bool:
     return sequence.done or sequence.request.cancelled
