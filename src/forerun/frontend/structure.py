@@ -17,7 +17,7 @@ from forerun.text.chat.effort import effort_budget
 from forerun.text.grammar.wanted import Wanted
 from forerun.text.parsing.harmony_parser import HarmonyParser
 from forerun.text.parsing.reply_parser import ReplyParser
-from forerun.text.parsing.reply_parts import Parser
+from forerun.text.parsing.reply_parts import Parser, ReplyParts
 from forerun.text.parsing.response_format import TAG, Region, ResponseFormat, response_format
 from forerun.text.parsing.stop_strings import StopStrings
 from forerun.text.thinking_budget import ThinkingBudget, ThinkingMarkers
@@ -77,9 +77,7 @@ class Structure:
         reader = HarmonyParser if form.is_harmony else ReplyParser
 
         def new_parser(key: int) -> Parser:
-            return reader(
-                form,
-                opening + given.begun,
+            parts = ReplyParts(
                 tools,
                 key=key,
                 one_call=not options.parallel_tool_calls or choice is not None,
@@ -89,14 +87,15 @@ class Structure:
                     include=options.include_stop_str_in_output,
                 ),
             )
+            return reader(form, parts, opening + given.begun)
 
         parser, grammar, lazy = new_parser(0), None, schema is None and not required
         budget = self._budget(options, form, opening + given.begun, lazy) if given.is_chat else None
         if not lazy or any(function.get("strict") for function in functions):
             begun = given.begun
-            start: Parser = reader(form, opening)
+            start: Parser = reader(form, ReplyParts(), opening)
             if form.is_harmony:  # A continued message may part from an empty one within a header.
-                begun, start = opening + begun, reader(form)
+                begun, start = opening + begun, reader(form, ReplyParts())
             # Whatever the prompt has said so far, a call can follow it.
             elif required and parser.parts.has_answered and parser.inside is None:
                 begun, start = "", parser

@@ -13,6 +13,7 @@ from forerun.text.grammar.lark import lark
 from forerun.text.grammar.matcher import Grammar, Vocabulary
 from forerun.text.grammar.wanted import Wanted
 from forerun.text.parsing.reply_parser import ReplyParser
+from forerun.text.parsing.reply_parts import ReplyParts
 
 END = 2
 WHOLE, NUMBER, TEXT = {"type": "integer"}, {"type": "number"}, {"type": "string"}
@@ -46,7 +47,7 @@ class Enforced:
     def read(self, text):
         if not self._writer:
             return json.loads(text)
-        parser = ReplyParser(self._form, "", {"f": self._schema})
+        parser = ReplyParser(self._form, ReplyParts({"f": self._schema}))
         parser.push(text, final=True)
         return json.loads(parser.parts.whole.tool_calls[0]["function"]["arguments"])
 
@@ -193,7 +194,7 @@ def test_no_way_into_a_schema_is_a_dead_end(enforce, dead_end):
     ],
 )
 def test_a_tags_value_is_never_rounded_or_guessed(schema, text, value):
-    parser = ReplyParser(WRITERS["qwen's tags"].form, "", {"f": record(v=schema)})
+    parser = ReplyParser(WRITERS["qwen's tags"].form, ReplyParts({"f": record(v=schema)}))
     [call] = parser.push(qwen("f", {"v": text}), final=True).tool_calls
     assert call["function"]["arguments"] == f'{{"v": {value}}}'
 

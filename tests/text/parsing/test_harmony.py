@@ -5,6 +5,7 @@ from support.harmony import SPECIAL, TEMPLATE
 from support.scripted import added_up
 
 from forerun.text.parsing.harmony_parser import HarmonyParser
+from forerun.text.parsing.reply_parts import ReplyParts
 from forerun.text.parsing.response_format import response_format
 from forerun.text.template.chat_template import ChatTemplate
 
@@ -17,7 +18,7 @@ F = [("f", JSON)]
 
 
 def parsed(chunks, opening="", tools=("f",), cut=False, **options):
-    parser = HarmonyParser(FORM, opening, {name: {} for name in tools}, **options)
+    parser = HarmonyParser(FORM, ReplyParts({name: {} for name in tools}, **options), opening)
     steps = [*map(parser.push, chunks), parser.push("", final=True, cut=cut)]
     reasoning, text, calls = added_up(steps)
     assert (reasoning, text, calls) == added_up([], parser.parts.whole)
@@ -75,7 +76,7 @@ def test_the_request_and_the_replys_end_decide_the_rest(text, options, expected)
 
 
 def test_the_thinking_and_the_arguments_stream():
-    parser = HarmonyParser(FORM, "", {"f": {}})
+    parser = HarmonyParser(FORM, ReplyParts({"f": {}}))
     steps = [parser.push(text) for text in (THINK, "Hm.", NEXT, CALL, '{"n"', ": 1}")]
     assert [step.reasoning for step in steps] == ["", "Hm.", "", "", "", ""]
     assert [[call["function"]["arguments"] for call in step.tool_calls] for step in steps[4:]] == [

@@ -9,6 +9,7 @@ from support.scripted import added_up
 
 from forerun.text.chat.conversation import render
 from forerun.text.parsing.reply_parser import ReplyParser
+from forerun.text.parsing.reply_parts import ReplyParts
 from forerun.text.parsing.response_format import response_format
 from forerun.text.template.chat_template import ChatTemplate
 
@@ -28,7 +29,7 @@ def chat(name):
 def steps_of(name, chunks, prompt="", tools=None, **options):
     form = response_format(None, chat(name))
     tools = tools or {"f": {"properties": {"n": {"type": "integer"}}}}
-    parser = ReplyParser(form, form.opening(prompt), tools, **options)
+    parser = ReplyParser(form, ReplyParts(tools, **options), form.opening(prompt))
     steps = [*map(parser.push, chunks), parser.push("", final=True)]
     assert added_up(steps) == added_up([], parser.parts.whole)
     return steps
@@ -172,7 +173,7 @@ def test_past_calls_that_an_lfm2_template_drops_are_written_as_the_model_writes_
 
 def test_one_call_ends_a_list():
     form = response_format(None, chat("mistral's list"))
-    parser = ReplyParser(form, "", TOOLS, one_call=True)
+    parser = ReplyParser(form, ReplyParts(TOOLS, one_call=True))
     assert (len(parser.push(f"[TOOL_CALLS][{F}, {G}").tool_calls), parser.finished) == (1, True)
 
 

@@ -7,6 +7,7 @@ import pytest
 
 from forerun.text.parsing.known_formats import _CALLS, _THINKING, QWEN_TAGS
 from forerun.text.parsing.reply_parser import ReplyParser
+from forerun.text.parsing.reply_parts import ReplyParts
 from forerun.text.parsing.response_format import Region, _read
 
 GEMMA, MISTRAL = _CALLS[("<|tool_call>",)], _CALLS["[TOOL_CALLS]", "[ARGS]"]
@@ -51,7 +52,7 @@ def test_ten_times_the_tokens_scan_ten_times_the_text(name):
         return marker and replace(marker, pattern=CountedPattern(marker.pattern, scanned))
 
     regions = {kind: Region(counted(each.open), counted(each.close)) for kind, each in form.regions.items()}
-    parser, totals = ReplyParser(replace(form, regions=regions), "", {"f": {}}), []
+    parser, totals = ReplyParser(replace(form, regions=regions), ReplyParts({"f": {}})), []
     parser.push(start)
     for _ in range(10):
         for _ in range(200):
@@ -63,7 +64,7 @@ def test_ten_times_the_tokens_scan_ten_times_the_text(name):
 @pytest.mark.parametrize("name", REPLIES)
 def test_a_token_does_not_copy_the_reply(name):
     calls, start, unit = REPLIES[name]
-    parser, copies = ReplyParser(form_of(calls), "", {"f": {}}), 0
+    parser, copies = ReplyParser(form_of(calls), ReplyParts({"f": {}})), 0
     tracemalloc.start()
     try:
         parser.push(start + unit * 10_000)
@@ -78,7 +79,7 @@ def test_a_token_does_not_copy_the_reply(name):
 
 
 def test_a_marker_that_took_long_to_end_still_opens_its_call():
-    parser = ReplyParser(form_of(MISTRAL), "", {"f": {}})
+    parser = ReplyParser(form_of(MISTRAL), ReplyParts({"f": {}}))
     for letter in f"[TOOL_CALLS]{'f' * 3000}[ARGS]{{}}":
         parser.push(letter)
     parser.push("", final=True)

@@ -7,6 +7,7 @@ from support.scripted import added_up
 from support.writers import NAMED
 
 from forerun.text.parsing.reply_parser import ReplyParser
+from forerun.text.parsing.reply_parts import ReplyParts
 from forerun.text.parsing.response_format import response_format
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=300)
@@ -27,7 +28,7 @@ def parse(text, form=None, prompt="bot:", tools=TOOLS, **options):
     """The same whether the text comes whole or letter by letter, and the steps add up to it."""
     form, results = response_format(form, None), []
     for chunks in ([text], text):
-        parser = ReplyParser(form, form.opening(prompt), tools, **options)
+        parser = ReplyParser(form, ReplyParts(tools, **options), form.opening(prompt))
         steps = [*map(parser.push, chunks), parser.push("", final=True)]
         assert added_up(steps) == added_up([], parser.parts.whole)
         calls = [

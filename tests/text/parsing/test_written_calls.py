@@ -9,6 +9,7 @@ from support.scripted import added_up
 from support.writers import WRITERS
 
 from forerun.text.parsing.reply_parser import ReplyParser
+from forerun.text.parsing.reply_parts import ReplyParts
 
 TYPES = {"s": "string", "code": "string", "n": "integer", "x": "number", "on": "boolean", "at": "array"}
 SCHEMA = {"properties": {key: {"type": kind} for key, kind in (TYPES | {"mark": "string"}).items()}}
@@ -48,7 +49,7 @@ def written_calls(rng, writer, pieces):
 
 
 def read(form, chunks, *, cut=False, opening=""):
-    parser = ReplyParser(form, opening, TOOLS)
+    parser = ReplyParser(form, ReplyParts(TOOLS), opening)
     steps = [*map(parser.push, chunks), parser.push("", final=True, cut=cut)]
     assert added_up(steps) == added_up([], parser.parts.whole)
     return added_up(steps), parser.parts.called and not parser.parts.unfinished

@@ -1,6 +1,5 @@
 """A reply in the harmony format, split at its headers into thinking, the answer and tool calls."""
 
-from collections.abc import Mapping
 from typing import Any
 
 import regex
@@ -8,8 +7,6 @@ import regex
 from forerun.text.parsing.harmony import CHANNEL, END, FUNCTIONS, LONGEST_NAME, TURN_ENDS
 from forerun.text.parsing.reply_parts import ReplyParts, Split
 from forerun.text.parsing.response_format import ResponseFormat
-from forerun.text.parsing.schema_choices import Schema
-from forerun.text.parsing.stop_strings import StopStrings
 from forerun.text.parsing.streamed_calls import Arguments
 
 _WORDS = rf"[^<\n]{{0,{LONGEST_NAME + 64}}}"
@@ -28,23 +25,9 @@ _CALL_END = regex.compile("|".join(map(regex.escape, (END, *TURN_ENDS))))
 class HarmonyParser:
     """Parses one reply, as `ReplyParser` does. What is no header, or no call of a tool, stays text."""
 
-    def __init__(
-        self,
-        form: ResponseFormat,
-        opening: str = "",
-        tools: Mapping[str, Schema] | None = None,
-        *,
-        key: int = 0,
-        one_call: bool = False,
-        is_json: bool = False,
-        stops: StopStrings | None = None,
-    ) -> None:
-        self.stops = stops or StopStrings()
-        self.parts = ReplyParts(
-            len(opening), self.stops, key, one_call=one_call, is_json=is_json, has_tools=bool(tools)
-        )
+    def __init__(self, form: ResponseFormat, parts: ReplyParts, opening: str = "") -> None:
+        self.parts, self.stops = parts, parts.stops
         self.inside: str | None = None  # the kind of the message whose header has been read
-        self._has_tools, self._is_json = bool(tools), is_json
         self._arguments, self._stray = Arguments(), list[str]()
         self._prompted = len(opening)  # how much of `_rest` the prompt has written
         self._rest = opening
@@ -79,7 +62,7 @@ class HarmonyParser:
         if header is None:
             return self._open("text")
         recipient = _RECIPIENT.search(header[0])
-        is_call = bool(recipient) and self._has_tools
+        is_call = bool(recipient and self.parts.tools)
         # Only its first character tells whether a call has JSON.
         first = self._rest[header.end() :].lstrip()[:1]
         if header.partial or (is_call and not first):
@@ -100,7 +83,7 @@ class HarmonyParser:
         return self._open("reasoning" if channel.startswith("analysis") else "text")
 
     def _read_prose(self, kind: str, final: bool) -> bool:
-        is_quoted = self._is_json and kind == "text"
+        is_quoted = self.parts.is_json and kind == "text"
         end = None if is_quoted else (_TEXT_END if kind == "text" else _END).search(self._rest, partial=True)
         if final and end and end.partial:
             end = _END.fullmatch(self._rest, end.start())

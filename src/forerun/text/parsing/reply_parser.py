@@ -1,6 +1,5 @@
 """A reply's text, split at its markers into thinking, the answer and tool calls, as it arrives."""
 
-from collections.abc import Mapping
 from itertools import islice
 from typing import Any, Self
 
@@ -8,8 +7,6 @@ from forerun.text.parsing.call_reader import CallReader
 from forerun.text.parsing.call_syntax import PARAMETER_TAGS
 from forerun.text.parsing.reply_parts import ReplyParts, Split
 from forerun.text.parsing.response_format import TAG, Marker, ResponseFormat
-from forerun.text.parsing.schema_choices import Schema
-from forerun.text.parsing.stop_strings import StopStrings
 
 _JSON_STARTS = ("{", '"', "[{", '["')
 _MAX_TRIALS = 8  # Each possible start of the calls that end the thinking costs a parse of them.
@@ -21,32 +18,12 @@ _LONGEST_MARKER = 1024
 class ReplyParser:
     """Parses one reply. Markup that is ambiguous, or no valid call, stays text."""
 
-    def __init__(
-        self,
-        form: ResponseFormat,
-        opening: str = "",
-        tools: Mapping[str, Schema] | None = None,
-        *,
-        key: int = 0,
-        one_call: bool = False,
-        is_json: bool = False,
-        stops: StopStrings | None = None,
-    ) -> None:
-        """`tools` maps names to parameters. If `is_json`, markers within the answer are only text.
-
-        Of the `opening`, which the prompt has written, only a call that is still open is part of the reply.
-        """
-        self.stops = stops or StopStrings()  # the answer's
-        self.parts = ReplyParts(
-            len(opening),
-            self.stops,
-            key,
-            one_call=one_call or form.single,
-            is_json=is_json,
-            has_tools=bool(tools),
-        )
+    def __init__(self, form: ResponseFormat, parts: ReplyParts, opening: str = "") -> None:
+        """Of the `opening`, which the prompt has written, only a call that is still open is in the reply."""
+        self.parts, self.stops, tools = parts, parts.stops, parts.tools
+        parts.prompted, parts.one_call = len(opening), parts.one_call or form.single
         self.inside: str | None = None  # the kind of region that a marker has opened
-        self._form, self._tools, self._is_json = form, tools or {}, is_json
+        self._form, self._tools, self._is_json = form, tools, parts.is_json
         self._outside = next((kind for kind, each in form.regions.items() if each.open is None), None)
         self._opener: Any = (marker := form.regions["calls"].open if tools else None) and marker.pattern
         self._seen, self._place, self._next_scan = opening, 0, 0
@@ -166,7 +143,7 @@ class ReplyParser:
 
     def _trial(self, start: int) -> Self:
         """A separate parse of the reply from `start`, with missing closing tags supplied."""
-        trial = type(self)(self._form, "", self._tools)
+        trial = type(self)(self._form, ReplyParts(self._tools))
         trial._mend = True
         trial.push(self._seen[start:], final=True)
         return trial

@@ -1,10 +1,12 @@
 """The thinking, the answer and the calls of a reply, as a whole and step by step."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from forerun.text.parsing.exact_json import is_object
+from forerun.text.parsing.schema_choices import Schema
 from forerun.text.parsing.stop_strings import StopStrings
 
 
@@ -58,14 +60,22 @@ class ReplyParts:
     """Text with no marker comes out unchanged. Once there is one, whitespace at the ends is dropped."""
 
     def __init__(
-        self, prompted: int, stops: StopStrings, key: int, *, one_call: bool, is_json: bool, has_tools: bool
+        self,
+        tools: Mapping[str, Schema] | None = None,
+        *,
+        key: int = 0,
+        one_call: bool = False,
+        is_json: bool = False,
+        stops: StopStrings | None = None,
     ) -> None:
-        """The first `prompted` characters of the text that is parsed are the prompt's."""
-        self.prompted = prompted
+        """`tools` maps names to parameters. If `is_json`, markers within the answer are only text."""
+        self.tools, self.one_call, self.is_json = tools or {}, one_call, is_json
+        self.stops = stops or StopStrings()  # the answer's
+        self.prompted = 0  # so many characters of the text that is parsed are the prompt's
         self.marked = False
         self.unfinished = False  # a call was broken off
-        self._key, self._one_call, self._is_json, self._has_tools = key, one_call, is_json, has_tools
-        self._prose = {"text": _Prose(stops), "reasoning": _Prose(StopStrings())}
+        self._key = key
+        self._prose = {"text": _Prose(self.stops), "reasoning": _Prose(StopStrings())}
         self._pieces: dict[str, list[str]] = {kind: [] for kind in self._prose}
         self._calls: list[tuple[str, list[str]]] = []  # each one's name, and the pieces of its arguments
         self._step = Split()
@@ -83,7 +93,7 @@ class ReplyParts:
     @property
     def is_full(self) -> bool:
         """Whether it takes no more calls."""
-        return self._one_call and bool(self._calls)
+        return self.one_call and bool(self._calls)
 
     @property
     def called(self) -> bool:
@@ -94,7 +104,7 @@ class ReplyParts:
         if kind in self._prose:
             prose, new = self._prose[kind], min(max(start, self.prompted), end)
             prose.skip(seen[start:new])
-            trim_start, trim_end = self.marked or self._is_json, self.marked or self._has_tools
+            trim_start, trim_end = self.marked or self.is_json, self.marked or bool(self.tools)
             self._emit(kind, prose.push(seen[new:end], trim_start=trim_start, trim_end=trim_end))
 
     def end_paragraph(self, kind: str) -> None:
