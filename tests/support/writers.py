@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from support.formats import FORMATS
 
-from forerun.text.parsing.response_format import response_format
+from forerun.text.parsing.model_format import response_format
 from forerun.text.template.chat_template import ChatTemplate
 
 NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}

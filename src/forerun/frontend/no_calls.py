@@ -11,7 +11,6 @@ from functools import partial
 from forerun.decoding.processors import ProcessorConfig
 from forerun.settings.call import Options
 from forerun.text.chat.prompt import Prompt
-from forerun.text.parsing import harmony
 from forerun.text.parsing.response_format import TAG, ResponseFormat
 from forerun.text.tokenizer.pieces import encode_pieces
 from forerun.text.tokenizer.tokenizer import Tokenizer
@@ -58,8 +57,8 @@ def without_calls(options: Options, form: ResponseFormat, tokenizer: Tokenizer, 
     openings = [*markers, *map(encode, _BARE_OPENINGS if calls.open.spelling == "" else ())]
     thoughts = (encode(form.think), encode_pieces(tokenizer, [form.think])) if thinks else ()
     firsts = {ids[0] for ids in openings} - {ids[0] for ids in thoughts if ids}
-    if form.is_harmony:
-        markers = [encode(before) + encode(start)[:1] for before, start in harmony.CALL_STARTS]
+    if form.call_starts:
+        markers = [encode(before) + encode(start)[:1] for before, start in form.call_starts]
     config = options.processor_config or ProcessorConfig()
     config = replace(
         config,

@@ -15,10 +15,9 @@ from forerun.settings.call import Options
 from forerun.settings.schemas import named
 from forerun.text.chat.effort import effort_budget
 from forerun.text.grammar.wanted import Wanted
-from forerun.text.parsing.harmony_parser import HarmonyParser
-from forerun.text.parsing.reply_parser import ReplyParser
+from forerun.text.parsing.model_format import UNMARKED, response_format
 from forerun.text.parsing.reply_parts import Parser, ReplyParts
-from forerun.text.parsing.response_format import TAG, Region, ResponseFormat, response_format
+from forerun.text.parsing.response_format import TAG, ResponseFormat
 from forerun.text.parsing.stop_strings import StopStrings
 from forerun.text.thinking_budget import ThinkingBudget, ThinkingMarkers
 from forerun.text.tokenizer.tokenizer import Tokenizer
@@ -29,7 +28,6 @@ if TYPE_CHECKING:
 # The tokens at a prompt's end that may belong to the assistant's turn.
 _TAIL = 128
 _CACHED_GRAMMARS = 8
-_UNMARKED = ResponseFormat({"text": Region(None, None)})
 
 
 @dataclass(frozen=True)
@@ -68,13 +66,11 @@ class Structure:
             return Shape()
         functions, choice = [tool["function"] for tool in options.offered_tools], named(options.tool_choice)
         tools = {function["name"]: function.get("parameters") or {} for function in functions}
-        form = self._format.naming(tools) if given.is_chat else _UNMARKED
+        form = self._format.naming(tools) if given.is_chat else UNMARKED
         required = choice is not None or options.tool_choice == "required"
         schema = None if required else options.schema
         opening = self._opening(form, given)
         anywhere = [each for each in options.stop if self._is_markup(each)]
-
-        reader = HarmonyParser if form.is_harmony else ReplyParser
 
         def new_parser(key: int) -> Parser:
             parts = ReplyParts(
@@ -87,15 +83,15 @@ class Structure:
                     include=options.include_stop_str_in_output,
                 ),
             )
-            return reader(form, parts, opening + given.begun)
+            return form.parser(parts, opening + given.begun)
 
         parser, grammar, lazy = new_parser(0), None, schema is None and not required
         budget = self._budget(options, form, opening + given.begun, lazy) if given.is_chat else None
         if not lazy or any(function.get("strict") for function in functions):
             begun = given.begun
-            start: Parser = reader(form, ReplyParts(), opening)
-            if form.is_harmony:  # A continued message may part from an empty one within a header.
-                begun, start = opening + begun, reader(form, ReplyParts())
+            start = form.parser(opening=opening)
+            if form.enforces_whole_turn:
+                begun, start = opening + begun, form.parser()
             # Whatever the prompt has said so far, a call can follow it.
             elif required and parser.parts.has_answered and parser.inside is None:
                 begun, start = "", parser

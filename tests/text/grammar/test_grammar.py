@@ -11,7 +11,7 @@ from forerun.text.grammar import matcher
 from forerun.text.grammar.lark import lark
 from forerun.text.grammar.matcher import Grammar, Vocabulary
 from forerun.text.grammar.wanted import Wanted
-from forerun.text.parsing.response_format import response_format
+from forerun.text.parsing.model_format import response_format
 from forerun.text.reply_text import ReplyText
 from forerun.text.tokenizer.tokenizer import FileTokenizer
 

@@ -5,8 +5,8 @@ from support.harmony import SPECIAL, TEMPLATE
 from support.scripted import added_up
 
 from forerun.text.parsing.harmony_parser import HarmonyParser
+from forerun.text.parsing.model_format import response_format
 from forerun.text.parsing.reply_parts import ReplyParts
-from forerun.text.parsing.response_format import response_format
 from forerun.text.template.chat_template import ChatTemplate
 
 FORM = response_format(None, ChatTemplate({"default": TEMPLATE}, {}))

@@ -8,9 +8,9 @@ from support.formats import FORMATS
 from support.scripted import added_up
 
 from forerun.text.chat.conversation import render
+from forerun.text.parsing.model_format import response_format
 from forerun.text.parsing.reply_parser import ReplyParser
 from forerun.text.parsing.reply_parts import ReplyParts
-from forerun.text.parsing.response_format import response_format
 from forerun.text.template.chat_template import ChatTemplate
 
 TYPES = {"code": "string", "digits": "string", "line-count": "integer", "save": "boolean", "at": "array"}

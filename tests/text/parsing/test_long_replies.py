@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 
 from forerun.text.parsing.known_formats import _CALLS, _THINKING, QWEN_TAGS
+from forerun.text.parsing.model_format import _read
 from forerun.text.parsing.reply_parser import ReplyParser
 from forerun.text.parsing.reply_parts import ReplyParts
-from forerun.text.parsing.response_format import Region, _read
+from forerun.text.parsing.response_format import Region
 
 GEMMA, MISTRAL = _CALLS[("<|tool_call>",)], _CALLS["[TOOL_CALLS]", "[ARGS]"]
 QWEN, LLAMA, HERMES = QWEN_TAGS, _CALLS["ipython", '"parameters"'], _CALLS[()]

@@ -6,9 +6,9 @@ from hypothesis import strategies as st
 from support.scripted import added_up
 from support.writers import NAMED
 
+from forerun.text.parsing.model_format import response_format
 from forerun.text.parsing.reply_parser import ReplyParser
 from forerun.text.parsing.reply_parts import ReplyParts
-from forerun.text.parsing.response_format import response_format
 
 quick = settings(derandomize=True, database=None, deadline=None, max_examples=300)
 TOOLS = {"f": {"properties": {"n": {"type": "integer"}, "s": {"type": "string"}}}, "g": {}}

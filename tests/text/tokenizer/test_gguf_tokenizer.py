@@ -11,7 +11,7 @@ from forerun.errors import ForerunError
 from forerun.text.chat.prompt import read_prompt
 from forerun.text.grammar.lark import Wanted, lark
 from forerun.text.grammar.matcher import Grammar, Vocabulary
-from forerun.text.parsing.response_format import response_format
+from forerun.text.parsing.model_format import response_format
 from forerun.text.reply_text import ReplyText
 from forerun.text.tokenizer.gguf import gguf_tokenizer
 

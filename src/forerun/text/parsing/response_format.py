@@ -1,35 +1,16 @@
-"""How a model marks its thinking, its answer and its tool calls.
+"""How a model marks its thinking, its answer and its tool calls."""
 
-A checkpoint says so in a `response_template`, which transformers defines. Any other gets a known format.
-"""
-
-import json
-import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import regex  # unlike `re`, it tells when a match may be under way
 
-from forerun.errors import one_line
-from forerun.text.parsing import harmony
-from forerun.text.parsing.call_syntax import PARAMETER_TAGS, CallSyntax
-from forerun.text.parsing.known_formats import QWEN_TAGS, known_fields
-from forerun.text.parsing.parameter_tags import CLOSE, OPEN
-from forerun.text.template.chat_template import ChatTemplate
+from forerun.text.parsing.call_syntax import CallSyntax
+from forerun.text.parsing.reply_parts import Parser, ReplyParts
 
 NAME = regex.compile(r"\(\?P<name>([^()]*)\)")  # the group of a marker's pattern that holds a tool's name
 TAG = regex.compile(r"<[^<>\s]+>|\[[^\[\]\s]+\]")
-
-_KINDS = {
-    "content": "text",
-    "tool_calls": "calls",
-    **dict.fromkeys(("thinking", "reasoning", "reasoning_content"), "reasoning"),
-}
-_FIELD_KEYS = {
-    *("open", "open_pattern", "close", "close_pattern", "content", "content_args"),
-    *("repeats", "join", "optional", "transform", "transform_each"),
-}
 
 
 @dataclass(frozen=True)
@@ -85,12 +66,21 @@ class Region:
 @dataclass(frozen=True)
 class ResponseFormat:
     regions: Mapping[str, Region]  # by kind: "reasoning", "text" or "calls"
+    parser_type: Callable[["ResponseFormat", ReplyParts, str], Parser]
     syntax: CallSyntax = field(default_factory=CallSyntax)
     anchor: Marker | None = None  # where the assistant's turn starts; the known formats have none
     spellings: str = ""  # a text in which every marker occurs
     single: bool = False  # a turn holds one call at most
     answer_tags: Region | None = None  # may enclose an answer that follows the thinking
-    is_harmony: bool = False  # which has a parser and a grammar of its own
+    # Each is a text, and what would go on from it to a call, where the calls' marker alone does not tell.
+    call_starts: Sequence[tuple[str, str]] = ()
+    # Its grammar starts with the turn, since a continued message may part from an empty one in a header.
+    enforces_whole_turn: bool = False
+    is_harmony: bool = False  # which has a grammar of its own
+
+    def parser(self, parts: ReplyParts | None = None, opening: str = "") -> Parser:
+        """The prompt has written the `opening`."""
+        return self.parser_type(self, parts or ReplyParts(), opening)
 
     @property
     def think(self) -> str:
@@ -126,66 +116,3 @@ class ResponseFormat:
         close = thinking.close.literals[0]
         openings = {self.think: self.think, close: self.think + close}
         return next((text for end, text in openings.items() if prompt.rstrip().endswith(end)), "")
-
-
-def response_format(template: Any, chat: ChatTemplate | None) -> ResponseFormat:
-    """A template that cannot be followed must not keep a model from plain replies, so it only warns."""
-    if harmony.is_harmony(chat):  # no response template can say all that its headers may hold
-        anchor = Marker.read({"anchor": harmony.TURN}, "anchor")
-        return replace(_read(harmony.FIELDS), anchor=anchor, is_harmony=True)
-    if template is not None:
-        try:
-            return _anchored(template, known_fields(chat)["tool_calls"])
-        except (ValueError, TypeError, AttributeError, KeyError, regex.error) as error:
-            warnings.warn(
-                f"The checkpoint's response_template cannot be used ({one_line(error)}), "
-                "so the chat template decides how replies are read.",
-                stacklevel=2,
-            )
-    return _read(known_fields(chat))
-
-
-def _anchored(template: Mapping[str, Any], calls: Mapping[str, Any]) -> ResponseFormat:
-    """`calls` is the format of tool calls for a response template that defines none."""
-    if template.get("version", 1) != 1:
-        raise ValueError(f"its version is {template['version']!r}, not 1")
-    if (anchor := Marker.read(template, "start_anchor")) is None:
-        raise ValueError("it has no start_anchor")
-    for name, spec in template["fields"].items():
-        if name in _KINDS and (unknown := sorted(spec.keys() - _FIELD_KEYS)):
-            raise ValueError(f"{name!r} has the unknown key {unknown[0]!r}")
-    fields = {"tool_calls": calls, **template["fields"]}
-    opener = Marker.read(fields["tool_calls"], "open")
-    tags = CallSyntax.read(fields["tool_calls"]).parser == PARAMETER_TAGS
-    if tags and opener and opener.pattern.match(QWEN_TAGS["open_spelling"].format(name="f")):
-        fields["tool_calls"] = QWEN_TAGS  # which knows the tags that these models leave out
-    return replace(_read(fields), anchor=anchor)
-
-
-def _read(fields: Mapping[str, Any]) -> ResponseFormat:
-    regions, syntax = {}, CallSyntax()
-    for name, spec in fields.items():
-        if name not in _KINDS:
-            warnings.warn(
-                f"The response_template's field {name!r} is not split from the reply.", stacklevel=2
-            )
-            continue
-        region = regions[_KINDS[name]] = Region(Marker.read(spec, "open"), Marker.read(spec, "close"))
-        if name == "tool_calls":
-            if region.open is None:
-                raise ValueError("nothing opens 'tool_calls'")
-            syntax = CallSyntax.read(spec)
-        elif spec.get("content", "text") != "text" or spec.get("transform") is not None:
-            raise ValueError(f"{name!r} is not plain text")
-    if "text" not in regions and all(region.open for region in regions.values()):
-        regions["text"] = Region(None, None)
-    spellings = json.dumps(fields, ensure_ascii=False).replace("\\", "").replace("?P<", "")
-    spellings += f"{OPEN}{CLOSE}" * (syntax.parser == PARAMETER_TAGS)
-    tags = fields.get("thinking", {}).get("answer")
-    return ResponseFormat(
-        regions,
-        syntax,
-        spellings=spellings,
-        single="single" in fields["tool_calls"],
-        answer_tags=Region(Marker.read(tags, "open"), Marker.read(tags, "close")) if tags else None,
-    )
