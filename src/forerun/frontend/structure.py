@@ -3,7 +3,7 @@
 import threading
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from typing import TYPE_CHECKING
 
 from forerun.decoding import processors
@@ -11,15 +11,15 @@ from forerun.errors import ForerunError, needs_extra
 from forerun.frontend.inputs import Input
 from forerun.frontend.no_calls import without_calls
 from forerun.frontend.restarting import Restarting
+from forerun.frontend.thinking import Thinking
 from forerun.settings.call import Options
 from forerun.settings.schemas import named
-from forerun.text.chat.effort import effort_budget
 from forerun.text.grammar.wanted import Wanted
 from forerun.text.parsing.model_format import UNMARKED, response_format
 from forerun.text.parsing.reply_parts import Parser, ReplyParts
 from forerun.text.parsing.response_format import TAG, ResponseFormat
 from forerun.text.parsing.stop_strings import StopStrings
-from forerun.text.thinking_budget import ThinkingBudget, ThinkingMarkers
+from forerun.text.thinking_budget import ThinkingBudget
 from forerun.text.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -51,6 +51,7 @@ class Structure:
         specials = {token: tokenizer.spelling(token) for token in tokenizer.special_token_ids - end_tokens}
         self._markers = {token for token, text in specials.items() if text and text in self._format.spellings}
         self._specials = "".join(f"\0{tokenizer.spelling(token)}" for token in tokenizer.special_token_ids)
+        self._thinking = Thinking(tokenizer, self._format, self._markers, end_tokens, vocab_size)
         self._lock = threading.Lock()
         self._vocabulary: Vocabulary | None = None
         # By schema: a lock, so that requests which arrive together compile it once, and then its grammar.
@@ -60,8 +61,8 @@ class Structure:
     def shape(self, given: Input, options: Options) -> Shape:
         if options.offered_tools and not given.is_chat:
             raise ForerunError("Tools need a chat template; give a chat model text or messages, without raw.")
-        if options.thinking_budget is not None and not given.is_chat and self._can_think:
-            raise ForerunError("thinking_budget needs the chat template; give text or messages, without raw.")
+        if not given.is_chat:
+            self._thinking.require_no_budget(options)
         if not given.is_chat and options.schema is None:
             return Shape()
         functions, choice = [tool["function"] for tool in options.offered_tools], named(options.tool_choice)
@@ -86,7 +87,7 @@ class Structure:
             return form.parser(parts, opening + given.begun)
 
         parser, grammar, lazy = new_parser(0), None, schema is None and not required
-        budget = self._budget(options, form, opening + given.begun, lazy) if given.is_chat else None
+        budget = self._thinking.budget(options, form, opening + given.begun, enforced=not lazy)
         if not lazy or any(function.get("strict") for function in functions):
             begun = given.begun
             start = form.parser(opening=opening)
@@ -95,7 +96,9 @@ class Structure:
             # Whatever the prompt has said so far, a call can follow it.
             elif required and parser.parts.has_answered and parser.inside is None:
                 begun, start = "", parser
-            thinks = self._thinks(options) or bool(form.think and begun.lstrip().startswith(form.think))
+            thinks = self._thinking.is_allowed(options) or bool(
+                form.think and begun.lstrip().startswith(form.think)
+            )
             wanted = Wanted(
                 schema,
                 [function for function in functions if choice in (None, function["name"])],
@@ -111,8 +114,8 @@ class Structure:
                     "the tools, with JSON on one line as json.dumps writes it; correct it, or drop them."
                 )
             answer = None
-            if budget and self._thinking:
-                no_thought = form.think * (start.inside != "reasoning") + self._thinking.closing
+            if budget and (markers := self._thinking.markers):
+                no_thought = form.think * (start.inside != "reasoning") + markers.closing
                 answer = compiled.continuing(no_thought, options.stop_token_ids)
             # A grammar that has no answer after the thinking allows no thinking.
             grammar, budget = partial(_for_new_reply, whole, answer), budget if answer else None
@@ -120,36 +123,10 @@ class Structure:
             return Shape(None, grammar, self._markers)
         return Shape(new_parser, grammar, self._markers, self._end_tokens, anywhere, budget)
 
-    def _budget(
-        self, options: Options, form: ResponseFormat, opening: str, lazy: bool
-    ) -> Callable[[], ThinkingBudget] | None:
-        limit, template = options.thinking_budget, self._tokenizer.chat_template
-        if limit is None and template:
-            limit = effort_budget(template, options.template_variables, options.reasoning_effort)
-        if limit is None or "reasoning" not in form.regions:
-            return None
-        if self._thinking is None:
-            if options.thinking_budget is not None and self._can_think:
-                raise ForerunError("No marker can close this model's thinking; drop thinking_budget.")
-            return None
-        hidden = self._tokenizer.special_token_ids - self._markers if options.skip_special_tokens else set()
-        # Only a response template lets the thinking open after some text, and only outside an enforced reply.
-        others = form.openers("text", *["calls"] * bool(options.offered_tools))
-        until = others if form.anchor is not None and lazy else None
-        return partial(ThinkingBudget, self._thinking, limit, opening, hidden, until)
-
-    @cached_property
-    def _thinking(self) -> ThinkingMarkers | None:
-        return ThinkingMarkers.of(
-            self._tokenizer,
-            self._format,
-            lambda token: token in self._end_tokens or token >= self._vocab_size,
-        )
-
     def with_bans(self, given: Input, options: Options) -> Options:
         if not given.bans_calls:
             return options
-        thinks = self._can_think and options.thinking is not False
+        thinks = self._thinking.is_trained and options.thinking is not False
         return without_calls(options, self._format, self._tokenizer, thinks=thinks)
 
     def _opening(self, form: ResponseFormat, given: Input) -> str:
@@ -163,20 +140,6 @@ class Structure:
         tags = TAG.findall(stop)
         starts_a_special = len(stop) > 1 and f"\0{stop}" in self._specials
         return starts_a_special or any(tag in self._format.spellings or tag in self._specials for tag in tags)
-
-    def _thinks(self, options: Options) -> bool:
-        """Whether the grammar allows thinking. A model not trained for it would use it to evade a schema."""
-        return self._can_think if options.thinking is None else options.thinking
-
-    @cached_property
-    def _can_think(self) -> bool:
-        template, think = self._tokenizer.chat_template, self._format.think
-        return (
-            self._format.anchor is not None
-            or len(self._tokenizer.encode(think, add_special_tokens=False)) == 1
-            # "think>" also finds a template that only writes the closing marker.
-            or (template is not None and template.mentions(think[1:]))
-        )
 
     def _grammar(self, wanted: Wanted, form: ResponseFormat) -> "Grammar":
         with needs_extra("server", "A schema, a strict tool or an enforced call"):
