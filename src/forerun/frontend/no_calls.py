@@ -41,9 +41,9 @@ def _is_reply(message: object) -> bool:
     return isinstance(message, Mapping) and message.get("role") == "assistant"
 
 
-def without_calls(options: Options, form: ResponseFormat, tokenizer: Tokenizer, *, thinks: bool) -> Options:
+def call_bans(form: ResponseFormat, tokenizer: Tokenizer, thinks: bool) -> ProcessorConfig | None:
     if not ((calls := form.regions.get("calls")) and calls.open):
-        return options
+        return None
     encode = partial(tokenizer.encode, add_special_tokens=False)
     texts = [
         *calls.open.literals,
@@ -59,13 +59,17 @@ def without_calls(options: Options, form: ResponseFormat, tokenizer: Tokenizer, 
     firsts = {ids[0] for ids in openings} - {ids[0] for ids in thoughts if ids}
     if form.call_starts:
         markers = [encode(before) + encode(start)[:1] for before, start in form.call_starts]
+    return ProcessorConfig(bad_words_ids=markers, begin_suppress_tokens=[*firsts])
+
+
+def without_calls(options: Options, bans: ProcessorConfig) -> Options:
     config = options.processor_config or ProcessorConfig()
     config = replace(
         config,
-        bad_words_ids=[*config.bad_words_ids, *markers],
+        bad_words_ids=[*config.bad_words_ids, *bans.bad_words_ids],
         begin_suppress_tokens=[
             *config.begin_suppress_tokens,
-            *(() if options.continue_final_message else firsts),
+            *(() if options.continue_final_message else bans.begin_suppress_tokens),
         ],
     )
     return replace(options, processor_config=config)

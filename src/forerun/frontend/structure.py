@@ -3,13 +3,13 @@
 import threading
 from collections.abc import Callable, Sequence, Set
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from typing import TYPE_CHECKING
 
 from forerun.decoding import processors
 from forerun.errors import ForerunError, needs_extra
 from forerun.frontend.inputs import Input
-from forerun.frontend.no_calls import without_calls
+from forerun.frontend.no_calls import call_bans, without_calls
 from forerun.frontend.restarting import Restarting
 from forerun.frontend.thinking import Thinking
 from forerun.settings.call import Options
@@ -52,6 +52,7 @@ class Structure:
         self._markers = {token for token, text in specials.items() if text and text in self._format.spellings}
         self._specials = "".join(f"\0{tokenizer.spelling(token)}" for token in tokenizer.special_token_ids)
         self._thinking = Thinking(tokenizer, self._format, self._markers, end_tokens, vocab_size)
+        self._call_bans = cache(partial(call_bans, self._format, tokenizer))
         self._lock = threading.Lock()
         self._vocabulary: Vocabulary | None = None
         # By schema: a lock, so that requests which arrive together compile it once, and then its grammar.
@@ -127,7 +128,8 @@ class Structure:
         if not given.bans_calls:
             return options
         thinks = self._thinking.is_trained and options.thinking is not False
-        return without_calls(options, self._format, self._tokenizer, thinks=thinks)
+        bans = self._call_bans(thinks)
+        return options if bans is None else without_calls(options, bans)
 
     def _opening(self, form: ResponseFormat, given: Input) -> str:
         """What the template has written of the reply, before any message that it continues."""
