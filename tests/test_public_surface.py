@@ -47,16 +47,21 @@ def library(model):
     with model.stream(MESSAGES, logprobs=True) as stream:
         [piece, *_] = stream
     reply, theory = stream.reply, forerun.theory
-    [settings] = typing.get_args(inspect.signature(model.generate).parameters["settings"].annotation)
+    [settings], [many] = (
+        typing.get_args(inspect.signature(method).parameters["settings"].annotation)
+        for method in (model.generate, model.generate_many)
+    )
     return {
         "forerun": [
             f"names: {' '.join(forerun.__all__)}",
+            f"__version__: {type(forerun.__version__).__name__}",
             call("load", forerun.load),
             f"ForerunError({forerun.ForerunError.__base__.__name__})",
             *(call(f"theory.{name}", getattr(theory, name)) for name in theory.__all__),
         ],
         "Model": members(model),
         "settings": list(settings.__annotations__),
+        "generate_many's own": [name for name in many.__annotations__ if name not in settings.__annotations__],
         "Reply": members(reply),
         "Reply.stats": members(reply.stats),
         "a record of log-probabilities": members(reply.logprobs[0]),

@@ -1,7 +1,7 @@
 """The one exception that users catch, and the words that its messages share."""
 
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
@@ -70,6 +70,20 @@ def no_model(name: object, head: str) -> HeadError:
         f"{name} is a draft head ({head}), and no model; load the model that it was trained for, "
         "and pass the head as draft= or --draft."
     )
+
+
+@contextmanager
+def blaming(place: str | Callable[[], str | None]) -> Iterator[None]:
+    """An error inside says which of several inputs caused it. A function names that one afterwards."""
+    try:
+        yield
+    except Exception as error:
+        if name := place() if callable(place) else place:
+            if isinstance(error, ForerunError):
+                error.args = (f"{name}: {error}",)
+            else:
+                error.add_note(f"It came from {name}.")
+        raise
 
 
 @contextmanager

@@ -2,10 +2,10 @@
 
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import chain
 from typing import Any, Literal, Self, Unpack
 
 from forerun.errors import ForerunError
+from forerun.frontend.bulk import prepare_many, run_many
 from forerun.frontend.frontend import Frontend
 from forerun.frontend.handle import Handle
 from forerun.frontend.job import Job
@@ -16,6 +16,7 @@ from forerun.loading.load import load_pairs
 from forerun.loading.progress import Progress
 from forerun.settings.call import Audio, Settings
 from forerun.settings.load import LoadedModel, LoadOptions, Name
+from forerun.settings.many import Many, ManySettings
 from forerun.text.chat.prompt import Prompt
 from forerun.text.template.template_file import read_template
 
@@ -35,13 +36,18 @@ class Model:
 
     def generate(self, prompt: Prompt | None = None, **settings: Unpack[Settings]) -> Reply:
         """The whole reply to a string, a list of messages or a list of token ids, or to `audio`."""
-        return self.generate_many([prompt], **settings)[0]
+        return self._replies(self._open().prepare(prompt, settings))[0]
 
-    def generate_many(self, prompts: Iterable[Prompt | None], **settings: Unpack[Settings]) -> list[Reply]:
-        """Each prompt's reply, in order, and the same as `generate` would give. They share passes."""
-        if isinstance(prompts, str | bytes | Mapping) or not isinstance(prompts, Iterable):
-            raise ForerunError("generate_many takes a list of prompts; for one prompt, call generate.")
-        return self._replies([*chain.from_iterable(self._open().prepare_each(prompts, settings))])
+    def generate_many(self, prompts: Iterable[Prompt | None], **settings: Unpack[ManySettings]) -> list[Reply]:
+        """Each prompt's reply, in order, and the same as `generate` would give. They share passes.
+
+        With `n`, each prompt has that many samples in a row. `per_prompt` holds a mapping of settings for
+        each prompt, and `progress` shows a bar. If Ctrl-C or an error ends the call, the exception's
+        `replies` has those that had finished, and None for the others.
+        """
+        many = Many.of(settings)
+        jobs = prepare_many(self._open(), prompts, many)
+        return run_many(self._open(), jobs, many)
 
     def stream(self, prompt: Prompt | None = None, **settings: Unpack[Settings]) -> Stream:
         """The reply in pieces, one for each token."""
@@ -91,6 +97,10 @@ class Model:
         """The token ids that `generate` prefills for this prompt: with the chat template, unless `raw`."""
         settings = {"chat_template_kwargs": chat_template_kwargs, "tools": tools, "thinking": thinking}
         return self._open().tokenize(prompt, {"raw": raw, **settings}, must_fit=False)
+
+    def detokenize(self, token_ids: Sequence[int], *, skip_special_tokens: bool = False) -> str:
+        """The text of these tokens, as the start of a document."""
+        return self._open().detokenize(token_ids, skip_special_tokens=skip_special_tokens)
 
     def close(self) -> None:
         """End the requests under way, and free the weights."""

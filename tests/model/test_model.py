@@ -1,6 +1,9 @@
 import math
 import time
+import tomllib
+from pathlib import Path
 
+import numpy as np
 import pytest
 from support import families, tiny
 
@@ -14,6 +17,20 @@ from forerun.settings.load import LoadOptions
 @pytest.fixture(scope="module")
 def model(target):
     return forerun.load(target)
+
+
+def test_the_version_is_the_projects_and_no_other_name_is_made_up():
+    project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
+    assert (forerun.__version__, hasattr(forerun, "version")) == (project["version"], False)
+
+
+def test_detokenizing_undoes_tokenizing(model):
+    ids = model.tokenize("café<end>中", raw=True)
+    assert (model.detokenize(ids), model.detokenize([])) == ("café<end>中", "")
+    assert model.detokenize(np.array(ids), skip_special_tokens=True) == "café中"
+    for bad in ("text", 5, np.array(5), [259], [-1], [[1]], {1, 2}):
+        with pytest.raises(forerun.ForerunError, match=r"token id"):
+            model.detokenize(bad)
 
 
 def test_a_string_is_one_user_message_unless_raw(model):

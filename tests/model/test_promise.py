@@ -25,6 +25,8 @@ from forerun.decoding.loop import Loop
 from forerun.decoding.memory import Memory
 from forerun.engines.cpu import _native
 from forerun.engines.cpu.engine import CpuEngine
+from forerun.frontend.bulk import prepare_many
+from forerun.settings.many import Many
 
 PER_LOAD = 10  # a load costs more than a case, so these share one, with all that it has cached and learnt
 DECODERS = [
@@ -62,7 +64,7 @@ WAYS = {"chain": 3, "prediction": 2, "random trees": 4, "rejection": 2, "score":
 EVENTS = [
     *(f"{way} accepted" for way in ("chain", "prediction", "random trees", "rejection", "beams")),
     *("cache hit", "cancelled midway", "preempted", "shared pass", "stopped at a guess", "schema", "score"),
-    "later choice",
+    *("later choice", "own settings"),
 ]
 LETTERS = "abcdz"
 SCHEMA = {
@@ -217,20 +219,22 @@ class Trial:
         reference._frontend.probe.clear_prefix_caches()
         return reference.generate(prompt, speculate=drafted, **settings)
 
-    def later_choices(self, first, prompt, settings):
-        """The others of `n`, which arrive with the first."""
-        frontend, reference, calls = self.model._frontend, self.reference(False)._frontend, []
-        plain = {name: settings[name] for name in settings.keys() - {"draft_tokens", "prediction"}}
-        n = self.rng.choice([2, 3])
-        jobs = (
-            frontend.prepare(prompt, settings, n),
-            reference.prepare(prompt, plain | {"speculate": False}, n),
-        )
-        for job, plain_job in list(zip(*jobs, strict=True))[1:]:
+    def in_bulk(self, first, prompt, settings):
+        """The others of a `generate_many`, which arrive with the first: samples, and an earlier prompt."""
+        rng, frontend, reference, calls = self.rng, self.model._frontend, self.reference(False)._frontend, []
+        prompts, owns = zip((prompt, settings), *(each[:2] for each in rng.sample(self.asked, 1)), strict=True)
+        n, count = rng.choice([(2, 1), (3, 1), (1, 2), (2, 2)])
+        shared = {"seed": 99, "logprobs": True}
+        per_prompt = [{name: own[name] for name in own.keys() - {"logprobs"}} for own in owns[:count]]
+        jobs = prepare_many(frontend, prompts[:count], Many.of(shared | {"n": n, "per_prompt": per_prompt}))
+        for index, job in list(enumerate(jobs))[1:]:
+            own = owns[index // n]
+            plain = {name: own[name] for name in own.keys() - {"draft_tokens", "prediction"}}
+            plain_job = reference.prepare(prompts[index // n], plain | {"speculate": False}, n)[index % n]
             finish(Loop(reference.engine), reference.probe.request(plain_job, (expected := []).append))
             request = frontend.probe.request(job, (events := []).append)
             calls.append(replace(first, expected=expected[-1], request=request, events=events))
-        self.seen["later choice"] += len(calls)
+        self.seen.update({"later choice": n > 1, "own settings": count > 1})
         return calls
 
     def calls(self):
@@ -274,7 +278,7 @@ class Trial:
         patience = rng.randrange(8) if rng.random() < 0.2 else np.inf
         call = Call(way, expected, request, events, rng.choice([0, 0, rng.randrange(9)]), patience)
         if way in (self.draft, "chain", "prediction") and rng.random() < 0.15:
-            return [call, *self.later_choices(call, prompt, settings)]
+            return [call, *self.in_bulk(call, prompt, settings)]
         return [call]
 
     def run_case(self):

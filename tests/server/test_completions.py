@@ -24,11 +24,12 @@ def test_every_form_of_prompt_is_continued_raw(server, library):
         assert answer.usage.completion_tokens == 16 * len(expected)
 
 
-def test_choices_are_numbered_prompt_by_prompt(server):
+def test_choices_are_numbered_prompt_by_prompt_as_the_librarys_samples_are(server, library):
     fields = {"temperature": 1, "seed": 3, "n": 2}
     answer = complete(server, PROMPTS, **fields)
     singly = [choice.text for prompt in PROMPTS for choice in complete(server, prompt, **fields).choices]
     assert [choice.text for choice in answer.choices] == singly
+    assert [each.text for each in library.generate_many(PROMPTS, raw=True, max_tokens=16, **fields)] == singly
     assert complete(server, PROMPTS, temperature=1.0, seed=3.0, n=2.0).choices == answer.choices
     assert (len(set(singly)), answer.usage.prompt_tokens) == (6, 13)
 

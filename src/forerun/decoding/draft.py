@@ -38,8 +38,9 @@ def _needs_logits(sequence: SequenceState, chunk: int) -> bool:
     """The first token comes with the prefill's last chunk.
 
     Beams, and a reply that resumes, wait a round for the whole KV cache, which a self-draft forks.
+    So does the first of a prompt's samples, since a recurrent KV cache forks only at its end.
     """
-    with_chunk = sequence.search is None and not sequence.stats.new_tokens
+    with_chunk = sequence.search is None and not sequence.stats.new_tokens and not sequence.lends_prefill
     return sequence.to_prefill == (chunk if with_chunk else 0)
 
 

@@ -71,6 +71,7 @@ class Prefills:
         for sequence in [sequence for sequence in running if sequence not in left]:
             if leader := next((other for other in left if _shares_next_chunk(sequence, other)), None):
                 left[leader] = min(left[leader], sequence.to_prefill)
+                leader.lends_prefill |= sequence.tokens == leader.tokens
                 if leader in self._forks:
                     self._forks[leader].branches.add(
                         min(leader.prefix().lends(sequence.prefix()), sequence.root)
@@ -151,7 +152,8 @@ def _shares_next_chunk(sequence: SequenceState, leader: SequenceState) -> bool:
     if leader.unencoded:
         same = leader.request.encoder_input == sequence.request.encoder_input
         return same and leader.prefix().is_beside(sequence.prefix())
-    end = leader.cached + _WORTH_SHARING
+    # The samples of one prompt share even a short one, since there may be many.
+    end = leader.cached + (1 if sequence.tokens == leader.tokens else _WORTH_SHARING)
     return (
         end <= min(sequence.root, leader.root)
         and leader.tokens[:end] == sequence.tokens[:end]

@@ -24,6 +24,7 @@ class SequenceState:
         self.stats = Stats(prompt_tokens=len(encoded or self.tokens))
         self.started, self.started_at = False, 0.0
         self.rounds = 0  # that gave tokens or advanced its beams
+        self.lends_prefill = False  # others wait to fork its KV cache right before its root
         self.done = False
         self.error: BaseException | None = None
 

@@ -18,7 +18,8 @@ from forerun.decoding.request import Request
 from forerun.decoding.scheduler import Load
 from forerun.drafting.costs import TimedEngine
 from forerun.drafting.drafter import BatchDrafter
-from forerun.errors import ContextError, ForerunError
+from forerun.errors import ContextError, ForerunError, must_be
+from forerun.files import MAX_CHARACTERS
 from forerun.frontend.disk import disk_cache
 from forerun.frontend.fingerprint import fingerprint
 from forerun.frontend.handle import Handle
@@ -31,7 +32,8 @@ from forerun.frontend.snapshot import snapshot
 from forerun.frontend.speculation import batch_drafter, draft_settings, drafted_engine
 from forerun.frontend.structure import Structure
 from forerun.loaded import Pair, kv_cache_bytes
-from forerun.settings.call import Options, new_seed, resolve_options
+from forerun.settings.call import SETTINGS, Options, new_seed, resolve_options
+from forerun.settings.checks import is_list
 from forerun.text.chat.prompt import Prompt, encode_continuation
 from forerun.text.infill import Infill
 
@@ -172,6 +174,12 @@ class Frontend:
         options = self._options_without_defaults(settings)
         given = self._input(prompt, options) if must_fit else self._inputs(prompt, options, limit)
         return given.prompt if given.encoder_input is None else list(given.encoder_input.tokens)
+
+    def detokenize(self, ids: object, *, skip_special_tokens: bool) -> str:
+        if not is_list(ids) or len(ids) > MAX_CHARACTERS:
+            raise must_be("token_ids", ids, f"a list of up to {MAX_CHARACTERS:,} token ids")
+        skips = SETTINGS["skip_special_tokens"].checked("skip_special_tokens", skip_special_tokens)
+        return self.tokenizer.decode(in_range(ids, self.engine.vocab_size), skip_special_tokens=skips)
 
     @property
     def infill(self) -> Infill:

@@ -40,7 +40,9 @@ class Handle:
         self._made = 0  # the jobs that have become requests
         self._in_flight: dict[int, Request] = {}
         self._events: deque[tuple[int, Event]] = deque()
-        self._replies: dict[int, Reply] = {}
+        self._replies: dict[int, Reply] = {}  # that the reader has taken
+        self.finished: dict[int, Reply] = {}  # whether taken or not, so Ctrl-C in `take` loses none
+        self.at_fault: int | None = None  # the job whose error ended the call
         self._waiters: set[Callable[[], object]] = set()
         self._event_loop: AbstractEventLoop | None = None  # of a reader that is waiting
         self._wake_runner: Callable[[], None] = lambda: None
@@ -125,8 +127,9 @@ class Handle:
         self._wake_runner()
         self._wake_reader()
 
-    def fail(self, error: BaseException) -> None:
+    def fail(self, error: BaseException, index: int | None = None) -> None:
         if not self.cancelled:
+            self.at_fault = index
             self._events.append((0, error))
         self.cancel()
 
@@ -159,8 +162,10 @@ class Handle:
     def _send(self, index: int, logprobs_per_token: int, event: Event) -> None:
         if not isinstance(event, Piece):
             del self._in_flight[index]
+        if isinstance(event, Reply):
+            self.finished[index] = event
         if isinstance(event, BaseException):
-            self.fail(event)
+            self.fail(event, index)
         elif (loop := self._event_loop) is not None and loop.is_closed():
             self.cancel()
         elif isinstance(event, Piece):

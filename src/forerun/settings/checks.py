@@ -1,9 +1,9 @@
 """Checks of single values. Each returns the value in a plain type, or raises an error that names it."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence, Set
 from numbers import Integral, Real
-from typing import Any
+from typing import Any, TypeGuard
 
 from forerun.errors import ForerunError, must_be
 
@@ -24,6 +24,12 @@ def real_number(name: str, value: Any, low: float, high: float, *, above: bool =
         bounds = f"above {low} up to {high}" if above else f"from {low} to {high}"
         raise must_be(name, value, f"a number {bounds}")
     return float(value)
+
+
+def is_list(value: object) -> TypeGuard[Collection[Any]]:
+    """Whether it holds items in an order, as an array does too, and is no text."""
+    is_sized = isinstance(value, Collection) and getattr(value, "shape", None) != ()
+    return is_sized and not isinstance(value, str | bytes | Mapping | Set)
 
 
 def checked_stop(name: str, value: object, vocab_size: int) -> tuple[str, ...]:
