@@ -2,7 +2,7 @@
 
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, Self, Unpack
+from typing import Any, Literal, Self, TypeAlias, Unpack, overload
 
 from forerun.errors import ForerunError
 from forerun.frontend.bulk import prepare_many, run_many
@@ -10,15 +10,19 @@ from forerun.frontend.frontend import Frontend
 from forerun.frontend.handle import Handle
 from forerun.frontend.job import Job
 from forerun.frontend.reply import Reply, TokenLogprob
+from forerun.frontend.scores import score_each
 from forerun.frontend.stream import AsyncStream, Stream
 from forerun.loading.drafters import DraftChoice
 from forerun.loading.load import load_pairs
 from forerun.loading.progress import Progress
 from forerun.settings.call import Audio, Settings
+from forerun.settings.checks import is_list
 from forerun.settings.load import LoadedModel, LoadOptions, Name
 from forerun.settings.many import Many, ManySettings
 from forerun.text.chat.prompt import Prompt
 from forerun.text.template.template_file import read_template
+
+_Text: TypeAlias = str | Sequence[int]
 
 
 class Model:
@@ -36,7 +40,7 @@ class Model:
 
     def generate(self, prompt: Prompt | None = None, **settings: Unpack[Settings]) -> Reply:
         """The whole reply to a string, a list of messages or a list of token ids, or to `audio`."""
-        return self._replies(self._open().prepare(prompt, settings))[0]
+        return self._reply(*self._open().prepare(prompt, settings))
 
     def generate_many(self, prompts: Iterable[Prompt | None], **settings: Unpack[ManySettings]) -> list[Reply]:
         """Each prompt's reply, in order, and the same as `generate` would give. They share passes.
@@ -73,17 +77,28 @@ class Model:
         self._open().submit_in_thread(prompt, settings, handle)
         return stream
 
+    @overload
+    def score(  # type: ignore[overload-overlap]  # A string is a sequence of strings too.
+        self, prompt: Prompt | None, continuation: _Text, *, raw: bool = ..., audio: Audio | None = ...
+    ) -> list[TokenLogprob]: ...
+
+    @overload
     def score(
-        self,
-        prompt: Prompt | None,
-        continuation: str | Sequence[int],
-        *,
-        raw: bool = False,
-        audio: Audio | None = None,
-    ) -> list[TokenLogprob]:
-        """A record for each token of `continuation`, as if the model had generated it."""
-        job = self._open().prepare_score(prompt, continuation, {"raw": raw, "audio": audio})
-        return self._replies([job])[0].logprobs or []
+        self, prompt: Prompt | None, continuation: Sequence[_Text], *, raw: bool = ..., audio: Audio | None = ...
+    ) -> list[list[TokenLogprob]]: ...
+
+    def score(
+        self, prompt: Prompt | None, continuation: Any, *, raw: bool = False, audio: Audio | None = None
+    ) -> list[TokenLogprob] | list[list[TokenLogprob]]:
+        """A record for each token of `continuation`, as if the model had generated it.
+
+        A list of continuations gives those records for each. They run as a tree over one prefill.
+        """
+        frontend, settings = self._open(), {"raw": raw, "audio": audio}
+        if is_list(continuation) and any(isinstance(each, str) or is_list(each) for each in continuation):
+            jobs = frontend.prepare_scores(prompt, continuation, settings)
+            return score_each(jobs, self._reply, trees=frontend.engine.traits.draft_shapes == "trees")
+        return self._reply(frontend.prepare_score(prompt, continuation, settings)).logprobs or []
 
     def tokenize(
         self,
@@ -118,10 +133,10 @@ class Model:
             raise ForerunError("This model is closed; load it again.")
         return frontend
 
-    def _replies(self, jobs: Sequence[Job]) -> list[Reply]:
+    def _reply(self, job: Job) -> Reply:
         with Handle() as handle:
-            self._open().submit(jobs, handle)
-            return handle.result()
+            self._open().submit([job], handle)
+            return handle.result()[0]
 
 
 def load(

@@ -23,6 +23,7 @@ from support.table import RandomTrees, finish
 import forerun
 from forerun.decoding.loop import Loop
 from forerun.decoding.memory import Memory
+from forerun.decoding.scoring import ScoreTree
 from forerun.engines.cpu import _native
 from forerun.engines.cpu.engine import CpuEngine
 from forerun.frontend.bulk import prepare_many
@@ -60,11 +61,11 @@ KINDS = {
     "heads": (["llama3", "long window", "qwen3 moe", "qwen3.5", "gemma4", "ruled", "gpt2"], HEADS),
 }
 USUAL = PER_LOAD * len(DECODERS)
-WAYS = {"chain": 3, "prediction": 2, "random trees": 4, "rejection": 2, "score": 1, "plain": 1}
+WAYS = {"chain": 3, "prediction": 2, "random trees": 4, "rejection": 2, "score": 2, "plain": 1}
 EVENTS = [
     *(f"{way} accepted" for way in ("chain", "prediction", "random trees", "rejection", "beams")),
     *("cache hit", "cancelled midway", "preempted", "shared pass", "stopped at a guess", "schema", "score"),
-    *("later choice", "own settings"),
+    *("later choice", "own settings", "score tree"),
 ]
 LETTERS = "abcdz"
 SCHEMA = {
@@ -237,6 +238,13 @@ class Trial:
         self.seen.update({"later choice": n > 1, "own settings": count > 1})
         return calls
 
+    def among_decoys(self, tokens):
+        """The fields of a job that scores these tokens in a tree."""
+        rng = self.rng
+        decoys = [(*tokens[: rng.randrange(len(tokens))], *rng.choices(self.letters, k=3)) for _ in range(4)]
+        tree = ScoreTree(sorted({tokens, *decoys}))
+        return {"scored": (), "score_tree": tree, "max_tokens": len(tree.edges)}
+
     def calls(self):
         rng, frontend = self.rng, self.model._frontend
         if not self.asked or rng.random() < 0.6:
@@ -268,6 +276,8 @@ class Trial:
             settings["prediction"] = expected.text[:cut] + rng.choice(["", "x"]) + expected.text[cut + 1 :]
         if way == "score":
             job = frontend.prepare_score(ids, expected.token_ids, {})
+            if rng.random() < 0.5:
+                way, job = "score tree", replace(job, **self.among_decoys(tuple(expected.token_ids)))
         else:
             [job] = frontend.prepare(prompt, settings | {"speculate": way != "plain"})
         request = frontend.probe.request(job, (events := []).append)
@@ -314,9 +324,13 @@ class Trial:
         seen["tokens"] += len(tokens)
         seen["requests"] += 1
         if isinstance(reply, BaseException):
-            if not call.request.cancelled or "before the reply had ended" not in str(reply):
+            if not call.request.cancelled or "was closed before" not in str(reply):
                 raise reply
             seen["cancelled midway"] += bool(tokens)
+        elif call.way == "score tree":
+            records = call.request.score_tree.by_continuation(reply.logprobs)[tuple(expected.token_ids)]
+            assert records == [replace(each, top=[]) for each in expected.logprobs]
+            seen["score tree"] += 1
         elif call.way == "score":
             assert reply.token_ids == expected.token_ids
             seen["score"] += 1

@@ -39,9 +39,11 @@ def _needs_logits(sequence: SequenceState, chunk: int) -> bool:
 
     Beams, and a reply that resumes, wait a round for the whole KV cache, which a self-draft forks.
     So does the first of a prompt's samples, since a recurrent KV cache forks only at its end.
+    So does a tree to score, since the transformers engine would build its mask over the whole chunk.
     """
-    with_chunk = sequence.search is None and not sequence.stats.new_tokens and not sequence.lends_prefill
-    return sequence.to_prefill == (chunk if with_chunk else 0)
+    score_tree = sequence.request.score_tree
+    waits = sequence.search is not None or sequence.stats.new_tokens or sequence.lends_prefill
+    return sequence.to_prefill == (0 if waits or (score_tree and score_tree.rows > 1) else chunk)
 
 
 def _can_speculate(sequence: SequenceState) -> bool:
@@ -55,6 +57,8 @@ def _own_tree(sequence: SequenceState, company: int) -> DraftTree:
     """The tree that it has without the model's drafter."""
     if sequence.search is not None and sequence.kv_cache is not None:
         return sequence.search.begin(sequence.kv_cache, sequence.tokens)
+    if sequence.request.score_tree is not None and sequence.blank is None:
+        return sequence.request.score_tree.below(sequence.tokens[-1])
     if callable(own := sequence.request.draft) and _can_speculate(sequence):
         return own(sequence.tokens, min(sequence.max_depth, max(1, MAX_TREE_ROWS // company - 1)))
     return DraftTree(sequence.tokens[sequence.root])

@@ -12,6 +12,7 @@ from forerun.decoding.engine import EncoderInput
 from forerun.decoding.privacy import Privacy
 from forerun.decoding.rules import Rule, coupled
 from forerun.decoding.sampling import Sampler
+from forerun.decoding.scoring import ScoreTree
 from forerun.decoding.tree import DraftTree
 
 
@@ -76,6 +77,7 @@ class Request:
     blank: Blank | None = None
     privacy: Privacy | None = None  # where other clients share the prefix cache
     search: BeamSearch | None = None  # takes the place of the rule
+    score_tree: ScoreTree | None = None  # so does this, and the listener gets the token of each edge
     after: "Request | None" = None  # it waits until that one has ended
     group: Hashable = None  # the requests of one call share a group, and groups take turns
     successors: "Callable[[], Sequence[Request]] | None" = None  # made and queued when this one starts to run
@@ -88,4 +90,6 @@ class Request:
         """The rows that it takes however many run beside it. The planner's trees shrink instead."""
         if self.search is not None:
             return self.search.held_logits
+        if self.score_tree is not None:
+            return self.score_tree.rows
         return 1 + (self.draft.length or 0 if isinstance(self.draft, DraftSettings) else 0)

@@ -1,10 +1,14 @@
 """The verify stage: the rule walks a draft tree, and the listener gets each token that stands."""
 
 from collections.abc import Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 from forerun.decoding.beam import BeamSearch
 from forerun.decoding.engine import Logits
+from forerun.decoding.sampling import require_sound
+from forerun.decoding.scoring import ScoreTree
 from forerun.decoding.sequence import SequenceState
 from forerun.decoding.tree import ROOT, DraftTree
 
@@ -28,6 +32,8 @@ def verify(sequence: SequenceState, tree: DraftTree | None, logits: Logits) -> V
         sequence.tokens[sequence.blank.place] = among[logits.row(ROOT)[among].argmax()]
         sequence.blank = None
         return Verdict([ROOT])
+    if sequence.request.score_tree is not None:
+        return _score(sequence, sequence.request.score_tree, logits)
     return _walk(sequence, tree, logits)
 
 
@@ -46,6 +52,16 @@ def _walk(sequence: SequenceState, tree: DraftTree, logits: Logits) -> Verdict:
         if sequence.done:
             break
     return Verdict(path, len(path), len(tree) - 1, accepted)
+
+
+def _score(sequence: SequenceState, tree: ScoreTree, logits: Logits) -> Verdict:
+    """The KV cache ends where the next job forks it: before the root for a tree, and after it for a chain."""
+    for node, edges in groupby(tree.edges, itemgetter(0)):
+        row = require_sound(logits.row(node))
+        for _, token in edges:
+            sequence.request.listener.token(token, row, False)
+    sequence.done = True
+    return Verdict([ROOT] if tree.rows == 1 else [])
 
 
 def _verify_beams(sequence: SequenceState, search: BeamSearch, logits: Logits) -> Verdict:

@@ -18,7 +18,7 @@ from forerun.decoding.request import Request
 from forerun.decoding.scheduler import Load
 from forerun.drafting.costs import TimedEngine
 from forerun.drafting.drafter import BatchDrafter
-from forerun.errors import ContextError, ForerunError, must_be
+from forerun.errors import ContextError, ForerunError, blaming, must_be
 from forerun.files import MAX_CHARACTERS
 from forerun.frontend.disk import disk_cache
 from forerun.frontend.fingerprint import fingerprint
@@ -36,6 +36,8 @@ from forerun.settings.call import SETTINGS, Options, new_seed, resolve_options
 from forerun.settings.checks import is_list
 from forerun.text.chat.prompt import Prompt, encode_continuation
 from forerun.text.infill import Infill
+
+MAX_CONTINUATIONS = 65_536
 
 
 @dataclass(frozen=True)
@@ -152,8 +154,23 @@ class Frontend:
         salt: str | None = None,
     ) -> Job:
         options = replace(self._options_without_defaults(settings), salt=salt, logprobs=True)
-        given = self._input(prompt, options)
-        if not isinstance(continuation, Collection):
+        return self._score_job(self._input(prompt, options), continuation, options)
+
+    def prepare_scores(
+        self, prompt: Prompt | None, continuations: Collection[object], settings: Mapping[str, object]
+    ) -> list[Job]:
+        """As `prepare_score` for each, with the prompt read once. They are for `score_each`."""
+        if len(continuations) > MAX_CONTINUATIONS:
+            raise ForerunError(f"There are over {MAX_CONTINUATIONS:,} continuations; score fewer at a time.")
+        options = replace(self._options_without_defaults(settings), logprobs=True)
+        given, jobs = self._input(prompt, options), []
+        for index, continuation in enumerate(continuations):
+            with blaming(f"continuation[{index}]"):
+                jobs.append(self._score_job(given, continuation, options))
+        return jobs
+
+    def _score_job(self, given: Input, continuation: object, options: Options) -> Job:
+        if not isinstance(continuation, str) and not is_list(continuation):
             raise ForerunError("The continuation must be a string or a list of token ids.")
         scored = self._continuation("The continuation", continuation, given, options, self.context_length)
         if not scored:

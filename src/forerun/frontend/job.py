@@ -4,6 +4,7 @@ from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 from forerun.decoding.request import DraftSettings
+from forerun.decoding.scoring import ScoreTree
 from forerun.frontend.inputs import Input
 from forerun.frontend.structure import Shape
 from forerun.settings.call import Options
@@ -22,6 +23,7 @@ class Job:
     choice: int = 0  # the index among a prompt's `n` choices
     after: int | None = None  # the index in its call of an earlier job that must end first
     scored: Sequence[int] = ()  # if any, the reply is these tokens, for their log-probabilities
+    score_tree: ScoreTree | None = None  # the reply is a record for each of its edges
     starts_text: bool = False  # the reply starts a text, though its prompt holds another
 
     @property

@@ -14,6 +14,7 @@ from forerun.decoding.scoring import Script
 from forerun.frontend.builder import ReplyBuilder
 from forerun.frontend.job import Job
 from forerun.frontend.reply import Event
+from forerun.frontend.scores import TreeRecords
 from forerun.frontend.speculation import rule
 from forerun.loaded import Started
 from forerun.text.parsing import harmony
@@ -59,6 +60,8 @@ class Requests:
         if job.scored:
             script = Script([*ids, *job.scored])
             request.draft, request.rule = script.draft, script.follow
+        elif job.score_tree is not None:
+            request.score_tree, request.listener = job.score_tree, TreeRecords(job, self._token_bytes, send)
         elif options.num_beams > 1:
             beams = Beams(options.num_beams, options.length_penalty, options.early_stopping)
             keep_logits = job.logprobs_per_token > 0

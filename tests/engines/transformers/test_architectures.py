@@ -105,6 +105,25 @@ def test_a_score_is_that_of_generating(kind):
     np.testing.assert_allclose(*([each.logprob for each in it] for it in (scored, reply.logprobs)), atol=2e-4)
 
 
+@pytest.mark.parametrize("kind", ["gpt2", "mistral", "t5", "qwen3_5_text", "mamba", "rwkv"])
+def test_several_continuations_score_as_each_does_alone_after_one_prefill(kind, monkeypatch):
+    model, prefilled = forerun.load(build(kind)), []
+    continuations = [[3, 4, 5], [3], [6, 7], [3, 4, 8, 9]]
+    engine = model._frontend.engine
+    run = engine.run
+
+    def counted(batch):
+        prefilled.extend(len(rows.tokens) - rows.wanted for rows in batch)
+        return run(batch)
+
+    monkeypatch.setattr(engine, "run", counted)
+    together = model.score(PROMPT, continuations)
+    assert sum(prefilled) < len(PROMPT) or kind == "rwkv"
+    for tokens, records in zip(continuations, together, strict=True):
+        pair = ([each.logprob for each in it] for it in (records, model.score(PROMPT, tokens)))
+        np.testing.assert_allclose(*pair, atol=2e-4)
+
+
 def test_a_model_that_cannot_roll_back_is_decoded_plainly_and_says_so(caplog):
     target = build("rwkv")
     truth = reference(target, PROMPT, 12)  # which rescales its weights
