@@ -55,8 +55,7 @@ def test_a_stream_that_is_closed_or_dropped_stops_its_request(target, how):
     if how == "closed":
         stream.close()
         assert list(stream) == []
-        with pytest.raises(ForerunError, match="no reply"):
-            _ = stream.reply
+        assert len(stream.reply.token_ids) == 1
     del stream
     go.set()
     model.generate("other", max_tokens=50, speculate=False)

@@ -83,6 +83,7 @@ class Request:
     successors: "Callable[[], Sequence[Request]] | None" = None  # made and queued when this one starts to run
     paused: bool = False  # its reader is behind, so it gets no more tokens for now
     cancelled: bool = False
+    on_pass: Callable[[Stats], object] | None = None  # gets the statistics before each pass's tokens go out
     ended: bool = False
 
     @property

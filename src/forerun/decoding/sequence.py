@@ -1,6 +1,8 @@
 """A request's state between two rounds."""
 
+import time
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from typing import TypeVar
 
 from forerun.decoding.beam import BeamSearch
@@ -59,6 +61,20 @@ class SequenceState:
     def new_rows(self, tree: DraftTree) -> int:
         """The rows that its tree adds to a pass. Of a beam search's tree, most have run before."""
         return len(tree) if self.search is None else len(self.search.unscored)
+
+    def counted(self, drafted: int, new_tokens: int = 0, accepted: int = 0) -> Stats:
+        """Its statistics with the round that is under way."""
+        stats, elapsed = self.stats, time.perf_counter() - self.started_at
+        prompt_seconds = stats.prompt_seconds if self.rounds else elapsed
+        return replace(
+            stats,
+            new_tokens=stats.new_tokens + new_tokens,
+            target_passes=self.rounds,
+            drafted=stats.drafted + drafted,
+            accepted=stats.accepted + accepted,
+            prompt_seconds=prompt_seconds,
+            decode_seconds=elapsed - prompt_seconds,
+        )
 
     def prefix(self) -> Prefix:
         request = self.request

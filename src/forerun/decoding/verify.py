@@ -39,6 +39,8 @@ def verify(sequence: SequenceState, tree: DraftTree | None, logits: Logits) -> V
 
 def _walk(sequence: SequenceState, tree: DraftTree, logits: Logits) -> Verdict:
     request, accepted = sequence.request, 0
+    if request.on_pass:
+        request.on_pass(sequence.counted(len(tree) - 1))
     path: list[int] = []
     node: int | None = ROOT
     for token in request.rule(tuple(sequence.tokens), tree, logits, request.sampler):
@@ -67,6 +69,8 @@ def _score(sequence: SequenceState, tree: ScoreTree, logits: Logits) -> Verdict:
 def _verify_beams(sequence: SequenceState, search: BeamSearch, logits: Logits) -> Verdict:
     """No token is certain until the search ends, so all come out then."""
     best, stats = search.verify(logits), sequence.stats
+    if sequence.request.on_pass:
+        sequence.request.on_pass(sequence.counted(search.drafted - stats.drafted))
     tokens = () if best is None else zip(best.tokens, best.steps, strict=True)
     for token, (row, drafted) in tokens:
         sequence.request.listener.token(token, row, drafted)

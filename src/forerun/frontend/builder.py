@@ -43,7 +43,7 @@ class ReplyBuilder:
             job.shown_tokens(tokenizer.special_token_ids),
             include_stop=options.include_stop_str_in_output,
         )
-        self._own_ends = shape.ends
+        self._own_ends, self._exact = shape.ends, job.exact
         self._tokens: list[int] = []
         self._logprobs: list[TokenLogprob] = []
         self._stopped = False
@@ -107,7 +107,6 @@ class ReplyBuilder:
         if self._stopped and not self._was_forced_to_end() and not (parser and parser.parts.unfinished):
             reason = "tool_calls" if parser and parser.parts.called else "stop"
         whole = parser.parts.whole if parser else Split(self._text.text)
-        exact = options.lenience == 1 or not options.speculate
         return Reply(
             whole.text,
             self._tokens,
@@ -117,7 +116,7 @@ class ReplyBuilder:
             replace(stats, reasoning_tokens=self._reasoning_tokens),
             whole.reasoning,
             whole.tool_calls,
-            exact,
+            self._exact,
             (parser.stops.match if parser else None) or self._text.stops.match,
         )
 

@@ -34,6 +34,7 @@ class Handle:
     def __init__(self, *, streaming: bool = False, max_logprobs: float = math.inf) -> None:
         """Only a `streaming` handle gives pieces, since waking a reader takes a core from the next pass."""
         self.streaming, self.cancelled = streaming, False
+        self.on_request: Callable[[Job, Request], None] = lambda job, request: None  # before it is queued
         self._max_logprobs, self._logprobs = max_logprobs, 0
         self._process = os.getpid()
         self._jobs: Sequence[Job] | None = None
@@ -151,6 +152,7 @@ class Handle:
             job = jobs[index]
             requests.append(request := make(job, partial(self._send, index, job.logprobs_per_token)))
             request.group, request.after = self, None if job.after is None else self._in_flight.get(job.after)
+            self.on_request(job, request)
             self._in_flight[index], self._made = request, index + 1
             if self.cancelled:  # by another thread, which may have missed this request
                 request.cancelled = True

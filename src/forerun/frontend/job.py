@@ -38,6 +38,10 @@ class Job:
         return () if self.starts_text else self.input.prompt
 
     @property
+    def exact(self) -> bool:
+        return self.options.lenience == 1 or not self.options.speculate
+
+    @property
     def logprobs_per_token(self) -> int:
         return self.options.top_logprobs + 1 if self.options.logprobs or self.options.top_logprobs else 0
 

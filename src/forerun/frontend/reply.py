@@ -69,7 +69,7 @@ class Reply:
     text: str
     token_ids: list[int]
     logprobs: list[TokenLogprob] | None
-    finish_reason: Literal["stop", "length", "tool_calls"]
+    finish_reason: Literal["stop", "length", "tool_calls", "unfinished"]
     seed: int
     stats: Stats
     reasoning: str = ""

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 
 from forerun.errors import ForerunError
 from forerun.frontend.handle import Handle, News
+from forerun.frontend.partial_reply import PartialReply
 from forerun.frontend.reply import Piece, Reply
 
 if TYPE_CHECKING:
@@ -18,7 +19,8 @@ class _Pieces:
     """What both kinds of stream share."""
 
     def __init__(self, handle: Handle, model: object) -> None:
-        self._handle = handle
+        self._handle, self._so_far = handle, PartialReply()
+        handle.on_request = self._so_far.follow
         self._model = model  # which would close itself if it were dropped
         self._pieces: deque[Piece | Reply] = deque()
         self._reply: Reply | None = None
@@ -26,14 +28,14 @@ class _Pieces:
 
     @property
     def reply(self) -> Reply:
-        if self._reply is None:
-            raise ForerunError("This stream has no reply; read it to its end first.")
-        return self._reply
+        """Until the stream has ended, it holds the pieces that were read, and is "unfinished"."""
+        return self._reply or self._so_far.reply()
 
     def _pop(self, news: News) -> Piece | None:
         """None at the end."""
         self._pieces.extend(event for _, event in news)
         if isinstance(event := self._pieces.popleft(), Piece):
+            self._so_far.pieces.append(event)
             return event
         self._reply = event
         self._close()
@@ -45,7 +47,7 @@ class _Pieces:
 
 
 class Stream(_Pieces):
-    """Yields a reply's pieces, and then has `.reply`. Closing, dropping or Ctrl-C cancels the request."""
+    """Yields a reply's pieces, and has `.reply`. Closing, dropping or Ctrl-C cancels the request."""
 
     def __iter__(self) -> Self:
         return self

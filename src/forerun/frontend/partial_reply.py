@@ -1,0 +1,62 @@
+"""The reply of a stream that has not been read to its end."""
+
+from bisect import bisect_left
+from collections.abc import Iterable
+from dataclasses import replace
+from operator import attrgetter
+from typing import Any
+
+from forerun.decoding.request import Request, Stats
+from forerun.errors import ForerunError
+from forerun.frontend.job import Job
+from forerun.frontend.reply import Piece, Reply
+
+
+class PartialReply:
+    """It holds just the pieces that were read, however far the loop's thread has run ahead."""
+
+    def __init__(self) -> None:
+        self.pieces: list[Piece] = []
+        self._job: Job | None = None
+        self._passes: list[Stats] = []  # each counts its own rows and time, but only the tokens before it
+
+    def follow(self, job: Job, request: Request) -> None:
+        self._job, request.on_pass = job, self._passes.append
+
+    def reply(self) -> Reply:
+        if (job := self._job) is None:
+            raise ForerunError("This stream has no reply, since its request has not started; read a piece first.")
+        pieces = list(self.pieces)
+        passes = self._passes[: bisect_left(self._passes, len(pieces), key=attrgetter("new_tokens"))]
+        thinking = [place for place, piece in enumerate(pieces) if piece.reasoning]
+        stats = replace(
+            passes[-1] if passes else Stats(job.prompt_tokens),
+            new_tokens=len(pieces),
+            accepted=sum(piece.guessed for piece in pieces),
+            reasoning_tokens=thinking[-1] + 1 - thinking[0] if thinking else 0,
+        )
+        return Reply(
+            "".join(piece.text for piece in pieces),
+            [token for piece in pieces for token in piece.token_ids],
+            [record for piece in pieces for record in piece.logprobs or ()] or None,
+            "unfinished",
+            job.options.seed,
+            stats,
+            "".join(piece.reasoning for piece in pieces),
+            _calls(delta for piece in pieces for delta in piece.tool_calls),
+            job.exact,
+        )
+
+
+def _calls(deltas: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    calls: dict[int, list[dict[str, Any]]] = {}
+    for delta in deltas:
+        calls.setdefault(delta["index"], []).append(delta)
+    return [
+        {
+            "id": own[0]["id"],
+            "type": own[0]["type"],
+            "function": own[0]["function"] | {"arguments": "".join(it["function"]["arguments"] for it in own)},
+        }
+        for own in calls.values()
+    ]
