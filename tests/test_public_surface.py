@@ -61,7 +61,9 @@ def library(model):
         ],
         "Model": members(model),
         "settings": list(settings.__annotations__),
-        "generate_many's own": [name for name in many.__annotations__ if name not in settings.__annotations__],
+        "generate_many's own": [
+            name for name in many.__annotations__ if name not in settings.__annotations__
+        ],
         "Reply": members(reply),
         "Reply.stats": members(reply.stats),
         "a record of log-probabilities": members(reply.logprobs[0]),

@@ -42,7 +42,9 @@ class Model:
         """The whole reply to a string, a list of messages or a list of token ids, or to `audio`."""
         return self._reply(*self._open().prepare(prompt, settings))
 
-    def generate_many(self, prompts: Iterable[Prompt | None], **settings: Unpack[ManySettings]) -> list[Reply]:
+    def generate_many(
+        self, prompts: Iterable[Prompt | None], **settings: Unpack[ManySettings]
+    ) -> list[Reply]:
         """Each prompt's reply, in order, and the same as `generate` would give. They share passes.
 
         With `n`, each prompt has that many samples in a row. `per_prompt` holds a mapping of settings for
@@ -84,7 +86,12 @@ class Model:
 
     @overload
     def score(
-        self, prompt: Prompt | None, continuation: Sequence[_Text], *, raw: bool = ..., audio: Audio | None = ...
+        self,
+        prompt: Prompt | None,
+        continuation: Sequence[_Text],
+        *,
+        raw: bool = ...,
+        audio: Audio | None = ...,
     ) -> list[list[TokenLogprob]]: ...
 
     def score(

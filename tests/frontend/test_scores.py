@@ -8,7 +8,7 @@ import forerun
 from forerun import ForerunError
 from forerun.frontend.frontend import MAX_CONTINUATIONS
 
-PROMPT = list(range(3, 93))
+PROMPT = [*range(3, 48)] * 2
 RANDOM = np.random.default_rng(0)
 LABELS = RANDOM.integers(3, 6, (10, 8)).tolist()
 # More than one tree holds, with repeats, starts of others, and lengths around the most that a tree holds.
@@ -33,7 +33,7 @@ def watched(model, monkeypatch):
     return passes
 
 
-@pytest.mark.parametrize("name", ["llama3", "mistral", "qwen3.5", "granite4 hybrid", *encoder_decoders.FORMS])
+@pytest.mark.parametrize("name", ["llama3", "mistral", "qwen3.5", families.RECURRENT[-1], "flan", "bart"])
 def test_each_gets_the_bits_that_it_has_alone_from_one_prefill(name, monkeypatch):
     saved = (encoder_decoders if name in encoder_decoders.FORMS else families).saved(name)
     model, alone = (forerun.load(saved, draft="lookup", threads=1) for _ in range(2))

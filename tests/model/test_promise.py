@@ -223,7 +223,9 @@ class Trial:
     def in_bulk(self, first, prompt, settings):
         """The others of a `generate_many`, which arrive with the first: samples, and an earlier prompt."""
         rng, frontend, reference, calls = self.rng, self.model._frontend, self.reference(False)._frontend, []
-        prompts, owns = zip((prompt, settings), *(each[:2] for each in rng.sample(self.asked, 1)), strict=True)
+        prompts, owns = zip(
+            (prompt, settings), *(each[:2] for each in rng.sample(self.asked, 1)), strict=True
+        )
         n, count = rng.choice([(2, 1), (3, 1), (1, 2), (2, 2)])
         shared = {"seed": 99, "logprobs": True}
         per_prompt = [{name: own[name] for name in own.keys() - {"logprobs"}} for own in owns[:count]]

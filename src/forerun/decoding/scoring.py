@@ -29,7 +29,7 @@ class Script:
 
 
 class ScoreTree:
-    """Continuations that one pass scores. They share the rows of a common start, and no last token has one."""
+    """Continuations that one pass scores. They share a common start's rows, and no last token has one."""
 
     def __init__(self, continuations: Sequence[tuple[int, ...]]) -> None:
         self._continuations = continuations

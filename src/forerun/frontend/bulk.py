@@ -38,7 +38,9 @@ def _paired(
 ) -> Iterator[tuple[Prompt | None, object]]:
     for prompt, own in zip_longest(prompts, per_prompt, fillvalue=...):
         if prompt is ... or own is ...:
-            raise ForerunError(f"per_prompt has a length of {len(per_prompt)}; pass one entry for each prompt.")
+            raise ForerunError(
+                f"per_prompt has a length of {len(per_prompt)}; pass one entry for each prompt."
+            )
         yield prompt, own
 
 

@@ -25,7 +25,7 @@ class PartialReply:
 
     def reply(self) -> Reply:
         if (job := self._job) is None:
-            raise ForerunError("This stream has no reply, since its request has not started; read a piece first.")
+            raise ForerunError("This stream has no reply, since it has not started; read a piece first.")
         pieces = list(self.pieces)
         passes = self._passes[: bisect_left(self._passes, len(pieces), key=attrgetter("new_tokens"))]
         thinking = [place for place, piece in enumerate(pieces) if piece.reasoning]
@@ -56,7 +56,8 @@ def _calls(deltas: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
         {
             "id": own[0]["id"],
             "type": own[0]["type"],
-            "function": own[0]["function"] | {"arguments": "".join(it["function"]["arguments"] for it in own)},
+            "function": own[0]["function"]
+            | {"arguments": "".join(it["function"]["arguments"] for it in own)},
         }
         for own in calls.values()
     ]

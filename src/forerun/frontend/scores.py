@@ -23,7 +23,7 @@ def score_each(jobs: Sequence[Job], run: Callable[[Job], Reply], *, trees: bool)
     """
     most = MAX_TREE_ROWS if trees else 1
     starts = [tuple(job.scored[: most if len(job.scored) <= most else 1]) for job in jobs]
-    records = {}
+    records: dict[tuple[int, ...], list[TokenLogprob]] = {}
     for tree in _packed(sorted(set(starts))):
         reply = run(replace(jobs[0], max_tokens=len(tree.edges), scored=(), score_tree=tree))
         records |= tree.by_continuation(reply.logprobs or [])
@@ -52,7 +52,9 @@ def _packed(continuations: Sequence[tuple[int, ...]]) -> Iterator[ScoreTree]:
 class TreeRecords:
     """The listener of a `ScoreTree`. Its reply has only a record for each edge."""
 
-    def __init__(self, job: Job, token_bytes: Callable[[int], bytes], send: Callable[[Event], object]) -> None:
+    def __init__(
+        self, job: Job, token_bytes: Callable[[int], bytes], send: Callable[[Event], object]
+    ) -> None:
         self._job, self._token_bytes, self._send = job, token_bytes, send
         self._records: list[TokenLogprob] = []
         self._row: NDArray[np.float32] | None = None
@@ -61,7 +63,9 @@ class TreeRecords:
     def token(self, token: int, logits: NDArray[np.float32], drafted: bool) -> bool:
         if logits is not self._row:  # A node's children share its row.
             self._row, self._logprobs = logits, log_softmax(logits)
-        self._records.append(logprob_record(token, float(self._logprobs[token]), self._token_bytes(token), []))
+        self._records.append(
+            logprob_record(token, float(self._logprobs[token]), self._token_bytes(token), [])
+        )
         return False
 
     def end(self, outcome: Stats | BaseException) -> None:
