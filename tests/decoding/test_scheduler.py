@@ -210,12 +210,12 @@ def test_more_calls_than_places_take_turns():
 
 def test_a_paused_request_gets_no_tokens_and_gives_up_its_place_only_when_it_is_needed():
     loop = Loop(MODEL)
-    slow = started(loop, grouped("slow", PLACES, 30))
+    slow = started(loop, grouped("slow", PLACES, 30), 1 + 3)  # the samples first share a prefill
     for each in slow:
         each.paused = True
     assert not loop.scheduler.busy
     assert loop.scheduler.load[:2] == (0, PLACES)
-    others = started(loop, grouped("others", PLACES, 5), 5)
+    others = started(loop, grouped("others", PLACES, 5), 1 + 5)
     assert all(each.ended for each in others)
     assert {len(each.listener.tokens) for each in slow} == {3}
     for each in slow:

@@ -8,6 +8,7 @@ from typing import Self
 
 from forerun.decoding.engine import KVCache
 from forerun.decoding.prefix import Entry, Prefix, PrefixCache
+from forerun.decoding.queue import group_of
 from forerun.decoding.sequence import SequenceState, each
 
 _WORTH_SHARING = 16  # tokens, for which a sequence waits a pass rather than prefilling them too
@@ -71,7 +72,7 @@ class Prefills:
         for sequence in [sequence for sequence in running if sequence not in left]:
             if leader := next((other for other in left if _shares_next_chunk(sequence, other)), None):
                 left[leader] = min(left[leader], sequence.to_prefill)
-                leader.lends_prefill |= sequence.tokens == leader.tokens
+                leader.lends_prefill |= _are_samples(sequence, leader)
                 if leader in self._forks:
                     self._forks[leader].branches.add(
                         min(leader.prefix().lends(sequence.prefix()), sequence.root)
@@ -148,12 +149,16 @@ def _cut(kv_cache: KVCache, length: int) -> KVCache:
     return forked
 
 
+def _are_samples(one: SequenceState, other: SequenceState) -> bool:
+    return group_of(one) == group_of(other) and one.tokens == other.tokens
+
+
 def _shares_next_chunk(sequence: SequenceState, leader: SequenceState) -> bool:
     if leader.unencoded:
         same = leader.request.encoder_input == sequence.request.encoder_input
         return same and leader.prefix().is_beside(sequence.prefix())
     # The samples of one prompt share even a short one, since there may be many.
-    end = leader.cached + (1 if sequence.tokens == leader.tokens else _WORTH_SHARING)
+    end = leader.cached + (1 if _are_samples(sequence, leader) else _WORTH_SHARING)
     return (
         end <= min(sequence.root, leader.root)
         and leader.tokens[:end] == sequence.tokens[:end]
