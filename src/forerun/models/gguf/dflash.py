@@ -10,7 +10,8 @@ from forerun.errors import ForerunError
 from forerun.models.attention import FULL, SLIDING
 from forerun.models.derived import Derived, integers, part
 from forerun.models.fields import Fields, Tensors
-from forerun.models.gguf.configs import Config, Stored, own_keys, uniform
+from forerun.models.gguf.configs import own_keys
+from forerun.models.gguf.configs.keys import Config, Stored, uniform
 from forerun.models.gguf.expansion import expand
 from forerun.models.gguf.tensors import named_tensors
 from forerun.models.graph import Weight

@@ -9,7 +9,8 @@ from typing import Any
 from forerun.errors import ForerunError, UnsupportedError
 from forerun.models.families import build_graph
 from forerun.models.fields import Tensors
-from forerun.models.gguf.configs import Config, Stored, read_config
+from forerun.models.gguf.configs import read_config
+from forerun.models.gguf.configs.keys import Config, Stored
 from forerun.models.gguf.expansion import expand
 from forerun.models.gguf.header import Header
 from forerun.models.gguf.parts import read_parts

@@ -8,7 +8,7 @@ from operator import itemgetter
 from typing import Any
 
 from forerun.models.derived import Array, part, rows, unstacked
-from forerun.models.gguf.configs import LONGROPE, ROPE_DIVISORS, Stored
+from forerun.models.gguf.configs.keys import LONGROPE, ROPE_DIVISORS, Stored
 from forerun.models.graph import Weight
 
 # Whole names, or what comes before ".weight" and ".bias". A name with a leading dot lies within a layer.
