@@ -8,6 +8,7 @@ from typing import Self
 
 from forerun.decoding.engine import KVCache
 from forerun.decoding.prefix import Entry, Prefix, PrefixCache
+from forerun.decoding.privacy import message_edges
 from forerun.decoding.queue import group_of
 from forerun.decoding.sequence import SequenceState, each
 
@@ -30,7 +31,7 @@ class _ForkPoints:
         """A later prompt may share the first message, all but the last, or all but the end of the last."""
         request, root = sequence.request, sequence.root
         turn_ends = request.privacy.turn_ends if request.privacy else request.end_tokens
-        edges = [place + 1 for place, token in enumerate(request.prompt) if token in turn_ends][:-1]
+        edges = message_edges(request.prompt, turn_ends)[:-1]
         openings = (*edges[-1:], root - max(root // 8, _QUESTION))
         likely = {point for point in openings if point >= sequence.cached + _WORTH_A_FORK}
         return cls(sequence.cached, {shared, *edges[:1]}, {*likely, root - _TURN_OPENING})

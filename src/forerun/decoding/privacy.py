@@ -4,7 +4,7 @@ A hit shows in `cached_tokens` and in the time to the first token. If it could e
 could guess another's prompt a token at a time. So it ends at a message's edge, or after a whole block.
 """
 
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +12,11 @@ from numpy.typing import NDArray
 
 BLOCK = 64
 SINGLE_USE = "single use "  # starts a salt that no later call will have
+
+
+def message_edges(tokens: Sequence[int] | NDArray[np.integer], turn_ends: Set[int]) -> list[int]:
+    """The place after each token that ends a turn."""
+    return (np.flatnonzero(np.isin(tokens, list(turn_ends))) + 1).tolist()
 
 
 @dataclass(frozen=True)
@@ -29,8 +34,7 @@ class Privacy:
 
     def edge(self, tokens: NDArray[np.int64]) -> int:
         """The last edge in a start of this sequence. Blocks count from the last message's edge."""
-        ends = np.flatnonzero(np.isin(tokens, list(self.turn_ends)))
-        start = int(ends[-1]) + 1 if len(ends) else 0
+        start = max(message_edges(tokens, self.turn_ends), default=0)
         if self.opens_turn and start < self.prompt_length <= len(tokens):
             start = self.prompt_length
         return len(tokens) - (len(tokens) - start) % BLOCK

@@ -11,10 +11,8 @@ from bisect import bisect_left, bisect_right
 from itertools import pairwise
 from typing import Literal, NamedTuple
 
-import numpy as np
-
 from forerun.decoding.prefix import Prefix
-from forerun.decoding.privacy import BLOCK
+from forerun.decoding.privacy import BLOCK, message_edges
 
 
 class Key(NamedTuple):
@@ -27,11 +25,11 @@ class Key(NamedTuple):
 class Names:
     def __init__(self, prefix: Prefix) -> None:
         self.tokens, self._privacy = prefix.tokens.astype("<i4"), prefix.privacy
-        turn_ends = sorted(prefix.privacy.turn_ends) if prefix.privacy else []
-        starts = [0, *(np.flatnonzero(np.isin(self.tokens, turn_ends)) + 1).tolist(), len(self.tokens) + 1]
+        turn_ends = prefix.privacy.turn_ends if prefix.privacy else set()
+        starts = [0, *message_edges(self.tokens, turn_ends), len(self.tokens) + 1]
         # A reply's blocks count from its message's start, as they will when the next turn brings it back.
         self.edges = [edge for start, end in pairwise(starts) for edge in range(start, end, BLOCK)]
-        owner = json.dumps([prefix.privacy and prefix.privacy.salt, turn_ends])
+        owner = json.dumps([prefix.privacy and prefix.privacy.salt, sorted(turn_ends)])
         self._hashes = [hashlib.sha256(hashlib.sha256(owner.encode()).digest())]
         for start, end in pairwise(self.edges):
             self._hashes.append(self._hashes[-1].copy())
