@@ -79,6 +79,7 @@ CASES = {
     "phi3": ("phi3", {}, {"rope.dimension_count": 12, "attention.sliding_window": 9}),
     "phi4 mini": ("phi3", {"rope_scaling": families.LONGROPE | {"attention_factor": 1.25}}, PHI4),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 4}, {"rope.freq_base": 2e6}),
+    "smollm3, with its pattern": ("smollm3", {}, {"rope.freq_base": 2e6, "attention.rope_pattern": [True, False]}),
     "qwen2": ("qwen2", {"use_sliding_window": False}, YARN),
     "qwen3": ("qwen3", {}, {}),
     "qwen3 moe": ("qwen3moe", {"num_hidden_layers": 1, "mlp_only_layers": [], "norm_topk_prob": True}, {}),
@@ -106,6 +107,7 @@ def logits(graph):
 
 def translated(name, folder):
     architecture, changes, keys = CASES[name]
+    name = name.partition(",")[0]
     config = families.ALL[name] | changes | ({} if name == "gpt2" else {"rms_norm_eps": 1e-5})
 
     def keep_first_layer(tensors):

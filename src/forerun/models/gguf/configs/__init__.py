@@ -34,7 +34,7 @@ _ARCHITECTURES: dict[str, tuple[str, Callable[[Fields, Stored], Config]]] = {
     "qwen35": ("qwen3_5_text", qwen.qwen3_5),
     "qwen35moe": ("qwen3_5_moe_text", partial(qwen.qwen3_5, sparse=True)),
     "qwen3moe": ("qwen3_moe", qwen.qwen3_moe),
-    "smollm3": ("smollm3", llama.llama),
+    "smollm3": ("smollm3", llama.smollm3),
 }
 EMBEDDING = "token_embd.weight"
 # Keys that files often spell out, with the values at which they change nothing.

@@ -1,11 +1,17 @@
 """The keys of Llama and SmolLM, and of Mistral's models, most of which are converted as Llama."""
 
 from forerun.models.fields import Fields
-from forerun.models.gguf.configs.keys import Config, Stored, dense, experts, has_tensor
+from forerun.models.gguf.configs.keys import Config, Stored, dense, experts, has_tensor, marks
 
 
 def llama(keys: Fields, stored: Stored) -> Config:
     return dense(keys, stored) | {"mlp_bias": has_tensor(stored, ".ffn_down.bias")}
+
+
+def smollm3(keys: Fields, stored: Stored) -> Config:
+    config = llama(keys, stored)
+    has_rope = marks(keys, "attention.rope_pattern", config["num_hidden_layers"], 4)
+    return config | {"no_rope_layers": list(map(int, has_rope))}
 
 
 def llama_or_mistral(keys: Fields, stored: Stored) -> Config:
