@@ -48,7 +48,6 @@ MAMBA = HYBRID | {
 }  # fmt: skip
 OLMO3 = YARN | {
     "attention.sliding_window": 9, "attention.sliding_window_pattern": [True, False], "rope.freq_base": 5e5,
-    "rope.scaling.yarn_attn_factor": 1.25,
 }  # fmt: skip
 GAIN = {"rope_scaling": families.ALL["olmo3"]["rope_scaling"] | {"attention_factor": 1.25}}
 MINISTRAL3 = {
@@ -79,7 +78,11 @@ CASES = {
     "phi3": ("phi3", {}, {"rope.dimension_count": 12, "attention.sliding_window": 9}),
     "phi4 mini": ("phi3", {"rope_scaling": families.LONGROPE | {"attention_factor": 1.25}}, PHI4),
     "smollm3": ("smollm3", {"no_rope_layer_interval": 4}, {"rope.freq_base": 2e6}),
-    "smollm3, with its pattern": ("smollm3", {}, {"rope.freq_base": 2e6, "attention.rope_pattern": [True, False]}),
+    "smollm3, with its pattern": (
+        "smollm3",
+        {},
+        {"rope.freq_base": 2e6, "attention.rope_pattern": [True, False]},
+    ),
     "qwen2": ("qwen2", {"use_sliding_window": False}, YARN),
     "qwen3": ("qwen3", {}, {}),
     "qwen3 moe": ("qwen3moe", {"num_hidden_layers": 1, "mlp_only_layers": [], "norm_topk_prob": True}, {}),
@@ -92,7 +95,8 @@ CASES = {
     "granite4 moe": ("granitemoe", {}, HYBRID),
     "granite4 hybrid moe": ("granitehybrid", {}, MAMBA),
     "olmo2": ("olmo2", {}, {}),
-    "olmo3": ("olmo2", GAIN, OLMO3),
+    "olmo3": ("olmo2", GAIN, OLMO3 | {"rope.scaling.yarn_attn_factor": 1.25}),
+    "olmo3, as first published": ("olmo2", GAIN, OLMO3 | {"rope.scaling.attn_factor": 1.25}),
     "lfm2": ("lfm2", {}, LFM2 | {"feed_forward_length": 104}),
     "lfm2 moe": ("lfm2moe", {"routed_scaling_factor": 1}, LFM2_MOE),
     "qwen3.5": ("qwen35", {}, QWEN3_5),
