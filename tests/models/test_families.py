@@ -54,6 +54,22 @@ def test_a_config_alone_tells_the_tensors(name):
     }
 
 
+@pytest.mark.parametrize(
+    ("inner", "outer"),
+    [
+        ({"factor": None}, {}),
+        ({"original_max_position_embeddings": 9}, {"original_max_position_embeddings": 250}),
+    ],
+    ids=["the lengths imply its factor", "the outer length counts"],
+)
+def test_other_spellings_of_yarn(tmp_path, inner, outer):
+    config = families.ALL["qwen2"]
+    spelled = families.edited(
+        "qwen2", tmp_path, config=config | outer | {"rope_scaling": config["rope_scaling"] | inner}
+    )
+    assert logits(spelled).tobytes() == logits(families.saved("qwen2")).tobytes()
+
+
 def test_yarn_opens_its_context(tmp_path):
     config = families.ALL["qwen2"] | {"max_position_embeddings": 250}
     assert forerun.load(families.edited("qwen2", tmp_path, config=config)).context_length == 1000

@@ -12,6 +12,7 @@ from forerun.models.fields import Fields
 
 Floats = NDArray[np.float32]
 _KINDS = ("default", "linear", "llama3", "proportional", "yarn")
+_TRAINED = "original_max_position_embeddings"
 _INFINITE = 1e29  # a divisor that stands for infinity
 
 
@@ -32,7 +33,11 @@ def read_rope(
 
 def rope_fields(config: Fields) -> Fields:
     older, newer = config.group("rope_scaling"), config.group("rope_parameters")
-    return older or newer
+    fields = older or newer
+    if _TRAINED in config:  # as in transformers, it overrules the group's own
+        fields.ignore(_TRAINED)
+        fields.assume(**{_TRAINED: config.size(_TRAINED)})
+    return fields
 
 
 def read_longrope(config: Fields, head_size: int, context: int, trained: int) -> tuple[Rope, Rope] | None:
@@ -42,7 +47,7 @@ def read_longrope(config: Fields, head_size: int, context: int, trained: int) ->
         return None
     fields.only("type", *kinds)
     fields.only("rope_type", *kinds)
-    fields.only("original_max_position_embeddings", trained)
+    fields.only(_TRAINED, trained)
     fields.only("short_mscale")
     fields.only("long_mscale")
     stretch = numerics.log(max(fields.number("factor", context / trained), 1)) / numerics.log(max(trained, 2))
@@ -63,7 +68,8 @@ def scaled_rope(
 ) -> Rope:
     """`share` is the default part of a head that gets RoPE, for a family with partial RoPE."""
     kind = fields.choice("rope_type", _KINDS, fields.choice("type", _KINDS, "default"))
-    theta, factor = fields.number("rope_theta", theta), fields.number("factor", 1)
+    theta, trained = fields.number("rope_theta", theta), fields.size(_TRAINED, context)
+    factor = fields.number("factor", context / trained if kind == "yarn" else 1)
     share = _share(fields, 1 if kind == "proportional" else share) or 1
     rotary = int(head_size * share) // 2 * 2
     if head_size % 2 or not 0 < rotary <= head_size or theta <= 1:
@@ -79,7 +85,7 @@ def scaled_rope(
     if "frequency_divisors" in fields:  # GGUF's form of Llama 3's RoPE and of the proportional one
         divisors = np.array(fields.numbers("frequency_divisors", size // 2))
         frequencies = np.where(divisors < _INFINITE, frequencies / divisors, 0).astype(np.float32)
-    trained, gain = fields.size("original_max_position_embeddings", context), 1.0
+    gain = 1.0
     unscaled: Floats | float = float(kind == "default")  # each frequency's share that stays as it is
     if kind == "llama3":
         low, high = fields.number("low_freq_factor", 1), fields.number("high_freq_factor", 4)
