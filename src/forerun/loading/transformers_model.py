@@ -30,7 +30,7 @@ from forerun.models.heads import head_kind, refuse_as_model
 from forerun.models.hub import locate, transformers_files
 from forerun.models.hub.files import first_weights, weight_files
 from forerun.models.hub.preview import Offer
-from forerun.models.quantization import refuse_mlx, refuse_undeclared
+from forerun.models.quantization import quantization_of, refuse_mlx, refuse_undeclared
 from forerun.models.weights import (
     OTHER_PARTS,
     PICKLED_FILES,
@@ -138,6 +138,9 @@ def find_saved(
         model = read(folder, offer, terms.admit)
         skeleton = preflight.skeleton(loading.auto_class(model.config, trusted), folder, trusted)
         options.context_within(loading.longest_context(skeleton))
+        # A quantizer, or the checkpoint's own code, may store a weight in any shape.
+        if not (quantization_of(model.config) or (trusted and model.config.get("auto_map"))):
+            preflight.require_sizes(skeleton, model.tensors)
         if adapter is not None:
             require_fit(skeleton, adapter)
 

@@ -9,6 +9,12 @@ from forerun.models.weights import FLOAT_TYPES, OTHER_PARTS, Tensor
 WAY_OUT = "use its unquantized weights, or a GGUF file"
 
 
+def quantization_of(config: Mapping[str, Any]) -> Any:
+    """The quantization_config of the model or of its text model, as it stands. None if there is none."""
+    parts = [part for part in (config, config.get("text_config")) if isinstance(part, Mapping)]
+    return next(filter(None, (part.get("quantization_config") for part in parts)), None)
+
+
 def refuse_mlx(config: Mapping[str, Any]) -> None:
     """MLX repeats its field as quantization_config, but names no method there."""
     if isinstance(own := config.get("quantization"), Mapping) and {"bits", "group_size"} <= own.keys():
@@ -17,8 +23,7 @@ def refuse_mlx(config: Mapping[str, Any]) -> None:
 
 def refuse_undeclared(config: Mapping[str, Any], tensors: Iterable[Tensor]) -> None:
     """NVIDIA's older checkpoints, for one, declare their method only in a file of their own."""
-    parts = config, config.get("text_config")
-    if any(isinstance(part, Mapping) and part.get("quantization_config") for part in parts):
+    if quantization_of(config):
         return
     for each in tensors:
         is_matrix = each.name.endswith("weight") and len(each.shape) > 1 and not OTHER_PARTS.search(each.name)

@@ -144,6 +144,12 @@ def test_tensors_that_do_not_fit_the_config(publish, refusal, edit, cause):
     assert cause in refusal()
 
 
+@ENGINES
+def test_a_tensor_of_another_shape(publish, refusal, engine):
+    publish(edit=lambda tensors: tensors.update({"model.norm.weight": np.ones(95)}), shards=2)
+    assert "model.norm.weight has the shape (95,), not (96,)" in refusal(engine=engine)
+
+
 def test_a_config_that_transformers_cannot_build(publish, refusal):
     publish(hidden_act="unheard_of")
     assert "transformers cannot build the model: 'unheard_of'" in refusal()

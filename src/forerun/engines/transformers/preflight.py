@@ -1,6 +1,7 @@
 """What transformers would find out only while it loads the weights, and so after their download."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,14 +10,15 @@ import transformers
 from transformers.quantizers.auto import AutoHfQuantizer
 
 from forerun.engines.transformers.quiet import quietly
+from forerun.engines.transformers.weights import misshapen
 from forerun.errors import ForerunError, one_line
-from forerun.models.quantization import WAY_OUT
+from forerun.models.quantization import WAY_OUT, quantization_of
+from forerun.models.weights import Tensor
 
 
 def require_quantizer(config: Mapping[str, Any]) -> None:
     """Each method needs packages of its own, and some a GPU."""
-    parts = [part for part in (config, config.get("text_config")) if isinstance(part, Mapping)]
-    if not (method := next(filter(None, (part.get("quantization_config") for part in parts)), None)):
+    if not (method := quantization_of(config)):
         return
     with quietly("transformers cannot read the model's quantization_config"):
         try:
@@ -34,3 +36,12 @@ def skeleton(loader: Any, folder: Path, trust_remote_code: bool) -> Any:
     with quietly("transformers cannot build the model"), torch.device("meta"):
         config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
         return loader.from_config(config, trust_remote_code=trust_remote_code)
+
+
+def require_sizes(model: Any, tensors: Iterable[Tensor]) -> None:
+    """Of those that keep their names in the `skeleton`. transformers may still transpose one as it loads."""
+    own, prefix = model.state_dict(), f"{model.base_model_prefix}."
+    for each in tensors:
+        expected = own.get(each.name, own.get(prefix + each.name))
+        if expected is not None and expected.numel() != math.prod(each.shape):
+            raise misshapen("The model's weights", each.name, each.shape, expected.shape)

@@ -2,7 +2,7 @@
 
 import re
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -40,16 +40,20 @@ def require_all_used(report: Mapping[str, Any], model: Any, folder: Path) -> Non
             f"The weights in {folder} lack {missing[0]}; use a whole checkpoint of a language model."
         )
     for name, found, expected in sorted(report["mismatched_keys"]):
-        raise ForerunError(
-            f"The weights in {folder} disagree with its config: {name} has the shape {tuple(found)}, "
-            f"not {tuple(expected)}; use the files of one model."
-        )
+        raise misshapen(f"The weights in {folder}", name, found, expected)
     for name in sorted(report["unexpected_keys"]):
         if not OTHER_PARTS.search(name) and not _BUFFERS.search(name):
             way_out = "use a checkpoint of a language model that transformers knows"
             if getattr(model.config, "auto_map", None):
                 way_out += ", or if you trust its own code, pass trust_remote_code=True (--trust-remote-code)"
             raise ForerunError(f"A {kind} has no use for the tensor {name!r:.200} in {folder}; {way_out}.")
+
+
+def misshapen(weights: str, name: str, found: Sequence[int], expected: Sequence[int]) -> ForerunError:
+    return ForerunError(
+        f"{weights} disagree with its config: {name} has the shape {tuple(found)}, not {tuple(expected)}; "
+        "use the files of one model."
+    )
 
 
 @torch.no_grad()
