@@ -104,6 +104,19 @@ def test_no_order_of_the_sums_changes_a_bit():
     np.testing.assert_allclose(one, weight + up @ down, atol=1e-4)
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+def test_nor_does_the_number_of_threads(transposed):
+    rng, shape = np.random.default_rng(0), (700, 500)
+    outputs, inputs = shape[::-1] if transposed else shape
+    shapes = {"down": (8, inputs), "up": (outputs, 8), "magnitude": (outputs,), "weight": shape}
+    parts = {name: constant(rng.standard_normal(each, np.float32)) for name, each in shapes.items()}
+    weight = parts.pop("weight")
+    one, other = (
+        Change(**parts, transposed=transposed).applied(weight, threads).read() for threads in (1, 3)
+    )
+    assert one.tobytes() == other.tobytes()
+
+
 def test_quantizing_and_a_self_draft_start_from_the_merged_weights(target, tmp_path):
     adapter, read = read_adapter("lora", adapters.by_hand(tmp_path / "lora")), read_checkpoint(target)
     [(name, weight)] = merged_checkpoint(read, adapter)[1].items()
@@ -164,6 +177,21 @@ def test_an_adapters_own_tokenizer_and_template_come_first(tmp_path, engine):
     (folder / "tokenizer.json").write_text("{")
     with pytest.raises(ForerunError, match=str(folder)):
         forerun.load(folder, engine=engine)
+
+
+@pytest.mark.parametrize("engine", ["cpu", "transformers"])
+def test_an_adapters_special_tokens_come_before_the_bases_older_file_of_them(tmp_path, engine):
+    base, folder = tiny.save(tmp_path / "base", hidden_size=72), adapters.by_hand(tmp_path / "lora", width=72)
+    (base / "special_tokens_map.json").write_text('{"eos_token": "b"}')
+    config = {"eos_token": "c", "chat_template": "{{ messages[0].content + eos_token }}"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    model = forerun.load(base, adapter=folder, engine=engine)
+    assert model.tokenize([{"role": "user", "content": "a"}]) == model.tokenize("ac", raw=True)
+
+
+def test_the_notes_that_unsloth_adds_to_the_config_change_nothing(target, tmp_path):
+    noted = adapters.by_hand(tmp_path / "noted", unsloth_training_method="lora", unsloth_load_in_4bit=True)
+    assert scores(target, adapter=noted) == scores(target, adapter=adapters.by_hand(tmp_path / "plain"))
 
 
 def test_every_field_of_peft_has_been_judged():

@@ -1,15 +1,18 @@
 """gpt-oss as it is published: its experts in MXFP4, in safetensors or in GGUF."""
 
+import warnings
+
 import gguf
 import numpy as np
 import pytest
 import torch
 from safetensors.numpy import load_file
-from support import families, gguf_files
+from support import adapters, families, gguf_files
 from support.blocks import random_blocks
 from support.graphs import ending_in
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+import forerun
 from forerun import ForerunError
 from forerun.decoding.engine import Rows, chain_parents
 from forerun.engines.cpu.engine import CpuEngine
@@ -91,6 +94,18 @@ def test_packed_experts_have_transformers_values_and_keep_their_size(tmp_path):
         np.testing.assert_array_equal(floats(found), floats(expected))
     gaps = np.linalg.norm(logits(graph) - logits(plain), axis=1) / np.linalg.norm(logits(plain), axis=1)
     assert 0 < np.median(gaps) < 0.03
+
+
+def test_its_attention_takes_an_adapter_beside_the_packed_experts(tmp_path):
+    source = packed(tmp_path / "packed")
+    with warnings.catch_warnings(action="ignore"):
+        plain = dequantized(source, tmp_path / "plain")
+        adapters.trained(plain, lora := tmp_path / "lora", target_modules=["v_proj"], lora_alpha=30)
+    found, expected, without = (
+        np.array([each.logprob for each in forerun.load(base, adapter=adapter).score(TOKENS[:1], TOKENS[1:])])
+        for base, adapter in ((source, lora), (plain, lora), (source, None))
+    )
+    assert np.median(abs(found - expected)) < 0.05 < np.median(abs(found - without))
 
 
 @pytest.mark.parametrize("truncate", [None, False, True])

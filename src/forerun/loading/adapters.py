@@ -6,18 +6,25 @@ from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from forerun.engines.cpu.host import usable_cores
 from forerun.errors import ForerunError
 from forerun.loading.progress import Progress
 from forerun.models.adapter.files import Adapter, read_adapter
 from forerun.models.checkpoint import CONFIG_FILE
 from forerun.models.hub.adapter import locate_adapter, tokenizer_files
+from forerun.models.hub.mending import with_cut_files_fetched
 from forerun.models.weights import files_in
 from forerun.settings.load import Name
 from forerun.text.tokenizer.config import read_optional, read_templates
 
 
-def find_adapter(name: Name, revision: str | None, progress: Progress) -> Adapter:
-    return read_adapter(os.fspath(name), locate_adapter(name, revision, progress.say))
+def find_adapter(name: Name, revision: str | None, threads: int | None, progress: Progress) -> Adapter:
+    def read() -> Adapter:
+        return read_adapter(
+            os.fspath(name), locate_adapter(name, revision, progress.say), threads or usable_cores()
+        )
+
+    return with_cut_files_fetched(name, progress.say, read)
 
 
 @contextmanager
@@ -28,6 +35,9 @@ def tokenizer_folder(base: Path, adapter: Adapter | None) -> Iterator[Path]:
         return
     files = dict.fromkeys([*tokenizer_files(files_in(base)), CONFIG_FILE], base)
     files |= {file.name: base for file in base.glob("*.py")}
+    if "eos_token" in read_optional(own / "tokenizer_config.json"):
+        # The base's would overrule the special tokens of a config that transformers 5 has saved.
+        files.pop("special_tokens_map.json", None)
     files |= dict.fromkeys(tokenizer_files(files_in(own)), own)
     with TemporaryDirectory() as name:
         (folder := Path(name, base.name or "model")).mkdir()

@@ -23,12 +23,12 @@ def find_model(options: LoadOptions, progress: Progress, terms: DownloadTerms = 
     if not isinstance(options.model, str | os.PathLike):
         return _on_transformers(options, progress, terms, None, "A loaded model")
     if options.adapter is not None:
-        return _find_whole(
-            options.model, options, progress, terms, find_adapter(options.adapter, None, progress)
-        )
+        adapter = find_adapter(options.adapter, None, options.threads, progress)
+        return _find_whole(options.model, options, progress, terms, adapter)
     with suppress(AdapterError):
         return _find_whole(options.model, options, progress, terms, None)
-    return _find_base(find_adapter(options.model, options.revision, progress), options, progress, terms)
+    adapter = find_adapter(options.model, options.revision, options.threads, progress)
+    return _find_base(adapter, options, progress, terms)
 
 
 def _find_base(adapter: Adapter, options: LoadOptions, progress: Progress, terms: DownloadTerms) -> Found:

@@ -1,7 +1,8 @@
 """What an adapter does to one weight. The result has the base's dtype, and the same bits on every CPU."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 
@@ -41,48 +42,59 @@ class Change:
         inside = all(0 <= token < (*shape, 0)[0] for token in self.tokens)
         return not inside or any(weight and weight.shape != wanted for weight, wanted in expected)
 
-    def applied(self, weight: Weight) -> Weight:
+    def applied(self, weight: Weight, threads: int = 1) -> Weight:
         start, size = self.copy or self.base or weight, np.dtype(FLOAT_TYPES[weight.dtype]).itemsize
-        read = partial(self._read, start, weight.dtype)
+        read = partial(self._read, start, weight.dtype, threads)
         return Derived(start.shape, size * math.prod(start.shape), read, weight.dtype)
 
-    def _read(self, start: Weight, dtype: str) -> Array:
+    def _read(self, start: Weight, dtype: str, threads: int) -> Array:
         stored = np.atleast_1d(start.read())
-        merged, gains = np.empty(stored.shape, FLOAT_TYPES[dtype]), self._gains(stored)
-        for span, values in self._sums(stored):
+        merged, summed = np.empty(stored.shape, FLOAT_TYPES[dtype]), self._summed(stored)
+        step = max(_CHUNK // max(stored[0].size, 1), _LEAST_ROWS)
+        spans = [slice(first, first + step) for first in range(0, len(stored), step)]
+
+        def merge(gains: Array | None, span: slice) -> None:
+            values = summed(span)
             if gains is not None:
                 values *= gains if self.transposed else gains[span, None]
             merged[span] = _rounded(values, dtype)
+
+        with ThreadPoolExecutor(threads) as pool:
+            gains = self.magnitude and self._gains(
+                self.magnitude, pool.map(partial(self._squares, summed), spans)
+            )
+            list(pool.map(partial(merge, gains), spans))
         if self.rows:
             merged[list(self.tokens)] = _rounded(floats(self.rows), dtype)
         return merged.reshape(start.shape)
 
-    def _sums(self, stored: Array) -> Iterator[tuple[slice, Array]]:
+    def _summed(self, stored: Array) -> Callable[[slice], Array]:
+        """Gives a span of the weight's rows with their update."""
         if self.up and self.down:
             # On these grids no product and no sum is rounded, so the order that BLAS picks changes no bit.
             bits = (53 - self.down.shape[0].bit_length()) // 2
             up, down = _on_grid(floats(self.up), bits), _on_grid(floats(self.down).T, bits)
             left, right = (down, up.T) if self.transposed else (up, down.T)
-        step = max(_CHUNK // max(stored[0].size, 1), _LEAST_ROWS)
-        for span in (slice(first, first + step) for first in range(0, len(stored), step)):
+
+        def summed(span: slice) -> Array:
             values = floats(constant(stored[span]))
             if self.up:
                 values += (left[span] @ right).astype(np.float32) * np.float32(self.scale)
             if self.added:
                 values += floats(self.added)[span] * np.float32(self.scale)
-            yield span, values
+            return values
 
-    def _gains(self, stored: Array) -> Array | None:
-        """`cumsum` adds in one order, where `sum` picks one by the CPU."""
-        if self.magnitude is None:
-            return None
+        return summed
+
+    def _squares(self, summed: Callable[[slice], Array], span: slice) -> Array:
+        """Their sum for each output. `cumsum` adds in one order, where `sum` picks one by the CPU."""
         axis = 0 if self.transposed else 1
-        sums = [
-            np.square(values, dtype=np.float64).cumsum(axis).take(-1, axis)
-            for _, values in self._sums(stored)
-        ]
+        return np.square(summed(span), dtype=np.float64).cumsum(axis).take(-1, axis)
+
+    def _gains(self, magnitude: Weight, spans: Iterable[Array]) -> Array:
+        sums = list(spans)
         squares = np.cumsum(sums, 0)[-1] if self.transposed else np.concatenate(sums)
-        return (floats(self.magnitude) / np.sqrt(np.where(squares > 0, squares, 1))).astype(np.float32)
+        return (floats(magnitude) / np.sqrt(np.where(squares > 0, squares, 1))).astype(np.float32)
 
 
 def _on_grid(rows: Array, bits: int) -> Array:

@@ -26,7 +26,7 @@ _INERT = {
     # These count only in training, or beside a field that is refused.
     "astra_config", "auto_mapping", "corda_config", "eva_config", "inference_mode", "loftq_config",
     "lora_dropout", "lora_ga_config", "megatron_core", "merge_weights", "peft_version", "qalora_group_size",
-    "runtime_config", "velora_config",
+    "runtime_config", "unsloth_load_in_4bit", "unsloth_training_method", "velora_config",
 }  # fmt: skip
 _MERGE_IT = "merge it with peft's merge_and_unload, and load the result"
 _USE_ANOTHER = "use a plain LoRA adapter"

@@ -38,13 +38,14 @@ class Adapter:
     file: Path  # of its weights
     tensors: Sequence[Tensor] = field(repr=False)  # those of the text model
     changes: Mapping[str, Change] = field(repr=False)  # by the `bare` name of a weight
+    threads: int  # that merge each weight
 
 
 def bare(name: str) -> str:
     return _PREFIX.sub("", name, count=1)
 
 
-def read_adapter(name: str, folder: Path) -> Adapter:
+def read_adapter(name: str, folder: Path, threads: int = 1) -> Adapter:
     config = read_adapter_config(folder)
     file = next((folder / each for each in ADAPTER_WEIGHTS if (folder / each).is_file()), None)
     if file is None:
@@ -59,7 +60,7 @@ def read_adapter(name: str, folder: Path) -> Adapter:
     if not all(is_finite(each.read(), each.dtype, 1) for each in tensors.values() if each.nbytes):
         raise not_finite(name)
     refuse_holes(tensors.values(), lambda token: False, gains_may_be_zero=True)
-    return Adapter(name, config, file, list(tensors.values()), _changes(tensors, config, file))
+    return Adapter(name, config, file, list(tensors.values()), _changes(tensors, config, file), threads)
 
 
 def _changes(tensors: Mapping[str, Tensor], config: AdapterConfig, file: Path) -> dict[str, Change]:

@@ -9,6 +9,7 @@ from forerun.models.adapter.change import Change
 from forerun.models.adapter.files import Adapter, bare
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.graph import Weight
+from forerun.models.quantization import quantization_of
 from forerun.models.siblings import text_model
 from forerun.models.weights import FLOAT_TYPES
 
@@ -44,7 +45,9 @@ def _stored_base(config: Mapping[str, Any], weights: Mapping[str, Weight]) -> Ba
 
 
 def require_plain(config: Mapping[str, Any], adapter: Adapter | None) -> None:
-    if adapter and any(part.get("quantization_config") for part in (config, text_model(config)[1])):
+    """MXFP4 holds only stacked experts, which no adapter that is accepted changes."""
+    method = quantization_of(config)
+    if adapter and method and not (isinstance(method, Mapping) and method.get("quant_method") == "mxfp4"):
         raise ForerunError(
             f"{adapter.name} cannot be merged into quantized weights; give the unquantized base as the "
             "model, with adapter= (--adapter) and perhaps quantize=."
@@ -79,7 +82,7 @@ def merged_weights(adapter: Adapter, base: Base) -> dict[str, Weight]:
         same = shape == weight.shape or (key in tables and shape[1:] == weight.shape[1:])
         if not same or change.misfit(shape):
             raise _misfit(adapter, f"its tensors for {key!r} do not fit the shape {weight.shape}")
-        merged[name] = change.applied(weight)
+        merged[name] = change.applied(weight, adapter.threads)
     if base.output in merged and base.tied and changes[tables[0]] == changes[tables[1]]:
         merged[base.output] = merged[base.embedding]
     if len({each.shape[0] for name, each in (weights | merged).items() if bare(name) in tables}) > 1:

@@ -46,11 +46,6 @@ def locate(
         _refuse_adapter(path, present := files_in(Path(path)))
         if first_weights(present) is None:
             _refuse_untagged(path, present)
-        if ADAPTER_CONFIG in present:
-            raise ForerunError(
-                f"{path} holds both weights and an adapter, which they may include; move the adapter to a "
-                "folder of its own, and if they do not, pass that as adapter= (--adapter)."
-            )
         return Path(path)
     if os.path.exists(path):  # noqa: PTH110
         raise ForerunError(f"{path} is a file, but not a GGUF one; give the folder that holds the model.")
@@ -85,8 +80,14 @@ def is_path(name: str) -> bool:
 
 
 def _refuse_adapter(name: str, files: Container[str]) -> None:
-    if ADAPTER_CONFIG in files and first_weights(files) is None:
+    if ADAPTER_CONFIG not in files:
+        return
+    if first_weights(files) is None:
         raise AdapterError(f"{name} is an adapter; give its base as the model, and at most one adapter.")
+    raise ForerunError(
+        f"{name} holds both weights and an adapter, which they may include; put the adapter in a folder of "
+        "its own and give the folder with the rest, and if they do not, pass adapter= (--adapter)."
+    )
 
 
 def _refuse_untagged(name: str, files: Iterable[str]) -> None:

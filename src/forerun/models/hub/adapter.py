@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection
+from functools import partial
 from pathlib import Path
 
 from forerun.errors import ForerunError
@@ -9,8 +10,10 @@ from forerun.models.adapter.config import ADAPTER_CONFIG, read_adapter_config
 from forerun.models.adapter.files import ADAPTER_WEIGHTS
 from forerun.models.checkpoint import CONFIG_FILE, GENERATION_CONFIG_FILE
 from forerun.models.hub import is_path
-from forerun.models.hub.cache import cached_snapshot
+from forerun.models.hub.cache import Snapshot, cached_snapshot
+from forerun.models.hub.failures import UnreachableError
 from forerun.models.hub.files import transformers_files
+from forerun.models.hub.mending import download_or_earlier
 from forerun.models.hub.remote import list_repository
 from forerun.models.weights import files_in
 
@@ -25,11 +28,29 @@ def locate_adapter(
     if not isinstance(adapter, str) or is_path(name) or os.path.exists(path):  # noqa: PTH110
         raise ForerunError(f"The adapter {name!r} is no folder; give the one that holds {ADAPTER_CONFIG}.")
     revision = revision or "main"
-    if snapshot := cached_snapshot(name, revision):
-        present = files_in(snapshot.folder)
-        offered = snapshot.listed or present
-        if _is_adapter(offered) and set(_needed(name, offered)) <= set(present):
-            return snapshot.folder
+    snapshot = cached_snapshot(name, revision)
+    if snapshot and _whole(snapshot):
+        return snapshot.folder
+    download = partial(_download, name, revision, announce)
+    try:
+        return download_or_earlier(name, revision, download, _whole, announce)
+    except UnreachableError as error:
+        if snapshot is None or snapshot.listed or not _is_adapter(files_in(snapshot.folder)):
+            raise
+        raise ForerunError(
+            f"{error} If the adapter brings no tokenizer or chat template, give the folder {snapshot.folder}."
+        ) from error
+
+
+def _whole(snapshot: Snapshot) -> Path | None:
+    """peft fetches no listing, and none of the tokenizer's files."""
+    present = files_in(snapshot.folder)
+    offered = snapshot.listed or (present if "tokenizer_config.json" in present else ())
+    whole = _is_adapter(offered) and set(_needed(snapshot.name, offered)) <= set(present)
+    return snapshot.folder if whole else None
+
+
+def _download(name: str, revision: str, announce: Callable[[str], None]) -> Path:
     repository = list_repository(name, revision)
     needed = _needed(name, repository.sizes)
     repository.remember(revision)
