@@ -79,6 +79,9 @@ USES = {
     "sliced": (3, lambda w: (X @ w[1]) * torch.cat([w[1].T[:2], w[2][:1]]), False),
     "scaled": (2, lambda w: torch.addmm(X[0, 0], X[1], w, alpha=2), False),
     "changed": (2, lambda w: (X @ w) + w.data.div_(2).sum() + (X @ w), False),
+    "assigned": (2, lambda w: setattr(w, "data", w.data / 2) or X @ w, False),
+    "keywords": (3, lambda w: torch.bmm(X, w, out=X * 0) + torch.mm(X[0], mat2=w[0]), False),
+    "no ids": (2, lambda w: functional.linear(X[0, :0], w) + functional.embedding(IDS[:, :0], w), True),
 }
 
 

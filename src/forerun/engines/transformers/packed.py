@@ -41,7 +41,8 @@ class _Values:
     def embed(self, ids: Tensor) -> Tensor:
         if self._tensor is not None or self._transposed:
             return functional.embedding(ids, self.widened() if self._tensor is None else self._tensor).float()
-        return torch.from_numpy(self._matrices[0].read(ids.long().flatten().numpy())).view(*ids.shape, -1)
+        rows = self._matrices[0].read(ids.long().flatten().numpy())
+        return torch.from_numpy(rows).view(*ids.shape, self._shape[-1])
 
     def widened(self) -> Tensor:
         """A copy, since some models change their weights as they run."""
@@ -130,8 +131,8 @@ def _linear(input: Tensor, weight: Any, bias: Tensor | None = None) -> Tensor | 
     return out if out is None or bias is None else out.add_(bias)
 
 
-def _matmul(input: Tensor, other: Any) -> Tensor | None:
-    return _product(input, other, other._index, True) if _is_packed(other, 2) else None
+def _matmul(input: Tensor, other: Any = None, **rest: Any) -> Tensor | None:
+    return _product(input, other, other._index, True) if _is_packed(other, 2) and not rest else None
 
 
 def _addmm(input: Tensor, mat1: Tensor, mat2: Any, **scales: Any) -> Tensor | None:
@@ -154,8 +155,9 @@ def _grouped_mm(mat_a: Tensor, mat_b: Any, offs: Tensor | None = None, **rest: A
     return _each_expert([mat_a[start:end] for start, end in pairwise(edges)], mat_b)
 
 
-def _bmm(input: Tensor, mat2: Any) -> Tensor | None:
-    out = _each_expert(input.unbind(), mat2) if _is_packed(mat2, 3) and len(input) == len(mat2) else None
+def _bmm(input: Tensor, mat2: Any, **rest: Any) -> Tensor | None:
+    covered = _is_packed(mat2, 3) and len(input) == len(mat2) and not rest
+    out = _each_expert(input.unbind(), mat2) if covered else None
     return None if out is None else out.view(*input.shape[:2], -1)
 
 
@@ -184,6 +186,11 @@ def _unchanged(weight: Any, *wanted: Any, **named: Any) -> Tensor | None:
     return weight if same and isinstance(weight, PackedWeight) else None
 
 
+def _assign(weight: Tensor, values: Tensor) -> Tensor | None:
+    """`weight.data = values`, which would else change only a passing view."""
+    return _widened(weight).copy_(values) if isinstance(weight, PackedWeight) else None
+
+
 _OWN: dict[Any, Callable[..., Tensor | None]] = {
     functional.linear: _linear,
     functional.embedding: _embedding,
@@ -191,6 +198,7 @@ _OWN: dict[Any, Callable[..., Tensor | None]] = {
     torch.bmm: _bmm,
     getattr(torch, "_grouped_mm", None): _grouped_mm,  # what `functional.grouped_mm` calls
     Tensor.__getitem__: _expert,
+    Tensor.data.__set__: _assign,  # type: ignore[attr-defined]
     **dict.fromkeys([torch.matmul, torch.mm, Tensor.matmul, Tensor.__matmul__], _matmul),
     **dict.fromkeys([Tensor.transpose, Tensor.t, Tensor.T.__get__], _transpose),  # type: ignore[attr-defined]
     **dict.fromkeys([Tensor.to, Tensor.float], _unchanged),
