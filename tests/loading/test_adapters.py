@@ -115,6 +115,10 @@ def test_nor_does_the_number_of_threads(transposed):
         Change(**parts, transposed=transposed).applied(weight, threads).read() for threads in (1, 3)
     )
     assert one.tobytes() == other.tobytes()
+    down, up, magnitude = map(floats, parts.values())
+    summed = (floats(weight).T if transposed else floats(weight)) + up @ down
+    expected = magnitude[:, None] * summed / np.linalg.norm(summed, axis=1, keepdims=True)
+    np.testing.assert_allclose(one.T if transposed else one, expected, atol=1e-5)
 
 
 def test_quantizing_and_a_self_draft_start_from_the_merged_weights(target, tmp_path):

@@ -14,6 +14,7 @@ from forerun.models.weights import FLOAT_TYPES
 
 _CHUNK = 2**16  # values, which stay in the CPU's cache through all steps
 _LEAST_ROWS = 16  # each chunk reads one whole factor of the update
+_SMALL_PRODUCT = 2**18  # multiplications, up to which OpenBLAS wakes no threads to spin beside ours
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,8 @@ class Change:
 
     def _read(self, start: Weight, dtype: str, threads: int) -> Array:
         stored = np.atleast_1d(start.read())
-        merged, summed = np.empty(stored.shape, FLOAT_TYPES[dtype]), self._summed(stored)
         step = max(_CHUNK // max(stored[0].size, 1), _LEAST_ROWS)
+        merged, summed = np.empty(stored.shape, FLOAT_TYPES[dtype]), self._summed(stored, step)
         spans = [slice(first, first + step) for first in range(0, len(stored), step)]
 
         def merge(gains: Array | None, span: slice) -> None:
@@ -60,26 +61,26 @@ class Change:
             merged[span] = _rounded(values, dtype)
 
         with ThreadPoolExecutor(threads) as pool:
-            gains = self.magnitude and self._gains(
-                self.magnitude, pool.map(partial(self._squares, summed), spans)
-            )
+            gains = self._gains(pool.map(partial(self._squares, summed), spans if self.magnitude else ()))
             list(pool.map(partial(merge, gains), spans))
         if self.rows:
             merged[list(self.tokens)] = _rounded(floats(self.rows), dtype)
         return merged.reshape(start.shape)
 
-    def _summed(self, stored: Array) -> Callable[[slice], Array]:
-        """Gives a span of the weight's rows with their update."""
+    def _summed(self, stored: Array, step: int) -> Callable[[slice], Array]:
+        """Gives up to `step` of the weight's rows with their update."""
         if self.up and self.down:
             # On these grids no product and no sum is rounded, so the order that BLAS picks changes no bit.
             bits = (53 - self.down.shape[0].bit_length()) // 2
             up, down = _on_grid(floats(self.up), bits), _on_grid(floats(self.down).T, bits)
             left, right = (down, up.T) if self.transposed else (up, down.T)
+            tiles = _tiles(right, max(_SMALL_PRODUCT // (step * len(right)), 1))
 
         def summed(span: slice) -> Array:
             values = floats(constant(stored[span]))
             if self.up:
-                values += (left[span] @ right).astype(np.float32) * np.float32(self.scale)
+                update = (left[span] @ tiles).swapaxes(0, 1).astype(np.float32, order="C")
+                values += update.reshape(len(values), -1)[:, : values.shape[1]] * np.float32(self.scale)
             if self.added:
                 values += floats(self.added)[span] * np.float32(self.scale)
             return values
@@ -89,12 +90,22 @@ class Change:
     def _squares(self, summed: Callable[[slice], Array], span: slice) -> Array:
         """Their sum for each output. `cumsum` adds in one order, where `sum` picks one by the CPU."""
         axis = 0 if self.transposed else 1
-        return np.square(summed(span), dtype=np.float64).cumsum(axis).take(-1, axis)
+        sums: Array = np.square(summed(span), dtype=np.float64).cumsum(axis).take(-1, axis)
+        return sums
 
-    def _gains(self, magnitude: Weight, spans: Iterable[Array]) -> Array:
+    def _gains(self, spans: Iterable[Array]) -> Array | None:
+        if self.magnitude is None:
+            return None
         sums = list(spans)
         squares = np.cumsum(sums, 0)[-1] if self.transposed else np.concatenate(sums)
-        return (floats(magnitude) / np.sqrt(np.where(squares > 0, squares, 1))).astype(np.float32)
+        return (floats(self.magnitude) / np.sqrt(np.where(squares > 0, squares, 1))).astype(np.float32)
+
+
+def _tiles(matrix: Array, width: int) -> Array:
+    """From [rank, column] to [tile, rank, column], with zeros after the last column."""
+    width = min(width, matrix.shape[1])
+    padded = np.pad(matrix, ((0, 0), (0, -matrix.shape[1] % width)))
+    return np.ascontiguousarray(padded.reshape(len(matrix), -1, width).swapaxes(0, 1))
 
 
 def _on_grid(rows: Array, bits: int) -> Array:
