@@ -1,5 +1,7 @@
 """The formulas against the tables of Leviathan, Kalman and Matias (2023), and against the loop."""
 
+from fractions import Fraction
+
 import numpy as np
 import pytest
 from support.table import TableModel, decode
@@ -58,6 +60,11 @@ def test_the_best_gamma_beats_every_other_and_gains_just_if_alpha_exceeds_c(alph
         (lambda: theory.best_gamma("0.5", 0.1), "alpha is '0.5'"),
         (lambda: theory.best_gamma(0.5, 0), "no gamma is best"),
         (lambda: theory.best_gamma(1, 0.5), "no gamma is best"),
+        (lambda: theory.best_gamma([0.5, 1], 0.25), "At alpha=1 and c=0.25"),
+        (lambda: theory.speedup([0.5, 1.5], 2, 0), "An element of alpha is 1.5"),
+        (lambda: theory.speedup(0.5, np.linspace(0, 1, 3), 0), "An element of gamma is 0.5"),
+        (lambda: theory.speedup([0.5, None], 2, 0), r"alpha is \[0.5, None]"),
+        (lambda: theory.speedup([0.1, 0.2], [1, 2, 3], 0), r"alpha \(2,\) and gamma \(3,\) do not broadcast"),
     ],
 )
 def test_bad_arguments_are_named(call, cause):
@@ -86,3 +93,23 @@ def test_the_measured_tokens_a_round_agree_with_the_formula(blur, gamma):
             p, q = (np.exp(model.logits((*prompt, *run.tokens[:length]))) for model in (target, small))
             overlaps.append(np.minimum(p / p.sum(), q / q.sum()).sum())
     assert tokens / passes == pytest.approx(theory.expected_tokens(np.mean(overlaps), gamma), rel=0.04)
+
+
+def test_arrays_broadcast_and_each_element_is_the_plain_numbers_result():
+    alphas, gammas, costs = [0, 0.3, 0.8, 1], np.arange(3)[:, None], np.array([0, 0.1])[:, None, None]
+    for formula in (theory.speedup, theory.operations):
+        each = [[[formula(a, g, c) for a in alphas] for g in range(3)] for c in (0, 0.1)]
+        assert formula(alphas, gammas, costs) == pytest.approx(np.array(each), rel=1e-14)
+    assert theory.expected_tokens([0.5, 1], np.uint8([[1], [255]])).tolist() == [[1.5, 2], [2, 256]]
+    assert theory.best_gamma([0, 0.3, 0.8], [[0.04], [0.5]]).tolist() == [[0, 2, 9], [0, 0, 2]]
+    assert theory.best_gamma([], 0.1).shape == (0,)
+
+
+def test_plain_numbers_give_plain_numbers():
+    for alpha in (0.5, 1, np.float32(0.5), Fraction(1, 2)):
+        results = (
+            theory.expected_tokens(alpha, 2),
+            theory.speedup(alpha, 2, 0),
+            theory.operations(alpha, 2, 0),
+        )
+        assert [*map(type, (*results, theory.best_gamma(alpha, 1)))] == [float, float, float, int]
