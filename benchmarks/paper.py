@@ -17,7 +17,8 @@ from forerun.cli import terminal
 from forerun.cli.flags import DEFAULT_MODEL, ModelFlags
 from forerun.engines.cpu.host import cpu_name
 from forerun.frontend.frontend import Frontend
-from forerun.tools.analyze.analysis import analyze, predict, steps
+from forerun.tools.analyze.analysis import analyze, steps
+from forerun.tools.analyze.prediction import predict
 from forerun.tools.bench.prompts import BUILT_IN, Case
 
 TASKS = ["translation", "summaries", "chat"]

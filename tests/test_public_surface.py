@@ -26,7 +26,9 @@ EXPECTED = Path(__file__).with_name("public_surface.txt")
 CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 MESSAGES = [{"role": "user", "content": "Rain?"}]
 ASKED = {"messages": MESSAGES, "tools": [scripted.WEATHER], "logprobs": True, "top_logprobs": 1}
-TABLES = re.compile(r"\.(settings|tasks|tasks\.\*|prompts\[]|passes\.rows_ms|.*logprobs\.top_logprobs\[])")
+TABLES = re.compile(
+    r"\.(settings|tasks|tasks\.\*|prompts\[]|passes\.rows_ms|.*by_source|.*logprobs\.top_logprobs\[])"
+)
 TYPES = {type(None): "null", bool: "boolean", int: "number", float: "number", str: "string"}
 
 

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 from forerun.decoding.disk.folder import Folder
 from forerun.decoding.engine import Engine
 from forerun.decoding.memory import PAGE
+from forerun.drafting.answers import DraftFunction
 from forerun.drafting.bridge import Bridge
-from forerun.drafting.function import DraftFunction
 from forerun.drafting.heads.started import StartedHead
 from forerun.settings.checks import whole_number
 from forerun.text.tokenizer.tokenizer import Tokenizer

@@ -5,7 +5,7 @@ from support import tiny
 from support.command import forerun
 
 from forerun import theory
-from forerun.tools.analyze.analysis import predict
+from forerun.tools.analyze.prediction import predict
 
 
 @pytest.fixture
@@ -30,12 +30,17 @@ def test_alpha_tells_a_copy_from_a_stranger(tmp_path, target, arguments, tempera
         assert formula["speedup"] == max(formula["curve"])
         assert min(each["planned"], c) > 0
         assert (each["measured"] == 1) == (each["machine"]["gamma"] == 0)
+        tokens = {run["gamma"]: run["formula_tokens"] for run in each["sweep"]}
+        gammas = {1, 2, 4, 8, each["machine"]["gamma"]} - {0}
+        assert tokens == pytest.approx({gamma: theory.expected_tokens(alpha, gamma) for gamma in gammas})
+    assert copy["sweep"][0]["tokens_per_pass"] > 1.8 > 1.3 > other["sweep"][0]["tokens_per_pass"]
 
 
 def test_it_prints_a_table_and_draws_the_curves(tmp_path, arguments):
     status, out, _ = forerun(*arguments, "--draft", "quantized", "--plot", tmp_path / "gain.svg")
     assert status == 0
     assert all(word in out for word in ("α", "formula", "measured", "quantized: speed-up against γ", "best"))
+    assert all(title in out for title in ("by γ", "by depth", "by source"))
     assert "draft tokens in a round" in (tmp_path / "gain.svg").read_text()
 
 

@@ -31,6 +31,15 @@ def looked_up():
     return {"draft": DraftSettings(2)}
 
 
+def own_q():
+    """Far from p, with holes, and token ids after some tokens."""
+    answers = [{0: 0.1, 2: 0.9}, np.array([0.6, 0.3, 0.1]), [1, 0]]
+    return {
+        "draft": DraftSettings(2, sampled=True),
+        "function": lambda ids: answers[(ids[-1] + len(ids)) % 3],
+    }
+
+
 def probability(sequence, temperature, top_k=3, frequency_penalty=0, logit_bias=None):
     total = 1.0
     for i, token in enumerate(sequence):
@@ -59,7 +68,7 @@ def fit(rule, drafter, settings, draws):
 @pytest.mark.parametrize(("settings", "draws"), [(WARM, 3000), (SHAPED, 1800)], ids=["warm", "shaped"])
 @pytest.mark.parametrize(
     ("rule", "drafter"),
-    [(rules.coupled, imitating), (rules.rejection, sampled), (rules.rejection, looked_up)],
+    [(rules.coupled, imitating), *((rules.rejection, each) for each in (sampled, looked_up, own_q))],
 )
 def test_sequences_come_with_the_targets_exact_probabilities(rule, drafter, settings, draws):
     p_value, accepted = fit(rule, drafter, settings, draws)
@@ -67,7 +76,7 @@ def test_sequences_come_with_the_targets_exact_probabilities(rule, drafter, sett
     assert 0.1 < accepted < 0.95
 
 
-@pytest.mark.parametrize("drafter", [sampled, looked_up])
+@pytest.mark.parametrize("drafter", [sampled, looked_up, own_q])
 def test_the_count_exposes_a_verifier_that_resamples_from_p(monkeypatch, drafter):
     monkeypatch.setattr(rules, "residual", lambda p, q: p)
     assert fit(rules.rejection, drafter, WARM, 700)[0] < 1e-9

@@ -5,7 +5,7 @@ from forerun.drafting.lookup import Lookup
 
 def drafted(lookup, length, tokens):
     lookup.begin(tokens, chain := DraftTree(tokens[-1]))
-    source_chain(lookup, chain, length)
+    source_chain("lookup", lookup, chain, length, set(), None)
     return chain.tokens[1:]
 
 

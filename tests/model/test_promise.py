@@ -19,6 +19,7 @@ import pytest
 from support import dflash, encoder_decoders, families, gguf_files, mtp, tiny
 from support.encoder_decoders import FORMS
 from support.table import RandomTrees, finish
+from support.traces import check_trace
 
 import forerun
 from forerun.decoding.loop import Loop
@@ -66,6 +67,7 @@ EVENTS = [
     *(f"{way} accepted" for way in ("chain", "prediction", "random trees", "rejection", "beams")),
     *("cache hit", "cancelled midway", "preempted", "shared pass", "stopped at a guess", "schema", "score"),
     *("later choice", "own settings", "score tree"),
+    "traced",
 ]
 LETTERS = "abcdz"
 SCHEMA = {
@@ -176,9 +178,12 @@ class Trial:
         fake_clock(patch, rng, frontend.engine)
 
     def guess(self, ids):
-        """Right for a few tokens, and then wrong."""
+        """Right for a few tokens, and then wrong. Sometimes it gives q."""
         text = next((text for text in reversed(self.decoded) if text[: len(ids)] == ids), ids)
-        return [*text[len(ids) :][: self.rng.randrange(9)], self.rng.randrange(self.vocab_size)]
+        chain = [*text[len(ids) :][: self.rng.randrange(9)], self.rng.randrange(self.vocab_size)]
+        if self.rng.random() < 0.4:
+            return 0.2 / self.vocab_size + 0.8 * np.eye(self.vocab_size)[chain[0]]
+        return chain
 
     def prompt(self):
         """Often part of an earlier text. Replies cross the edges of pages, and of the longest window."""
@@ -268,6 +273,7 @@ class Trial:
             settings["rule"] = way
             # The paper's rule samples other tokens than plain decoding, but always the same with one drafter.
             expected = self.alone(prompt, settings, drafted=True) if settings["temperature"] else expected
+        settings["trace"] = way != "beams" and rng.random() < 0.4
         ids = prompt
         if "thinking_budget" in settings:
             ids = self.model.tokenize(prompt, chat_template_kwargs=settings["chat_template_kwargs"])
@@ -342,6 +348,10 @@ class Trial:
             seen[f"{call.way} accepted"] += reply.stats.accepted
             seen["cache hit"] += reply.stats.cached_tokens > 0
             seen["stopped at a guess"] += reply.finish_reason == "stop" and pieces[-1].guessed
+            assert (reply.trace is None) == (call.request.tracer is None)
+            if reply.trace is not None:
+                check_trace(reply, [piece.guessed for piece in pieces])
+                seen["traced"] += reply.stats.accepted
 
 
 @pytest.mark.parametrize("kind", KINDS)

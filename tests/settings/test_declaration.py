@@ -68,7 +68,7 @@ def test_a_value_of_another_type_is_refused_by_name(name):
 
 def test_no_two_settings_share_a_field():
     for name, setting in SETTINGS.items():
-        for field in filter(None, (name, setting.config_name, *setting.aliases.split())):
+        for field in filter(None, (name * setting.has_field, setting.config_name, *setting.aliases.split())):
             assert FIELDS[field].setting == name
 
 

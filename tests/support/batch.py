@@ -51,7 +51,7 @@ def lowered_context(model):
 
 
 def _steady(record):
-    return {name: value for name, value in record.items() if name != "stats"}
+    return {name: value for name, value in record.items() if name not in ("stats", "trace")}
 
 
 @contextmanager

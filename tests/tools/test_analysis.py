@@ -7,10 +7,14 @@ import pytest
 from support import tiny
 from support.architectures import build
 
+import forerun
 from forerun import theory
 from forerun.cli.flags import ModelFlags
+from forerun.decoding.trace import DraftToken, Round
 from forerun.tools.analyze import analysis, measures
-from forerun.tools.analyze.analysis import analyze, predict, steps
+from forerun.tools.analyze.acceptance import Acceptance, acceptance
+from forerun.tools.analyze.analysis import analyze, steps
+from forerun.tools.analyze.prediction import predict
 from forerun.tools.bench.prompts import Case
 
 CASES = [Case(1, "", "the cat sat on the mat"), Case(2, "", "hello there")]
@@ -91,3 +95,39 @@ def test_a_short_reply_pays_for_its_whole_last_round_and_the_drafters_prefill(ga
 def test_long_replies_approach_the_papers_formula():
     curve = predict(0.7, 0.05, 0, [1.0] * 9, [5000], 2.0).curve
     assert curve == pytest.approx([theory.speedup(0.7, gamma, 0.05) for gamma in range(9)], rel=0.002)
+
+
+def test_the_sweep_times_each_gamma_once_and_the_best_among_them(pair, monkeypatch):
+    monkeypatch.setattr(analysis, "predict", lambda *given, **named: predict(0.5, 0.05, 0, ROWS))
+    done, best = [], predict(0.5, 0.05, 0, ROWS).gamma
+    [verdict] = analyze({"small": pair.frontend}, SETTINGS, CASES, done.append, [4, 0, 1, 4]).drafters
+    assert [run.gamma for run in verdict.sweep] == [1, best, 4]
+    assert verdict.measured == verdict.sweep[1].speedup
+    assert sum(done) == steps(1, len(CASES), 4)
+
+
+def test_a_draft_token_is_tried_only_where_the_target_chose_after_its_parent():
+    def node(parent, depth, source):
+        return DraftToken(0, "", parent, depth, source, 0.25, None)
+
+    tree = [node(None, 1, "a"), node(None, 1, "b"), node(0, 2, "a"), node(1, 2, "a")]
+    went_on, ended = (Round(1, [0] * count, [], tree, [0], 0, 0) for count in (2, 1))
+    found = acceptance([went_on, ended], lambda token: token.source, ["c"])
+    assert found == {"a": Acceptance(6, 3, 2, 0.75), "b": Acceptance(2, 2, 0, 0.5), "c": Acceptance()}
+
+
+def test_a_function_is_measured_by_what_it_returns(target):
+    case, settings = Case(1, "", "hello"), {"max_tokens": 26, "temperature": 0.0}
+    with forerun.load(target) as model:
+        length, reply = len(model.tokenize(case.prompt)), model.generate(case.prompt, **settings)
+    two_right = tiny.oracle(length, reply.token_ids, 2, 4)
+    functions = {"ids": two_right, "q": lambda ids: {two_right(ids)[0]: 0.9, tiny.END: 0.1}}
+    drafters = dict(zip(functions, ModelFlags(str(target)).load_each([*functions.values()]), strict=True))
+    ids, q = analyze(drafters, settings, [case], lambda done: None, [4]).drafters
+    assert (ids.alpha, ids.reach, ids.one_pass) == (1, [1, 1, *[0] * 10], True)
+    assert (q.alpha, q.reach, q.one_pass) == (1, [], False)
+    [by_ids], [by_q] = ([run for run in each.sweep if run.gamma == 4] for each in (ids, q))
+    assert (by_ids.formula_tokens, by_ids.tokens_per_pass) == (3, 25 / 9)
+    assert (by_q.formula_tokens, by_q.tokens_per_pass) == (5, 5)
+    assert [each.accepted / each.tried for each in ids.by_depth[:3]] == [1, 1, 0]
+    assert (ids.by_depth[3].tried, ids.by_source.keys() >= {"function", "lookup"}) == (0, True)

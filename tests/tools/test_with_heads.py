@@ -8,9 +8,10 @@ from support import dflash, mtp
 
 from forerun.cli.flags import ModelFlags
 from forerun.engines.cpu.engine import CpuEngine
-from forerun.tools.analyze.analysis import analyze, predict
+from forerun.tools.analyze.analysis import analyze
 from forerun.tools.analyze.encoder_passes import EncoderPasses
 from forerun.tools.analyze.measures import Record, observe
+from forerun.tools.analyze.prediction import predict
 from forerun.tools.bench import runs
 from forerun.tools.bench.passes import measure_passes
 from forerun.tools.bench.prompts import Case

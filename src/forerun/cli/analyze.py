@@ -1,6 +1,7 @@
 """`forerun analyze`"""
 
 import json
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -16,6 +17,7 @@ from forerun.cli.timing import TIMING_FLAGS, read_workload
 from forerun.engines.cpu.host import cpu_name
 from forerun.tools.analyze import analysis
 from forerun.tools.analyze.analysis import Analysis, Verdict
+from forerun.tools.analyze.measures import MAX_GAMMA
 from forerun.tools.analyze.plot import plot
 
 _BAR_WIDTH = 40
@@ -24,7 +26,15 @@ _WORTHWHILE = 1.05  # less is within the noise of one run
 
 @click.command(cls=Command, params=[*TIMING_FLAGS])
 @click.option("--draft", "drafts", multiple=True, help=f"{DRAFT_HELP} May be repeated. By default, auto.")
-def analyze(drafts: tuple[str, ...], as_json: bool, **flags: Any) -> None:
+@click.option(
+    "--gamma",
+    "gammas",
+    type=click.IntRange(0, MAX_GAMMA),
+    multiple=True,
+    default=(1, 2, 4, 8),
+    help="Time Algorithm 1 at this γ, beside the best one. May be repeated. 0 adds none.",
+)
+def analyze(drafts: tuple[str, ...], gammas: tuple[int, ...], as_json: bool, **flags: Any) -> None:
     """Measure each drafter's acceptance rate, cost and speed-up.
 
     It also predicts the speed-up from the other two. By default it decodes 128 tokens greedily.
@@ -34,8 +44,8 @@ def analyze(drafts: tuple[str, ...], as_json: bool, **flags: Any) -> None:
     drafters = dict(zip(names, ModelFlags.read(flags).load_each(names), strict=True))
     try:
         with terminal.bars() as add_bar:
-            advance = add_bar("Measuring", analysis.steps(len(drafters), len(cases)))
-            found = analysis.analyze(drafters, settings, cases, advance)
+            advance = add_bar("Measuring", analysis.steps(len(drafters), len(cases), len(gammas)))
+            found = analysis.analyze(drafters, settings, cases, advance, gammas)
     finally:
         for frontend in drafters.values():
             frontend.close()
@@ -60,20 +70,21 @@ def _times(ratio: float | None) -> str:
 def _print(found: Analysis) -> None:
     predicted = ("formula\nγ", "formula\ngain", "here\nγ", "here\ngain", "opera-\ntions")
     titles = ("α", "c", *predicted, "measured\ngain", "planner's\ngain")
-    columns = [Column(title, justify="right") for title in titles]
-    table = Table(Column("draft", overflow="fold"), *columns, box=box.SIMPLE_HEAD, pad_edge=False)
+    rows = []
     for each in found.drafters:
         cells = [f"{each.alpha:.3f}", f"{each.c:.3f}"]
         for prediction in (each.formula, each.machine):
             cells += [str(prediction.gamma), _times(prediction.speedup)]
         cells += map(_times, (each.machine.operations, each.measured, each.planned))
-        table.add_row(Text(terminal.inert(each.draft)), *cells)
-    Console(width=120).print(table)
+        rows.append([each.draft, *cells])
+    _print_table(["draft", *titles], rows)
 
     scale = _BAR_WIDTH / max(max(each.formula.speedup, each.machine.speedup) for each in found.drafters)
     for each in found.drafters:
         print(terminal.inert(f"{each.draft}: speed-up against γ (# here, . by the formula)"))
-        print("\n".join([*_bars(each, scale), *_head_notes(each)]), end="\n\n")
+        print("\n".join([*_bars(each, scale), *_reach_notes(each)]), end="\n\n")
+        _print_sweep(each)
+        _print_acceptance(each)
     speed = found.plain_tokens_per_second or 0
     print(f"α is over {found.positions} positions. Plain decoding makes {speed:.1f} tokens/s.")
     best = max(found.drafters, key=lambda each: each.planned or 0)
@@ -85,12 +96,57 @@ def _print(found: Analysis) -> None:
         )
 
 
-def _head_notes(verdict: Verdict) -> list[str]:
+def _print_table(titles: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    columns = [Column(title, justify="right") for title in titles[1:]]
+    table = Table(Column(titles[0], overflow="fold"), *columns, box=box.SIMPLE_HEAD, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text(terminal.inert(str(cell))) for cell in row))
+    Console(width=120).print(table)
+
+
+def _print_sweep(verdict: Verdict) -> None:
+    rows = []
+    for run in verdict.sweep:
+        gains = verdict.formula.curve[run.gamma], verdict.machine.curve[run.gamma], run.speedup
+        rows.append(
+            [run.gamma, f"{run.formula_tokens:.2f}", f"{run.tokens_per_pass:.2f}", *map(_times, gains)]
+        )
+    if rows:
+        print("Algorithm 1, by γ:")
+        tokens = "formula\ntokens a round", "measured\ntokens a round"
+        _print_table(["γ", *tokens, "formula\ngain", "here\ngain", "measured\ngain"], rows)
+
+
+def _share(part: float, whole: int) -> str:
+    return f"{part / whole:.2f}" if whole else ""
+
+
+def _print_acceptance(verdict: Verdict) -> None:
+    if verdict.by_depth:
+        print("Algorithm 1, by depth (a draft token is tried if all before it were accepted):")
+        depths = ([it.depth, it.tried, it.accepted, _share(it.accepted, it.tried)] for it in verdict.by_depth)
+        _print_table(["depth", "tried", "accepted", "share"], depths)
+    print("The planner, by source:")
+    sources = (
+        [
+            name,
+            it.drafted,
+            it.tried,
+            it.accepted,
+            _share(it.accepted, it.tried),
+            _share(it.expected, it.tried),
+        ]
+        for name, it in verdict.by_source.items()
+    )
+    _print_table(["source", "drafted", "tried", "accepted", "share", "estimated"], sources)
+
+
+def _reach_notes(verdict: Verdict) -> list[str]:
     if not verdict.reach:
         return []
     chances = " ".join(f"{chance:.2f}" for chance in verdict.reach)
-    notes = [f"This head's chance of at least 1, 2, ... accepted draft tokens: {chances}"]
-    return notes + ["It drafts them all in one pass, so a round costs c only once."] * verdict.one_pass
+    notes = [f"Its chance of at least 1, 2, ... accepted draft tokens: {chances}"]
+    return notes + ["It drafts them all at once, so a round costs c only once."] * verdict.one_pass
 
 
 def _bars(verdict: Verdict, scale: float) -> list[str]:

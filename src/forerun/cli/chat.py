@@ -6,9 +6,10 @@ from typing import Any
 import click
 
 from forerun.cli import terminal
-from forerun.cli.flags import Command, ModelFlags, model_argument, read_settings
+from forerun.cli.flags import Command, ModelFlags, model_argument
 from forerun.cli.keyboard import CLEAR, read_turns
-from forerun.cli.replies import REPLY_FLAGS, opening, print_reply, require_printable
+from forerun.cli.replies import REPLY_FLAGS, opening, print_reply, reply_settings
+from forerun.cli.trace_file import trace_file
 from forerun.errors import ForerunError
 from forerun.model import Model
 
@@ -17,9 +18,9 @@ from forerun.model import Model
 @model_argument
 def chat(name: str | None, system: str | None, **flags: Any) -> None:
     """Talk with a model. Ctrl-C stops a reply, /clear starts over, and Ctrl-D or /exit leaves."""
-    require_printable(flags)
-    settings = read_settings(flags)
-    frontend = ModelFlags.read(flags, name).load()
+    settings, loading = reply_settings(flags), ModelFlags.read(flags, name)
+    write_trace = click.get_current_context().with_resource(trace_file(flags["trace_path"]))
+    frontend = loading.load()
     if frontend.tokenizer.chat_template is None:
         raise ForerunError(
             "The model has no chat template; use `forerun generate`, a chat model or --chat-template."
@@ -39,7 +40,7 @@ def chat(name: str | None, system: str | None, **flags: Any) -> None:
             else:
                 turn = [*messages, {"role": "user", "content": line}]
             try:
-                message, whole = print_reply(model.stream(turn, **settings), flags)
+                message, whole = print_reply(stream := model.stream(turn, **settings), flags)
             except ForerunError as error:
                 if not sys.stdin.isatty():
                     raise
@@ -47,6 +48,8 @@ def chat(name: str | None, system: str | None, **flags: Any) -> None:
             except KeyboardInterrupt:
                 terminal.note("stopped")
             else:
+                if whole:
+                    write_trace(frontend.pair, stream.reply)
                 if message["content"] or whole:
                     messages = [*turn, message]
                 _ask_for_result(messages)

@@ -18,7 +18,8 @@ from forerun.text.template.template_file import read_template
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _MODEL = "A Hugging Face name, a folder, a GGUF file or NAME:Q4_K_M."
 DRAFT_HELP = (
-    "auto, lookup, quantized, bigram:FILE, unigram:FILE, a draft model, or a DFlash, DSpark or MTP head."
+    "auto, lookup, quantized, bigram:FILE, unigram:FILE, FILE.py:FUNCTION, a draft model, "
+    "or a DFlash, DSpark or MTP head."
 )
 
 model_argument = click.argument("name", metavar="[MODEL]", required=False, help="The same as --model.")
@@ -72,9 +73,9 @@ class Command(click.Command):
                 formatter.write_dl(records)
 
 
-def read_settings(flags: Mapping[str, Any]) -> Settings:
+def read_settings(flags: Mapping[str, Any], implied: Mapping[str, Any] = {}) -> Settings:
     """Only those that the user gave. They are checked before the model loads."""
-    context, given = click.get_current_context(), {}
+    context, given = click.get_current_context(), dict(implied)
     for name, setting in SETTINGS.items():
         if context.get_parameter_source(name) is click.ParameterSource.COMMANDLINE:
             read = READERS.get(setting.form)

@@ -4,20 +4,24 @@ import json
 import sys
 from collections.abc import Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 import click
 
 from forerun.cli import terminal
+from forerun.cli.flags import read_settings
 from forerun.errors import ForerunError
 from forerun.frontend.reply import Piece, Stats
 from forerun.frontend.stream import Stream
+from forerun.settings.call import Settings
 
 _GREEN, _YELLOW = "32", "33"
 REPLY_FLAGS = (
     click.Option(["--system"], help="A system message."),
     click.Option(["--show-drafts"], is_flag=True, help="Colour the accepted draft tokens."),
     click.Option(["--json", "as_json"], is_flag=True, help="Print the whole reply as JSON."),
+    click.Option(["--trace", "trace_path"], type=Path, metavar="FILE", help="Append each round as JSONL."),
 )
 
 
@@ -25,9 +29,10 @@ def opening(system: str | None) -> list[dict[str, Any]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
-def require_printable(flags: Mapping[str, Any]) -> None:
+def reply_settings(flags: Mapping[str, Any]) -> Settings:
     if (flags["logprobs"] or flags["top_logprobs"]) and not flags["as_json"]:
         raise ForerunError("Log-probabilities are printed only in JSON; add --json.")
+    return read_settings(flags, {} if flags["trace_path"] is None else {"trace": True})
 
 
 def print_reply(stream: Stream, flags: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:

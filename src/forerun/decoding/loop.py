@@ -1,6 +1,8 @@
 """The one decoding loop. Plain decoding is the tree that holds only its root."""
 
-from forerun.decoding.commit import commit
+import time
+
+from forerun.decoding.commit import commit, trace
 from forerun.decoding.disk.cache import DiskCache
 from forerun.decoding.draft import draft
 from forerun.decoding.drafter import Drafter
@@ -36,9 +38,13 @@ class Loop:
         """One round for the whole batch. A sequence that fails in one stage is left out of the next."""
         target, drafter = self._target, self._drafter
         batch = self.scheduler.schedule()  # each sequence, with the tokens that it prefills
+        started = time.perf_counter()
         trees = draft(drafter, batch, self.scheduler.load.running)  # for each sequence that needs logits
+        drafted = time.perf_counter()
         outputs = forward(target, batch, trees)  # one pass over all chunks and trees
         verdicts = each(outputs, lambda it: verify(it, trees.get(it), outputs[it]))
+        seconds = drafted - started, time.perf_counter() - drafted
+        each(verdicts, lambda it: trace(it, trees.get(it), verdicts[it], *seconds))
         each(verdicts, lambda it: commit(it, batch[it], verdicts[it]))
         self.scheduler.store(batch)
         encode(target, self.scheduler.encoder_chunks())  # of the sequences that cannot join a batch yet

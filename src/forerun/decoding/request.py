@@ -13,6 +13,7 @@ from forerun.decoding.privacy import Privacy
 from forerun.decoding.rules import Rule, coupled
 from forerun.decoding.sampling import Sampler
 from forerun.decoding.scoring import ScoreTree
+from forerun.decoding.trace import Tracer
 from forerun.decoding.tree import DraftTree
 
 
@@ -81,6 +82,7 @@ class Request:
     after: "Request | None" = None  # it waits until that one has ended
     group: Hashable = None  # the requests of one call share a group, and groups take turns
     successors: "Callable[[], Sequence[Request]] | None" = None  # made and queued when this one starts to run
+    tracer: Tracer | None = None
     paused: bool = False  # its reader is behind, so it gets no more tokens for now
     cancelled: bool = False
     on_pass: Callable[[Stats], object] | None = None  # gets the statistics before each pass's tokens go out

@@ -2,11 +2,19 @@
 
 from collections.abc import Container, Iterable
 from functools import reduce
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 ROOT = 0
+
+
+class Proposal(NamedTuple):
+    """Who suggested a draft token, and the estimated chance that it is accepted if its parent is."""
+
+    source: str
+    chance: float | None = None
 
 
 class DraftTree:
@@ -19,6 +27,7 @@ class DraftTree:
         self.children: list[dict[int, int]] = [{}]
         # The distribution that a node's token was drawn from. A node without one was certain.
         self.drawn_from: dict[int, NDArray[np.float64]] = {}
+        self.proposals: dict[int, Proposal] = {}  # only a trace reads them
         self.grow(chain)
 
     def __len__(self) -> int:

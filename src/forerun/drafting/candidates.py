@@ -1,13 +1,12 @@
 """One round's tree of every suggested token, and what each node is worth."""
 
-import math
 from collections.abc import Mapping, Sequence, Set
 
-from forerun.decoding.tree import ROOT, DraftTree
+from forerun.decoding.tree import ROOT, DraftTree, Proposal
 from forerun.drafting import priors
 from forerun.drafting.calibration import Calibration, Origin, Tally
 from forerun.drafting.priors import JointEvidence, log_odds
-from forerun.drafting.source import DraftSource, Odds
+from forerun.drafting.source import DraftSource, Odds, claims
 
 # No machine has rows so cheap that a draft token below this earns one.
 _LEAST_WORTH = 0.02
@@ -26,7 +25,7 @@ class Candidates:
         tokens: Sequence[int],
         depth: int,
         end_tokens: Set[int],
-        sources: Sequence[DraftSource],
+        sources: Mapping[str, DraftSource],
         calibration: Calibration,
         row_price: float,
     ) -> None:
@@ -37,10 +36,10 @@ class Candidates:
         self.expanded: dict[int, Odds] = {}  # the draft model's odds
         self._sources = sources
         self._calibration = calibration
-        self._source_odds: dict[int, dict[int, tuple[float, int]]] = {}  # token: log-odds and source
+        self._source_odds: dict[int, dict[str, Odds]] = {}
         self._chances = [1.0]
         self._claims: dict[int, tuple[float, Tally]] = {}
-        for source in sources:
+        for source in sources.values():
             source.begin(tokens, self.tree)
         self._spread(set())
 
@@ -78,6 +77,12 @@ class Candidates:
             (self.worths[node] for token, node in children if token in self.expanded[ROOT]), reverse=True
         )
 
+    def proposal(self, node: int, model_name: str) -> Proposal:
+        parent = self.tree.parents[node]
+        everyone = {**self._source_odds[parent], model_name: self.expanded.get(parent, {})}
+        names = [name for name, odds in everyone.items() if self.tree.tokens[node] in odds]
+        return Proposal("+".join(sorted(names)), self._chances[node])
+
     def learn(self, chosen: Sequence[int]) -> None:
         """Tally the draft tokens along the target's path, whether or not they were in its pass."""
         for node, token in zip(self.tree.walk(chosen), chosen, strict=False):
@@ -91,27 +96,26 @@ class Candidates:
             if node != ROOT:
                 self.worths[node] = self.worths[parent] * self._chances[node]
             if node not in self._source_odds and self.can_grow(node):
-                self._ask_sources(node)
+                self._source_odds[node] = {name: source.odds(node) for name, source in self._sources.items()}
                 self._weigh(node)
             elif node in changed:
                 self._weigh(node)
 
-    def _ask_sources(self, node: int) -> None:
-        found = self._source_odds[node] = {}
-        for index, source in enumerate(self._sources):
-            for token, odds in source.odds(node).items():
+    def _strongest(self, node: int) -> dict[int, tuple[float, int]]:
+        """For each token that a draft source suggests, the highest log-odds and whose they are."""
+        found: dict[int, tuple[float, int]] = {}
+        for index, suggested in enumerate(self._source_odds[node].values()):
+            for token, odds in suggested.items():
                 found[token] = max((odds, index), found.get(token, (odds, index)))
+        return found
 
     def _weigh(self, node: int) -> None:
-        suggested, model = self._source_odds[node], self.expanded.get(node)
+        suggested, model = self._strongest(node), self.expanded.get(node)
         scores = {token: odds for token, (odds, _) in suggested.items()}
         if model:
             scores = model | {token: _joined(odds, model.get(token)) for token, odds in scores.items()}
-        peak = max([0.0, *scores.values()])
-        total = math.exp(-peak) + sum(math.exp(score - peak) for score in scores.values())
         children, first = {}, max(model, key=model.__getitem__) if model else None
-        for token, score in scores.items():
-            claim = math.exp(score - peak) / total
+        for token, claim in claims(scores).items():
             watched = token == first and not self._calibration.fitted  # its claim may be far too low
             if watched or claim * self.worths[node] >= _LEAST_WORTH or token in self.tree.children[node]:
                 child = self.tree.add(node, token)

@@ -71,3 +71,8 @@ class DraftModel(Protocol):
 
     def release(self, sequence: SequenceState, /) -> None:
         """Give up its KV cache, and all else if the sequence is done."""
+
+
+def source_name(model: DraftModel | None) -> str:
+    """What a trace calls it."""
+    return "head" if model and model.is_head else "model"

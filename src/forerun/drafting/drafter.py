@@ -7,12 +7,13 @@ from forerun.decoding.drafter import OtherRows
 from forerun.decoding.request import DraftSettings
 from forerun.decoding.sequence import SequenceState, each
 from forerun.decoding.tree import DraftTree
+from forerun.drafting.answers import DraftFunction
 from forerun.drafting.beams import BeamDraft
 from forerun.drafting.chain import model_chain, source_chain
 from forerun.drafting.costs import CostModel, TimedEngine
-from forerun.drafting.draft_model import DraftModel, Passes
+from forerun.drafting.draft_model import DraftModel, Passes, source_name
 from forerun.drafting.forced import Forced
-from forerun.drafting.function import DraftFunction, Function, Rationed
+from forerun.drafting.function import Function, Rationed
 from forerun.drafting.lookup import Lookup
 from forerun.drafting.plan import CONTEXT_GAIN, Plan, horizon
 from forerun.drafting.planner import Planner, seconds_saved
@@ -34,7 +35,7 @@ class BatchDrafter:
         self._target, self._function = target, function
         self._costs = CostModel(target, model.engine if model else None)
         self._plans: dict[SequenceState, Plan] = {}
-        self._chain_sources: dict[SequenceState, DraftSource] = {}
+        self._chain_sources: dict[SequenceState, tuple[str, DraftSource]] = {}
         self._beams: dict[SequenceState, BeamDraft] = {}
 
     def prefill(self, sequences: Sequence[SequenceState], company: int) -> None:
@@ -87,9 +88,11 @@ class BatchDrafter:
     def _begin_plan(self, sequence: SequenceState) -> Plan:
         if sequence not in self._plans:
             sampler = sequence.request.sampler
-            sources: list[DraftSource] = [_lookup(sequence), *[Forced(sampler)] * sampler.can_force]
+            sources: dict[str, DraftSource] = {"lookup": _lookup(sequence)}
+            if sampler.can_force:
+                sources["forced"] = Forced(sampler)
             if self._function is not None:
-                sources.append(Rationed(self._function, sampler.vocab_size, self._target.costs))
+                sources["function"] = Rationed(self._function, sampler, self._target.costs)
             chains = self._target.traits.draft_shapes == "chains"
             self._plans[sequence] = Plan(sequence, sources, self.model, chains)
         self._plans[sequence].begin(self._costs.target_pass()[0] / self._costs.draft_prefill_row())
@@ -107,21 +110,21 @@ class BatchDrafter:
             passes.start(sequence, self._beams[sequence].grow(sequence, search))
             return search.tree
         chain, length = DraftTree(sequence.tokens[-1]), min(settings.length or 0, sequence.max_depth)
+        ends, drawing = sequence.request.end_tokens, sampler if settings.sampled else None
         if model is None:
-            source = self._chain_source(sequence)
+            name, source = self._chain_source(sequence)
             source.begin(sequence.tokens, chain)
-            source_chain(source, chain, length)
+            source_chain(name, source, chain, length, ends, drawing)
             return chain
         round_ = model.begin(sequence, sequence.tokens, chain, math.inf)
-        ends, drawing = sequence.request.end_tokens, sampler if settings.sampled else None
-        passes.start(sequence, model_chain(round_, chain, length, ends, drawing))
+        passes.start(sequence, model_chain(source_name(model), round_, chain, length, ends, drawing))
         return chain
 
-    def _chain_source(self, sequence: SequenceState) -> DraftSource:
+    def _chain_source(self, sequence: SequenceState) -> tuple[str, DraftSource]:
         if sequence not in self._chain_sources:
             function = None if _settings(sequence).prediction else self._function
-            size = sequence.request.sampler.vocab_size
-            self._chain_sources[sequence] = Function(function, size) if function else _lookup(sequence)
+            own = Function(function, sequence.request.sampler) if function else None
+            self._chain_sources[sequence] = ("function", own) if own else ("lookup", _lookup(sequence))
         return self._chain_sources[sequence]
 
 

@@ -1,52 +1,71 @@
 """A function of the user's as a draft source."""
 
-import operator
 import time
-from collections.abc import Callable, Iterable, Sequence
-from itertools import islice
+from collections.abc import Sequence
 
+import numpy as np
+from numpy.typing import NDArray
+
+from forerun import numerics
+from forerun.decoding.engine import Top
+from forerun.decoding.sampling import Sampler
 from forerun.decoding.tree import DraftTree
-from forerun.drafting import priors
+from forerun.drafting import priors, suggestions
+from forerun.drafting.answers import DraftFunction, ask
 from forerun.drafting.costs import RETRY_SHARE, PassCosts
 from forerun.drafting.source import Odds
-from forerun.errors import ForerunError
 
-DraftFunction = Callable[[list[int]], Iterable[int]]
-
-MAX_CHAIN = 64
 # In plain passes. A right draft token saves less than one, since its row is not quite free.
 _FIRST_CREDIT, _MOST_CREDIT, _SAVED = 2.0, 8.0, 0.8
 
 
 class Function:
-    def __init__(self, function: DraftFunction, vocab_size: int) -> None:
-        self._function = function
-        self._vocab_size = vocab_size
+    """One that returns token ids is called once in a round, and one that returns q for each draft token.
+
+    Its q is treated as a draft model's. The draw is ours, so no mistake of the function can bias a reply.
+    """
+
+    def __init__(self, function: DraftFunction, sampler: Sampler) -> None:
+        self._function, self._sampler = function, sampler
+        self._tokens: Sequence[int] = ()
         self._tree = DraftTree(0)
-        self._chain: tuple[int, ...] = ()
+        self._chain: tuple[int, ...] = ()  # its first choices, below the root
+        self.asking = True  # until it returns token ids
 
     def begin(self, tokens: Sequence[int], tree: DraftTree) -> None:
-        self._tree = tree
-        try:
-            drafted = self._function(list(tokens))
-            self._chain = tuple(operator.index(token) for token in islice(drafted, MAX_CHAIN))
-        except Exception as error:
-            raise ForerunError(
-                f"The draft function failed with {error!r}; it must return a list of token ids."
-            ) from error
-        for token in self._chain:
-            if not 0 <= token < self._vocab_size:
-                raise ForerunError(
-                    f"The draft function returned {token}; token ids run from 0 to {self._vocab_size - 1}."
-                )
+        self._tokens, self._tree, self._chain, self.asking = tokens, tree, (), True
 
     def odds(self, node: int) -> Odds:
-        path, chain = self._tree.paths[node], self._chain
-        return (
-            {chain[len(path)]: priors.FUNCTION}
-            if len(path) < len(chain) and path == chain[: len(path)]
-            else {}
-        )
+        """Only below its first choices, since the planner does not price its calls."""
+        path = self._tree.paths[node]
+        if path != self._chain[: len(path)]:
+            return {}
+        if (logits := self._logits(path)) is None:
+            return dict.fromkeys(self._chain[len(path) :][:1], priors.FUNCTION)
+        ids = np.flatnonzero(logits > -np.inf).astype(np.int32)
+        ids = ids[numerics.best(logits[ids], min(suggestions.CANDIDATES, len(ids)))]
+        top = Top(np.arange(len(ids), dtype=np.int32), logits[ids], 0.0)
+        found = suggestions.evidence(top, ids, self._sampler, [*self._tokens, *path])
+        odds = {token: priors.log_odds(priors.SEPARATE_MODEL, evidence) for token, evidence in found.items()}
+        self._chain += (max(odds, key=odds.__getitem__),) if odds else ()
+        return odds
+
+    def distribution(self, node: int) -> NDArray[np.float64] | None:
+        """After a node of a chain. None once the function has returned token ids, which `odds` then gives."""
+        if (logits := self._logits(path := self._tree.paths[node])) is None:
+            return None
+        same = np.arange(len(logits), dtype=np.int32)
+        return suggestions.distribution(logits, same, self._sampler, [*self._tokens, *path])
+
+    def _logits(self, path: tuple[int, ...]) -> NDArray[np.float32] | None:
+        if not self.asking:
+            return None
+        answer = ask(self._function, [*self._tokens, *path], self._sampler.vocab_size)
+        if isinstance(answer, tuple):
+            self._chain, self.asking = path + answer, False
+            return None
+        with np.errstate(divide="ignore"):
+            return np.log(answer).astype(np.float32)
 
 
 class Rationed(Function):
@@ -55,8 +74,8 @@ class Rationed(Function):
     A small allowance for each token lets a function that has lost try again, rarely.
     """
 
-    def __init__(self, function: DraftFunction, vocab_size: int, costs: PassCosts) -> None:
-        super().__init__(function, vocab_size)
+    def __init__(self, function: DraftFunction, sampler: Sampler, costs: PassCosts) -> None:
+        super().__init__(function, sampler)
         self._costs = costs
         self._length = 0
         self._credit = _FIRST_CREDIT
@@ -66,8 +85,14 @@ class Rationed(Function):
             new = tokens[self._length :]
             right = len(DraftTree(0, self._chain).walk(new)) - 1
             self._credit = min(_MOST_CREDIT, self._credit + _SAVED * right + RETRY_SHARE * len(new))
-        self._tree, self._length, self._chain = tree, len(tokens), ()
-        if self._credit > 0:
-            started = time.perf_counter()
-            super().begin(tokens, tree)
-            self._credit -= (time.perf_counter() - started) / self._costs.seconds()[0]
+        self._length = len(tokens)
+        super().begin(tokens, tree)
+
+    def odds(self, node: int) -> Odds:
+        self.asking &= self._credit > 0
+        if not self.asking:
+            return super().odds(node)
+        started = time.perf_counter()
+        odds = super().odds(node)
+        self._credit -= (time.perf_counter() - started) / float(self._costs.seconds()[0])
+        return odds

@@ -1,12 +1,12 @@
 """One request's part in the planner's search: its draft sources, and all that it has learnt about them."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from forerun.decoding.sequence import SequenceState
-from forerun.decoding.tree import ROOT
+from forerun.decoding.tree import ROOT, DraftTree
 from forerun.drafting.calibration import Calibration
 from forerun.drafting.candidates import Candidates
-from forerun.drafting.draft_model import DraftModel, DraftRound, Passes
+from forerun.drafting.draft_model import DraftModel, DraftRound, Passes, source_name
 from forerun.drafting.ledger import Ledger
 from forerun.drafting.source import DraftSource
 
@@ -30,7 +30,11 @@ class Plan:
     """Nothing that it learns passes to another request."""
 
     def __init__(
-        self, sequence: SequenceState, sources: Sequence[DraftSource], model: DraftModel | None, chains: bool
+        self,
+        sequence: SequenceState,
+        sources: Mapping[str, DraftSource],
+        model: DraftModel | None,
+        chains: bool,
     ) -> None:
         """With `chains`, the target cannot run a tree."""
         self.sequence, self.ledger = sequence, Ledger()
@@ -77,6 +81,16 @@ class Plan:
         candidates = self.candidates
         nodes = (candidates.best_chain() if self._chains else candidates.ranked())[1 : MAX_DRAFT_TOKENS + 1]
         return [node for node in nodes if not candidates.ends(node)]
+
+    def tree(self, nodes: Sequence[int]) -> DraftTree:
+        """Of the root and those candidates that got rows."""
+        whole = self.candidates.tree
+        tree = whole.pruned(nodes)
+        if self.sequence.request.tracer is not None:
+            name = source_name(self._model)
+            for node in set(nodes) - {ROOT}:
+                tree.proposals[tree.grow(whole.paths[node])] = self.candidates.proposal(node, name)
+        return tree
 
     def frontier(self) -> list[int]:
         """The nodes that the draft model could expand next."""

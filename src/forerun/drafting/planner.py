@@ -98,7 +98,7 @@ class Planner:
             plan.row_price = row_price
             expected = sum(plan.candidates.worths[node] for node in nodes)
             plan.ledger.spend(passes, self._prefilling / self._plain, expected, plan.used_model)
-        return {plan.sequence: plan.candidates.tree.pruned(nodes) for plan, nodes in chosen.items()}
+        return {plan.sequence: plan.tree(nodes) for plan, nodes in chosen.items()}
 
     def _gains(self, level: Mapping[Plan, list[int]]) -> dict[Plan, float]:
         """Each plan's share of the tokens that expanding these nodes should gain.

@@ -12,9 +12,10 @@ from forerun import numerics
 from forerun.decoding.processors import Grammar
 from forerun.decoding.request import Stats
 from forerun.decoding.sampling import log_softmax
+from forerun.decoding.trace import Tracer
 from forerun.errors import ForerunError
 from forerun.frontend.job import Job
-from forerun.frontend.reply import Event, PackedTop, Piece, Reply, TokenLogprob, logprob_record
+from forerun.frontend.reply import Event, PackedTop, Piece, Reply, TokenLogprob, logprob_record, with_guesses
 from forerun.text.parsing.reply_parts import Parser, Split
 from forerun.text.reply_text import ReplyText
 from forerun.text.tokenizer.tokenizer import Tokenizer
@@ -46,6 +47,8 @@ class ReplyBuilder:
         self._own_ends, self._exact = shape.ends, job.exact
         self._tokens: list[int] = []
         self._logprobs: list[TokenLogprob] = []
+        self._guessed_reasoning, self._guessed_text = bytearray(), bytearray()  # a flag for each character
+        self.tracer: Tracer | None = None
         self._stopped = False
         # Of the thinking's tokens: all, those up to its last word, and those whose text has been sent.
         self._in_thinking = self._in_words = self._reasoning_tokens = 0
@@ -64,6 +67,8 @@ class ReplyBuilder:
         cut = not ended or token not in self._own_ends or self._was_forced_to_end()
         new = Split(text) if self._parser is None else self._parse(self._parser, text, last, cut)
         self._stopped |= self._parser is not None and self._parser.finished
+        self._guessed_reasoning += bytes([drafted]) * len(new.reasoning)
+        self._guessed_text += bytes([drafted]) * len(new.text)
         logprobs = self._logprobs[-1:] or None
         self._send(Piece(new.text, [token], drafted, new.reasoning, new.tool_calls, logprobs))
         return self._stopped
@@ -107,7 +112,7 @@ class ReplyBuilder:
         if self._stopped and not self._was_forced_to_end() and not (parser and parser.parts.unfinished):
             reason = "tool_calls" if parser and parser.parts.called else "stop"
         whole = parser.parts.whole if parser else Split(self._text.text)
-        return Reply(
+        reply = Reply(
             whole.text,
             self._tokens,
             self._logprobs or None,
@@ -118,7 +123,9 @@ class ReplyBuilder:
             whole.tool_calls,
             self._exact,
             (parser.stops.match if parser else None) or self._text.stops.match,
+            None if self.tracer is None else list(self.tracer.rounds),
         )
+        return with_guesses(reply, bytes(self._guessed_reasoning), bytes(self._guessed_text))
 
     def _record(self, token: int, logits: NDArray[np.float32], data: Callable[[int], bytes]) -> TokenLogprob:
         logprobs = log_softmax(logits)

@@ -1,11 +1,14 @@
 """What a call returns."""
 
+import json
 from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 from forerun.decoding.request import Stats as Stats
+from forerun.decoding.trace import Round
+from forerun.frontend.notebook import block
 
 
 class PackedTop(NamedTuple):
@@ -76,6 +79,24 @@ class Reply:
     tool_calls: list[dict[str, Any]] = field(default_factory=list)  # as in an OpenAI message
     exact: bool = True  # False where lenience let the drafter change the distribution
     stop_string: str | None = None  # the one that ended the reply
+    trace: list[Round] | None = None
+
+    def _repr_html_(self) -> str:
+        """What a notebook shows."""
+        stats, (in_reasoning, in_text) = self.stats, vars(self).get("_guessed", (b"", b""))
+        calls = "\n".join(json.dumps(call, ensure_ascii=False) for call in self.tool_calls)
+        summary = (
+            f"{stats.new_tokens} tokens, of which {stats.accepted} are accepted draft tokens (green); "
+            f"{stats.target_passes} target passes; finish reason: {self.finish_reason}"
+        )
+        thinking, answer = block(self.reasoning, in_reasoning, dim=True), block(self.text, in_text)
+        return thinking + answer + block(calls) + block(summary + "; not exact" * (not self.exact), dim=True)
+
+
+def with_guesses(reply: Reply, in_reasoning: bytes, in_text: bytes) -> Reply:
+    """Flags the characters that came with draft tokens. It is no field, as only a notebook reads it."""
+    vars(reply)["_guessed"] = in_reasoning, in_text
+    return reply
 
 
 Event: TypeAlias = Piece | Reply | BaseException  # a request gives pieces, and last one of the others

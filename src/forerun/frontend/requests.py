@@ -11,6 +11,7 @@ from forerun.decoding.processors import LogitsProcessors, ProcessorConfig
 from forerun.decoding.request import Request
 from forerun.decoding.sampling import Sampler
 from forerun.decoding.scoring import Script
+from forerun.decoding.trace import Tracer
 from forerun.frontend.builder import ReplyBuilder
 from forerun.frontend.job import Job
 from forerun.frontend.reply import Event
@@ -66,6 +67,8 @@ class Requests:
             beams = Beams(options.num_beams, options.length_penalty, options.early_stopping)
             keep_logits = job.logprobs_per_token > 0
             request.search = BeamSearch(beams, sampler, job.max_tokens, job.end_tokens, keep_logits)
+        if options.trace:
+            request.tracer = builder.tracer = Tracer(self._token_bytes)
         if options.salt is not None:
             opens_turn = given.is_chat and not options.template_variables.get("continue_final_message")
             request.privacy = Privacy(options.salt, self._turn_ends, len(ids), opens_turn)

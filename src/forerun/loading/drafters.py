@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeAlias, cast
 
-from forerun.drafting.function import DraftFunction
+from forerun.drafting.answers import DraftFunction
 from forerun.engines.cpu.host import free_memory
 from forerun.engines.cpu.lowering import pass_bytes
 from forerun.errors import ForerunError, HeadError, must_be
@@ -16,6 +16,7 @@ from forerun.loaded import Draft, Started
 from forerun.loading.bridging import bridged
 from forerun.loading.finding import find_model
 from forerun.loading.found import DownloadTerms, Found
+from forerun.loading.function_file import names_function, read_function
 from forerun.loading.graph_model import GraphModel
 from forerun.loading.hardware import Hardware
 from forerun.loading.head_files import Terms, find_head, own_head, separate_heads
@@ -92,6 +93,8 @@ def find_draft(
         return SelfDraft(target) if isinstance(target, GraphModel) else _find_copy(options, progress)
     if isinstance(draft, str) and draft.startswith(("unigram:", "bigram:")):
         return read_ngram_text(draft)
+    if isinstance(draft, str) and names_function(draft):
+        return read_function(draft)
     own = _drafter_options(cast(Name | LoadedModel, draft), options, hardware)
     terms = DownloadTerms(lambda model: require_room_beside(target, model, _NAMED_BITS, hardware))
     try:

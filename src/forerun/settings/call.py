@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from forerun.decoding.processors import ProcessorConfig
 from forerun.decoding.sampling import Sampling
-from forerun.drafting.function import MAX_CHAIN
+from forerun.drafting.answers import MAX_CHAIN
 from forerun.errors import ForerunError
 from forerun.settings.checks import ANY_VOCABULARY, checked_biases, checked_ids, checked_stop
 from forerun.settings.declaration import ANYWHERE, CHATS, COMMANDS, REQUESTS, Setting, declared
@@ -172,6 +172,10 @@ class Settings(TypedDict, total=False):
         float | None,
         _speculation("Below 1, rejection accepts more, and is not exact.", 0, 1, above=True, default=1.0),
     ]
+    trace: Annotated[
+        bool | None,
+        _speculation("Keep each round's tree in the reply.", default=False, commands=set(), has_field=False),
+    ]
     num_beams: Annotated[int | None, _sampling("The width of beam search.", 1, 32, default=1, commands=_MOST)]
     audio: Annotated[
         Audio | None,
@@ -218,6 +222,7 @@ class Options:
     draft_tokens: int | None
     prediction: str
     lenience: float
+    trace: bool
     num_beams: int
     audio: object
     asks_to_speculate: bool = False  # the call itself has a setting of speculation
@@ -266,6 +271,7 @@ def checked(settings: Mapping[str, object], vocab_size: int = ANY_VOCABULARY) ->
     if given.get("num_beams", 1) > 1:
         for name in _against_beams(given):
             raise ForerunError(f"Beam search cannot be combined with {name}; drop that, or num_beams.")
+    _require_traceable(given)
     return given
 
 
@@ -273,6 +279,12 @@ def _against_beams(settings: Mapping[str, Any]) -> list[str]:
     clashes = [name for name in ("temperature", "stop", "tools") if settings.get(name)]
     clashes += ["schema"] * (settings.get("schema") is not None)
     return clashes + ["rule='rejection'"] * (settings.get("rule") == "rejection")
+
+
+def _require_traceable(settings: Mapping[str, Any]) -> None:
+    """Other clashes turn a checkpoint's beams off, but a trace must change no token."""
+    if settings.get("trace") and settings.get("num_beams", 1) > 1:
+        raise ForerunError("A trace cannot follow beam search; drop it, or pass num_beams=1.")
 
 
 def _implied(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -301,6 +313,7 @@ def resolve_options(settings: Mapping[str, object], defaults: Mapping[str, Any],
         **_implied(given),
         **given,
     }
+    _require_traceable(values)
     if values["num_beams"] > 1:
         for name in _against_beams(values):
             way_out = "stop=[]" if name == "stop" else "temperature"

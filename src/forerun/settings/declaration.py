@@ -38,6 +38,7 @@ class Setting:
     form: str | None = None  # of a value that is no plain number or text: a key of the CLI's readers
     shows_default: bool = False
     # Its fields.
+    has_field: bool = True  # without one, its name is free for a data set's column or a gateway's metadata
     places: Set[Place] = REQUESTS
     off: tuple[object, ...] = EMPTY  # values that ask for nothing, and so pass in other places too
     aliases: str = ""  # other servers' names, with spaces between them

@@ -38,6 +38,8 @@ def _honoured(names: str, places: Set[Place] = REQUESTS, off: tuple[object, ...]
 
 def _settings() -> Iterator[tuple[str, Field]]:
     for name, setting in SETTINGS.items():
+        if not setting.has_field:
+            continue
         yield name, Field("honoured", setting.places, setting.off, name)
         for alias in setting.aliases.split():
             yield alias, Field("honoured", setting.places - _CHECKPOINT, setting.off, name)

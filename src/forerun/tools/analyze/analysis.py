@@ -1,28 +1,40 @@
 """For each drafter, what the paper predicts and what this machine gives."""
 
 import statistics
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
+from forerun.decoding.trace import Round
+from forerun.drafting.draft_model import source_name
 from forerun.errors import ForerunError
 from forerun.frontend.frontend import Frontend
 from forerun.settings.call import Settings
+from forerun.tools.analyze.acceptance import Acceptance, acceptance
 from forerun.tools.analyze.encoder_passes import EncoderPasses
 from forerun.tools.analyze.measures import MAX_GAMMA, Record, observe, row_costs
+from forerun.tools.analyze.prediction import Prediction, predict
 from forerun.tools.bench.prompts import Case
-from forerun.tools.bench.runs import PLAIN, SPECULATIVE, check_cases, interleave, own_columns
+from forerun.tools.bench.runs import PLAIN, SPECULATIVE, Timings, check_cases, interleave, own_columns
 from forerun.tools.bench.summary import pool
 
 
 @dataclass(frozen=True)
-class Prediction:
-    """`curve` has the speed-up for each gamma from 0. The rest is at the best of those."""
+class Run:
+    """Algorithm 1 at one gamma. `formula_tokens` is the paper's prediction of `tokens_per_pass`."""
 
     gamma: int
-    speedup: float
-    operations: float
-    curve: list[float]
+    speedup: float | None
+    tokens_per_pass: float | None
+    formula_tokens: float
+
+
+@dataclass(frozen=True)
+class Depth:
+    """Of the draft tokens of Algorithm 1 at this depth. The paper takes the share accepted to be alpha."""
+
+    depth: int
+    tried: int
+    accepted: int
 
 
 @dataclass(frozen=True)
@@ -34,8 +46,10 @@ class Verdict:
     Both are in decode speed over plain decoding's. Algorithm 1 prefills the drafter, its encoder too, after
     the first token, so `measured` pays for that. At a gamma of 0 it is plain decoding, so it is 1.
 
-    Only a head has a `reach`, as `predict` takes it. Its alpha is that of its first draft token. With
-    `one_pass`, its c is for a whole round.
+    Only a head or a function that returns token ids has a `reach`, as `predict` takes it. Its alpha is that
+    of its first draft token. With `one_pass`, its c is for a whole round.
+
+    `by_depth` pools the runs of the `sweep`, and `by_source` is of the planner's run.
     """
 
     draft: str
@@ -50,6 +64,9 @@ class Verdict:
     measured: float | None = None
     measured_tokens_per_pass: float | None = None
     planned: float | None = None
+    sweep: Sequence[Run] = ()
+    by_depth: Sequence[Depth] = ()
+    by_source: Mapping[str, Acceptance] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -60,9 +77,9 @@ class Analysis:
     drafters: list[Verdict]
 
 
-def steps(drafters: int, cases: int) -> int:
+def steps(drafters: int, cases: int, gammas: int = 0) -> int:
     """How far `analyze` will advance."""
-    return 1 + cases * (2 + 2 * drafters)
+    return 1 + cases * (2 + (2 + gammas) * drafters)
 
 
 def analyze(
@@ -70,8 +87,9 @@ def analyze(
     settings: Settings,
     cases: Sequence[Case],
     advance: Callable[[int], None],
+    gammas: Collection[int] = (),
 ) -> Analysis:
-    """`drafters` share one target."""
+    """`drafters` share one target. Algorithm 1 is timed at the machine's best gamma, and at `gammas`."""
     everyone = list(drafters.values())
     if everyone[0].engine.traits.draft_shapes == "none":
         raise ForerunError(
@@ -100,71 +118,51 @@ def analyze(
         prefill = max(0.0, statistics.fmean(record.first_seconds) / target_pass - c)
         c_operations = 0.0 if small is None else small.pass_weights / frontend.engine.pass_weights
         c_operations *= block.rows if block else 1
-        reach = record.reach(block.slots if block else MAX_GAMMA) if head else []
-        one_pass = block is not None
+        gives_ids = frontend.pair.draft.function is not None and not record.gave_q
+        reach = record.reach(block.slots if block else MAX_GAMMA) if head or gives_ids else []
+        one_pass = block is not None or gives_ids
         formula = predict(alpha, c, c_operations, [1.0] * len(costs), reach=reach, one_pass=one_pass)
         machine = predict(alpha, c, c_operations, costs, lengths, prefill, reach, one_pass)
         verdicts.append(Verdict(name, alpha, c, c_operations, prefill, formula, machine, reach, one_pass))
-        if machine.gamma:
-            chain: Settings = {"rule": "rejection", "draft_tokens": machine.gamma}
-            columns[f"chain {name}"] = own_columns(frontend, settings | chain, (), lend)[SPECULATIVE]
-        else:
-            advance(len(cases))
-        columns[f"planned {name}"] = own_columns(frontend, settings, (), lend)[SPECULATIVE]
+        # A block, or the context, may end the curve early.
+        timed = {min(gamma, len(machine.curve) - 1) for gamma in (machine.gamma, *gammas)} - {0}
+        advance(len(cases) * (1 + len(gammas) - len(timed)))
+        traced = settings | {"trace": True}
+        for gamma in sorted(timed):
+            chain: Settings = {"rule": "rejection", "draft_tokens": gamma}
+            columns[_chain(name, gamma)] = own_columns(frontend, traced | chain, (), lend)[SPECULATIVE]
+        columns[f"planned {name}"] = own_columns(frontend, traced, (), lend)[SPECULATIVE]
 
     timings = interleave(columns, cases, 1, advance)
-    figures = {name: pool(column, timings[PLAIN]) for name, column in timings.items()}
-    for index, verdict in enumerate(verdicts):
-        if timed := figures.get(f"chain {verdict.draft}"):
-            verdict = replace(verdict, measured=timed.ratio, measured_tokens_per_pass=timed.tokens_per_pass)
-        else:
-            verdict = replace(verdict, measured=1.0, measured_tokens_per_pass=1.0)
-        verdicts[index] = replace(verdict, planned=figures[f"planned {verdict.draft}"].ratio)
-    return Analysis(len(target_seconds), figures[PLAIN].decode_tokens_per_second, costs, verdicts)
+    verdicts = [_with_runs(verdict, drafters[verdict.draft], timings) for verdict in verdicts]
+    plain = pool(timings[PLAIN], timings[PLAIN])
+    return Analysis(len(target_seconds), plain.decode_tokens_per_second, costs, verdicts)
 
 
-def predict(
-    alpha: float,
-    c: float,
-    c_operations: float,
-    costs: Sequence[float],
-    lengths: Sequence[int] = (),
-    prefill: float = 0.0,
-    reach: Sequence[float] = (),
-    one_pass: bool = False,
-) -> Prediction:
-    """`costs[gamma]` is the target's pass over gamma + 1 rows. With all at 1, this is `theory.speedup`.
-
-    Replies are endless, unless `lengths` gives each one's tokens after the first. Then each pays for the
-    drafter's `prefill`, and for the whole of its last round.
-
-    A head has no single alpha: `reach` gives the chances of accepting at least 1, 2, ... draft tokens, as
-    far as it can draft. With `one_pass`, a round pays the drafter's cost once and not for each draft token.
-    """
-    chances = [1.0, *reach] if reach else [alpha**gamma for gamma in range(len(costs))]
-    tokens = list(accumulate(chances))
-
-    def passes(gamma: int) -> int:
-        return min(gamma, 1) if one_pass else gamma
-
-    def speedup(gamma: int) -> float:
-        round_ = passes(gamma) * c + costs[gamma]
-        if not lengths or not gamma:
-            return tokens[gamma] / round_
-        rounds = _expected_rounds(chances[: gamma + 1], max(lengths))
-        return sum(lengths) / sum(prefill + rounds[length] * round_ for length in lengths)
-
-    curve = [speedup(gamma) for gamma in range(min(len(costs), len(chances)))]
-    gamma = curve.index(max(curve))
-    operations = (passes(gamma) * c_operations + gamma + 1) / tokens[gamma]
-    return Prediction(gamma, curve[gamma], operations, curve)
+def _chain(name: str, gamma: int) -> str:
+    return f"chain of {gamma} by {name}"
 
 
-def _expected_rounds(reach: Sequence[float], most: int) -> list[float]:
-    """The rounds that it takes to get at least 0, 1, ... `most` tokens."""
-    # The chances that a round accepts 0, 1, ... gamma draft tokens.
-    chances = [at_least - more for at_least, more in pairwise([*reach, 0.0])]
-    rounds = [0.0]
-    for _ in range(most):
-        rounds.append(1 + sum(chance * rest for chance, rest in zip(chances, reversed(rounds), strict=False)))
-    return rounds
+def _with_runs(verdict: Verdict, frontend: Frontend, timings: Timings) -> Verdict:
+    def rounds(*columns: str) -> list[Round]:
+        return [each for column in columns for [timing] in timings[column] for each in timing.trace]
+
+    name, sweep = verdict.draft, []
+    tokens = predict(verdict.alpha, 0, 0, [1.0] * (MAX_GAMMA + 1), reach=verdict.reach).curve
+    for gamma in range(1, MAX_GAMMA + 1):
+        if timed := timings.get(_chain(name, gamma)):
+            figures = pool(timed, timings[PLAIN])
+            sweep.append(Run(gamma, figures.ratio, figures.tokens_per_pass, tokens[gamma]))
+    best = next((run for run in sweep if run.gamma == verdict.machine.gamma), Run(0, 1.0, 1.0, 1.0))
+    depths = acceptance(rounds(*(_chain(name, run.gamma) for run in sweep)), lambda token: token.depth)
+    model = frontend.probe.drafter.model
+    own = "function" if frontend.pair.draft.function else source_name(model) if model else "lookup"
+    return replace(
+        verdict,
+        measured=best.speedup,
+        measured_tokens_per_pass=best.tokens_per_pass,
+        planned=pool(timings[f"planned {name}"], timings[PLAIN]).ratio,
+        sweep=sweep,
+        by_depth=[Depth(depth, each.tried, each.accepted) for depth, each in depths.items()],
+        by_source=acceptance(rounds(f"planned {name}"), lambda token: token.source, ["lookup", own]),
+    )

@@ -20,9 +20,12 @@ from forerun.decoding.prefix import PrefixCache
 from forerun.decoding.sampling import Sampler
 from forerun.decoding.sequence import SequenceState
 from forerun.decoding.tree import ROOT, DraftTree
+from forerun.drafting.answers import DraftFunction
 from forerun.drafting.draft_model import DraftModel
+from forerun.drafting.function import Function
 from forerun.drafting.lookup import Lookup
 from forerun.drafting.shared_passes import SharedPasses
+from forerun.drafting.source import Odds
 from forerun.frontend.frontend import Frontend
 from forerun.frontend.reply import Event
 from forerun.settings.call import Settings
@@ -44,12 +47,13 @@ class Record:
     overlaps: list[float] = field(default_factory=list)
     first_seconds: list[float] = field(default_factory=list)
     seconds: list[float] = field(default_factory=list)
-    # For each depth of a head's chains: how many got that far, and how many of those got further.
+    gave_q: bool = False  # a function did, and so it is called for each draft token
+    # For each depth of a head's or a function's chains: how many got that far, and how many got further.
     tried: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
     accepted: defaultdict[int, float] = field(default_factory=lambda: defaultdict(float))
 
     def reach(self, most: int) -> list[float]:
-        """The chances that a head's round accepts at least 1, 2, ... `most` draft tokens."""
+        """The chances that a round accepts at least 1, 2, ... `most` draft tokens."""
         return list(itertools.accumulate((self.accepted[i] / (self.tried[i] or 1) for i in range(most)), mul))
 
 
@@ -64,9 +68,8 @@ class _Observer:
     def __init__(
         self, records: Mapping[Frontend, Record], sequence: SequenceState, reply: dict[int, _Choice]
     ) -> None:
-        """It fills `reply`, by position. A head needs that filled by an earlier run of the same job."""
-        self._models = [frontend.probe.drafter.model for frontend in records]
-        self._sequence, self._records, self._reply = sequence, list(records.values()), reply
+        """It fills `reply`, by position. A head or a function needs that from an earlier run."""
+        self._sequence, self._records, self._reply = sequence, records, reply
         encoder_input = sequence.request.encoder_input
         self._lookup = Lookup((), encoder_input.tokens if encoder_input else ())
         self._drafted: list[_Q] = []
@@ -74,13 +77,18 @@ class _Observer:
         self.target_seconds: list[float] = []
 
     def draft(self, tokens: Sequence[int], depth: int) -> DraftTree:
-        for model, record in zip(self._models, self._records, strict=True):
+        for frontend, record in self._records.items():
             started, chain = time.perf_counter(), DraftTree(tokens[-1])
-            qs = self._looked_up(chain) if model is None else self._qs(model, chain)
+            if (function := frontend.pair.draft.function) is not None:
+                qs = self._called(function, chain, record)
+            elif (model := frontend.probe.drafter.model) is not None:
+                qs = self._qs(model, chain)
+            else:
+                qs = self._looked_up(chain)
             self._drafted.append(q := next(qs))
             seconds = record.seconds if self.target_seconds else record.first_seconds
             seconds.append(time.perf_counter() - started)
-            if model is not None and model.is_head:
+            if _is_followed(frontend) and not record.gave_q:
                 self._follow(itertools.chain([q], qs), record)
         self._drafted_at = time.perf_counter()
         return DraftTree(tokens[-1])
@@ -90,7 +98,7 @@ class _Observer:
         if self._drafted_at is not None:
             p = sampler.distribution(logits.row(ROOT), prefix)
             self.target_seconds.append(time.perf_counter() - self._drafted_at)
-            for q, record in zip(self._drafted, self._records, strict=True):
+            for q, record in zip(self._drafted, self._records.values(), strict=True):
                 record.overlaps.append(0.0 if q is None else min(1.0, float(np.minimum(p, q).sum())))
             [token] = chosen
             self._reply[len(prefix)], chosen = _Choice(token, float(p[token])), iter([token])
@@ -98,19 +106,31 @@ class _Observer:
         return chosen
 
     def _qs(self, model: DraftModel, chain: DraftTree) -> Iterator[_Q]:
-        """After the root, and then after each of the reply's next tokens."""
         sequence, passes = self._sequence, SharedPasses(model.engine)
         round_ = model.begin(sequence, sequence.tokens, chain, math.inf)
-        for node in range(MAX_GAMMA):
+        for node in self._along_reply(chain):
             passes.start(sequence, round_.expand([node]))
             passes.finish([sequence])
             yield round_.distribution(node)
-            if (position := len(sequence.tokens) + node) + 1 not in self._reply:
+
+    def _called(self, function: DraftFunction, chain: DraftTree, record: Record) -> Iterator[_Q]:
+        source = Function(function, self._sequence.request.sampler)
+        source.begin(self._sequence.tokens, chain)
+        for node in self._along_reply(chain):
+            q = source.distribution(node)
+            record.gave_q |= q is not None
+            yield self._certain(source.odds(node)) if q is None else q
+
+    def _along_reply(self, chain: DraftTree) -> Iterator[int]:
+        """The root, and then a new node for each of the reply's next tokens."""
+        for node in range(MAX_GAMMA):
+            yield node
+            if (position := len(self._sequence.tokens) + node) + 1 not in self._reply:
                 return
             chain.add(node, self._reply[position].token)
 
     def _follow(self, qs: Iterator[_Q], record: Record) -> None:
-        """A head gets less accurate with the depth, so no single alpha describes its chains.
+        """A head gets less accurate with the depth, and a function's ids end. No single alpha tells that.
 
         Under Algorithm 1, a token of the reply was an accepted draft token with the chance min(1, q / p).
         """
@@ -125,8 +145,15 @@ class _Observer:
 
     def _looked_up(self, root: DraftTree) -> Iterator[_Q]:
         self._lookup.begin(self._sequence.tokens, root)
-        odds, size = self._lookup.odds(ROOT), self._sequence.request.sampler.vocab_size
-        yield np.eye(1, size, max(odds, key=odds.__getitem__)).ravel() if odds else None
+        yield self._certain(self._lookup.odds(ROOT))
+
+    def _certain(self, odds: Odds) -> _Q:
+        size = self._sequence.request.sampler.vocab_size
+        return np.eye(1, size, max(odds, key=odds.__getitem__)).ravel() if odds else None
+
+
+def _is_followed(frontend: Frontend) -> bool:
+    return frontend.pair.draft.head is not None or frontend.pair.draft.function is not None
 
 
 def observe(
@@ -158,10 +185,9 @@ def observe(
             raise events[-1]
         return observer.target_seconds, max(0, sequence.stats.new_tokens - 1)
 
-    heads = [frontend for frontend in drafters if frontend.pair.draft.head is not None]
-    found = decode(drafters[0].engine, [frontend for frontend in drafters if frontend not in heads])
-    # A head's KV cache rides along with the target's, so each head gets a run of the same reply to itself.
-    for frontend in heads:
+    found = decode(drafters[0].engine, [frontend for frontend in drafters if not _is_followed(frontend)])
+    # A head's KV cache rides along with the target's, so each gets a run of the same reply to itself.
+    for frontend in filter(_is_followed, drafters):
         decode(frontend.probe.engine, [frontend])
     return found
 

@@ -15,8 +15,8 @@ def plot(analysis: Analysis, title: str, path: Path) -> None:
     for each in analysis.drafters:
         [line] = axes.plot(each.machine.curve, label=f"{each.draft} (α {each.alpha:.2f}, c {each.c:.3f})")
         axes.plot(each.formula.curve, ":", color=line.get_color())
-        if each.measured is not None:
-            axes.plot(each.machine.gamma, each.measured, "o", color=line.get_color())
+        for run in each.sweep:
+            axes.plot(run.gamma, run.speedup or 0, "o", color=line.get_color())
     for style, label in ((":", "the paper's formula"), ("-", "with the cost of rows"), ("o", "measured")):
         axes.plot([], [], style, color="0.4", label=label)
     axes.spines[["top", "right"]].set_visible(False)

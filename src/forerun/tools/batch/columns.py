@@ -10,7 +10,7 @@ from forerun.protocols.settings import is_field
 from forerun.settings.call import SETTINGS
 from forerun.settings.fields import FIELDS
 
-_OURS = ("prompt", "messages", *SETTINGS)
+_OURS = ("prompt", "messages", *(name for name in SETTINGS if name in FIELDS))
 # Other servers' one-word fields, such as user or documents, are too likely to be a column's name.
 _COMPOUNDS = [name for name, field in FIELDS.items() if "_" in name and field.verdict != "metadata"]
 _SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")

@@ -32,7 +32,8 @@ class Record:
 
 
 def reply_record(line: Line, row: Mapping[str, Any], reply: Reply) -> Record:
-    return _record(line, {**_own_id(row), **asdict(reply)}, failed=False)
+    fields = {name: value for name, value in asdict(reply).items() if name != "trace"}  # no line has one
+    return _record(line, {**_own_id(row), **fields}, failed=False)
 
 
 def response_record(line: Line, row: Mapping[str, Any], status: int, body: Mapping[str, Any]) -> Record:

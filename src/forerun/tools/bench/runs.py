@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from forerun.decoding.engine import Engine, Output, Rows
 from forerun.decoding.prefix import PrefixCache
+from forerun.decoding.trace import Round
 from forerun.drafting.costs import TimedEngine
 from forerun.errors import ForerunError
 from forerun.frontend.frontend import Frontend
@@ -31,6 +32,7 @@ class Timing:
     rows: int = 0
     target_seconds: float = 0.0
     drafter_seconds: float = 0.0
+    trace: Sequence[Round] = ()
 
 
 Column = Callable[[Case], Timing]
@@ -113,6 +115,7 @@ def own_columns(
             rows=stats.target_passes + stats.drafted,
             target_seconds=max(0.0, target + early - stats.prompt_seconds),
             drafter_seconds=drafter + sum(each.seconds for each in writes) - early,
+            trace=reply.trace or (),
         )
 
     return {PLAIN: lambda case: time(bare, case, False), SPECULATIVE: lambda case: time(frontend, case, True)}
