@@ -2,6 +2,7 @@
 
 import pickle
 import time
+from itertools import islice
 
 import pytest
 from support import dflash, families, scripted, tiny
@@ -102,6 +103,14 @@ def test_without_a_trace_nothing_is_recorded(counter, eager, monkeypatch):
     reply = forerun.load(counter, draft=counter).generate("Count.")
     assert reply.trace is None
     assert reply.stats.accepted
+
+
+def test_a_stream_that_is_left_early_has_the_rounds_that_were_read_and_its_colours(counter):
+    model = forerun.load(counter, draft=lambda ids: [ids[-1] + 1])
+    with model.stream("Count.", draft_tokens=1, trace=True) as stream:
+        assert [piece.text for piece in islice(stream, 4)] == WORDS[:4]
+    assert [each.tokens for each in stream.reply.trace] == [WORDS[1:3]]
+    assert stream.reply._repr_html_().count("background") == 2
 
 
 def test_plain_decoding_has_empty_trees_and_a_single_token_no_round(counter):

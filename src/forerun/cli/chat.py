@@ -48,8 +48,7 @@ def chat(name: str | None, system: str | None, **flags: Any) -> None:
             except KeyboardInterrupt:
                 terminal.note("stopped")
             else:
-                if whole:
-                    write_trace(frontend.pair, stream.reply)
+                write_trace(frontend.pair, stream.reply)
                 if message["content"] or whole:
                     messages = [*turn, message]
                 _ask_for_result(messages)

@@ -34,8 +34,7 @@ def generate(prompt: str | None, system: str | None, **flags: Any) -> None:
         messages = [*opening(system), {"role": "user", "content": prompt or ""}]
         stream = model.stream(prompt if system is None else messages, **settings)
         _, whole = print_reply(stream, flags)
-        if whole:
-            write_trace(frontend.pair, stream.reply)
+        write_trace(frontend.pair, stream.reply)
     if not whole:
         raise click.exceptions.Exit(130)
     if piped is not None:

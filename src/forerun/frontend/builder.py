@@ -15,7 +15,7 @@ from forerun.decoding.sampling import log_softmax
 from forerun.decoding.trace import Tracer
 from forerun.errors import ForerunError
 from forerun.frontend.job import Job
-from forerun.frontend.reply import Event, PackedTop, Piece, Reply, TokenLogprob, logprob_record, with_guesses
+from forerun.frontend.reply import Event, Guesses, PackedTop, Piece, Reply, TokenLogprob, logprob_record
 from forerun.text.parsing.reply_parts import Parser, Split
 from forerun.text.reply_text import ReplyText
 from forerun.text.tokenizer.tokenizer import Tokenizer
@@ -47,7 +47,7 @@ class ReplyBuilder:
         self._own_ends, self._exact = shape.ends, job.exact
         self._tokens: list[int] = []
         self._logprobs: list[TokenLogprob] = []
-        self._guessed_reasoning, self._guessed_text = bytearray(), bytearray()  # a flag for each character
+        self._guesses = Guesses()
         self.tracer: Tracer | None = None
         self._stopped = False
         # Of the thinking's tokens: all, those up to its last word, and those whose text has been sent.
@@ -67,10 +67,9 @@ class ReplyBuilder:
         cut = not ended or token not in self._own_ends or self._was_forced_to_end()
         new = Split(text) if self._parser is None else self._parse(self._parser, text, last, cut)
         self._stopped |= self._parser is not None and self._parser.finished
-        self._guessed_reasoning += bytes([drafted]) * len(new.reasoning)
-        self._guessed_text += bytes([drafted]) * len(new.text)
         logprobs = self._logprobs[-1:] or None
-        self._send(Piece(new.text, [token], drafted, new.reasoning, new.tool_calls, logprobs))
+        self._guesses.add(piece := Piece(new.text, [token], drafted, new.reasoning, new.tool_calls, logprobs))
+        self._send(piece)
         return self._stopped
 
     def _parse(self, parser: Parser, text: str, last: bool, cut: bool) -> Split:
@@ -125,7 +124,7 @@ class ReplyBuilder:
             (parser.stops.match if parser else None) or self._text.stops.match,
             None if self.tracer is None else list(self.tracer.rounds),
         )
-        return with_guesses(reply, bytes(self._guessed_reasoning), bytes(self._guessed_text))
+        return self._guesses.mark(reply)
 
     def _record(self, token: int, logits: NDArray[np.float32], data: Callable[[int], bytes]) -> TokenLogprob:
         logprobs = log_softmax(logits)

@@ -9,7 +9,7 @@ _MARKUP = re.compile(r"[^ 0-9A-Za-z\x80-\U0010ffff]")
 _GUESSED = "background-color: rgba(46, 160, 67, 0.3)"  # translucent, for light and dark themes
 
 
-def block(text: str, guessed: bytes = b"", *, dim: bool = False) -> str:
+def block(text: str, guessed: bytes | bytearray = b"", *, dim: bool = False) -> str:
     """`guessed` has a flag for each character. MathJax skips <pre>, where JupyterLab's ignores any class."""
     flagged = zip(text, guessed.ljust(len(text), b"\0"), strict=False)
     spans = "".join(

@@ -7,9 +7,10 @@ from operator import attrgetter
 from typing import Any
 
 from forerun.decoding.request import Request, Stats
+from forerun.decoding.trace import Round, Tracer
 from forerun.errors import ForerunError
 from forerun.frontend.job import Job
-from forerun.frontend.reply import Piece, Reply
+from forerun.frontend.reply import Guesses, Piece, Reply
 
 
 class PartialReply:
@@ -18,10 +19,11 @@ class PartialReply:
     def __init__(self) -> None:
         self.pieces: list[Piece] = []
         self._job: Job | None = None
+        self._tracer: Tracer | None = None
         self._passes: list[Stats] = []  # each counts its own rows and time, but only the tokens before it
 
     def follow(self, job: Job, request: Request) -> None:
-        self._job, request.on_pass = job, self._passes.append
+        self._job, self._tracer, request.on_pass = job, request.tracer, self._passes.append
 
     def reply(self) -> Reply:
         if (job := self._job) is None:
@@ -35,7 +37,7 @@ class PartialReply:
             accepted=sum(piece.guessed for piece in pieces),
             reasoning_tokens=thinking[-1] + 1 - thinking[0] if thinking else 0,
         )
-        return Reply(
+        reply = Reply(
             "".join(piece.text for piece in pieces),
             [token for piece in pieces for token in piece.token_ids],
             [record for piece in pieces for record in piece.logprobs or ()] or None,
@@ -45,7 +47,14 @@ class PartialReply:
             "".join(piece.reasoning for piece in pieces),
             _calls(delta for piece in pieces for delta in piece.tool_calls),
             job.exact,
+            trace=self._rounds_within(len(pieces)),
         )
+        return Guesses(pieces).mark(reply)
+
+    def _rounds_within(self, count: int) -> list[Round] | None:
+        if self._tracer is None:
+            return None
+        return [each for each in self._tracer.rounds if each.position + len(each.token_ids) <= count]
 
 
 def _calls(deltas: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:

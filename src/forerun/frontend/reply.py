@@ -83,20 +83,32 @@ class Reply:
 
     def _repr_html_(self) -> str:
         """What a notebook shows."""
-        stats, (in_reasoning, in_text) = self.stats, vars(self).get("_guessed", (b"", b""))
+        stats, guessed = self.stats, vars(self).get("_guesses", Guesses())
         calls = "\n".join(json.dumps(call, ensure_ascii=False) for call in self.tool_calls)
         summary = (
             f"{stats.new_tokens} tokens, of which {stats.accepted} are accepted draft tokens (green); "
             f"{stats.target_passes} target passes; finish reason: {self.finish_reason}"
         )
-        thinking, answer = block(self.reasoning, in_reasoning, dim=True), block(self.text, in_text)
+        thinking, answer = block(self.reasoning, guessed.reasoning, dim=True), block(self.text, guessed.text)
         return thinking + answer + block(calls) + block(summary + "; not exact" * (not self.exact), dim=True)
 
 
-def with_guesses(reply: Reply, in_reasoning: bytes, in_text: bytes) -> Reply:
-    """Flags the characters that came with draft tokens. It is no field, as only a notebook reads it."""
-    vars(reply)["_guessed"] = in_reasoning, in_text
-    return reply
+class Guesses:
+    """For each character of a reply, whether it came with an accepted draft token."""
+
+    def __init__(self, pieces: Iterable[Piece] = ()) -> None:
+        self.reasoning, self.text = bytearray(), bytearray()
+        for piece in pieces:
+            self.add(piece)
+
+    def add(self, piece: Piece) -> None:
+        self.reasoning += bytes([piece.guessed]) * len(piece.reasoning)
+        self.text += bytes([piece.guessed]) * len(piece.text)
+
+    def mark(self, reply: Reply) -> Reply:
+        """They are no field of it, since only a notebook reads them."""
+        vars(reply)["_guesses"] = self
+        return reply
 
 
 Event: TypeAlias = Piece | Reply | BaseException  # a request gives pieces, and last one of the others
