@@ -41,3 +41,10 @@ def test_pass_at_k(run):
     counted = {k: fmean(any(drawn) for each in right for drawn in combinations(each, k)) for k in (1, 4, 8)}
     assert found == pytest.approx(counted, abs=1e-3)
     assert 0 < found[1] < found[8], "the samples of some prompt differ, and some are right"
+
+
+@pytest.mark.real
+def test_watermark(run):
+    found = re.findall(r"^With.*: z = (\S+), (.*)", run(), re.MULTILINE)
+    assert [verdict for _, verdict in found] == ["not marked", "marked"]
+    assert abs(float(found[0][0])) < 3

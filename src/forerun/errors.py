@@ -87,6 +87,16 @@ def blaming(place: str | Callable[[], str | None]) -> Iterator[None]:
 
 
 @contextmanager
+def users_function(name: str) -> Iterator[None]:
+    """Goes around a call of the user's own code."""
+    try:
+        yield
+    except Exception as error:
+        cause = f"{type(error).__name__}: {one_line(error):.300}"
+        raise ForerunError(f"{name} failed ({cause}); correct that function.") from error
+
+
+@contextmanager
 def needs_extra(extra: str, subject: str) -> Iterator[None]:
     """Goes around the imports of an extra's packages. `subject` starts the sentence, as in "A plot"."""
     try:

@@ -1,10 +1,13 @@
 """A checkpoint's logits processors, at drafted positions too, against transformers' own `generate`."""
 
+import math
+
 import pytest
-from support import tiny
+from support import scripted, tiny
 from support.architectures import PROMPT, build, reference
 
 import forerun
+from forerun.settings.call import checked
 
 LENGTH = 30
 
@@ -82,3 +85,59 @@ def test_processors_that_leave_no_token_give_an_error(tmp_path):
     model = forerun.load(tiny.save(tmp_path, generation={"no_repeat_ngram_size": 1}))
     with pytest.raises(forerun.ForerunError, match="ban every token"):
         model.generate([1], max_tokens=300)
+
+
+def test_a_calls_bans_replace_the_checkpoints_as_in_transformers():
+    free = reference(bare := build("gpt2"), PROMPT, LENGTH)
+    own = {"bad_words_ids": [[free[0]]], "no_repeat_ngram_size": 1}
+    with forerun.load(build("gpt2", generation=own)) as model:
+        for bans in (
+            {"bad_words_ids": [], "no_repeat_ngram_size": 0},
+            {"bad_words_ids": [[free[6]], free[2:4], free[1:4], [free[2], 5]], "no_repeat_ngram_size": 0},
+            {"no_repeat_ngram_size": 2},
+        ):
+            merged = {name: value for name, value in (own | bans).items() if value}
+            expected = reference(bare, PROMPT, LENGTH, **merged)
+            assert model.generate(PROMPT, max_tokens=LENGTH, **bans).token_ids == expected
+            assert expected != model.generate(PROMPT, max_tokens=LENGTH).token_ids
+
+
+def test_a_bad_word_is_banned_with_a_space_and_without(tmp_path):
+    model = forerun.load(scripted.save(tmp_path, ["rain", " rain", " snow"]))
+    assert model.generate("Hi").text == "rain rain snow"
+    for word in ("rain", " rain"):
+        for prompt in ("Hi", "Hi,rain"):
+            assert "rain" not in model.generate(prompt, raw=True, bad_words=word, max_tokens=4).text
+    assert model.generate("Hi", bad_words=["rain snow"], max_tokens=3).text[:10] != "rain rain "
+    assert model.generate("Hi", bad_words=["<end>"], max_tokens=9).finish_reason == "length"
+
+
+def test_a_dead_end_that_only_a_draft_reaches_fails_nothing(tmp_path):
+    model = forerun.load(tiny.save(tmp_path), draft="quantized")
+    settings = {"rule": "rejection", "temperature": 1, "max_tokens": 9, "logit_bias": {7: 100}}
+    dead_end = [[7, token] for token in range(tiny.CONFIG["vocab_size"])]
+
+    def no_seven(ids, logits):
+        logits[7] = -math.inf
+        return logits
+
+    reply = model.generate([1], bad_words_ids=dead_end, logits_processors=[no_seven], **settings)
+    assert (len(reply.token_ids), reply.stats.accepted) == (9, 0)
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"bad_words_ids": [1, 2]}, "a list of lists"),
+        ({"bad_words_ids": [[]]}, "none of them empty"),
+        ({"bad_words_ids": [[259]]}, "from 0 to 258"),
+        ({"bad_words_ids": [[1] * 129]}, "lists of up to 128"),
+        ({"bad_words_ids": [[1]] * (2**18 + 1) + [None]}, "up to 262,144 ids"),
+        ({"bad_words": ["a"] * 4097}, "up to 4096 strings"),
+        ({"bad_words": [""]}, "none of them empty"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_bad_bans_are_refused(settings, words):
+    with pytest.raises(forerun.ForerunError, match=words):
+        checked(settings, 259)

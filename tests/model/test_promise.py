@@ -8,6 +8,7 @@ import os
 import random
 import shutil
 import time
+import zlib
 from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -68,6 +69,7 @@ EVENTS = [
     *("cache hit", "cancelled midway", "preempted", "shared pass", "stopped at a guess", "schema", "score"),
     *("later choice", "own settings", "score tree"),
     "traced",
+    *("own functions accepted", "bans accepted"),
 ]
 LETTERS = "abcdz"
 SCHEMA = {
@@ -86,6 +88,39 @@ SETTINGS = {
     "frequency_penalty": [-0.2, 0.4],
     "top_logprobs": [2],
 }
+
+
+class OwnFunctions:
+    """A logits processor and a `stop_when`, whose state is a hash of all that they have been shown.
+
+    `states` is shared with the other runs of the same prompt and settings, of which the first is plain.
+    """
+
+    def __init__(self, letters, states):
+        self.letters, self.states, self.state, self.calls = letters, states, 0, 0
+
+    @classmethod
+    def start(cls, settings):
+        """The settings for one more reply."""
+        if "own functions" not in settings:
+            return settings
+        own = cls(*(settings := dict(settings)).pop("own functions"))
+        return settings | {"logits_processors": [own.process], "stop_when": own.stop}
+
+    def see(self, place, value):
+        self.state, self.calls = zlib.crc32(value, self.state), self.calls + 1
+        assert self.states.setdefault(place, self.state) == self.state
+        return self.state
+
+    def process(self, ids, logits):
+        if (state := self.see(("process", *ids), logits.tobytes())) % 3 == 0:
+            logits[self.letters[state % len(self.letters)]] += 4
+        return logits
+
+    def stop(self, so_far):
+        state = self.see(("stop", *so_far.token_ids), repr(so_far).encode())
+        assert self.calls == 2 * len(so_far.token_ids)
+        return state % 16 == 0
 
 
 @pytest.fixture(scope="module")
@@ -138,6 +173,7 @@ class Call:
     events: list
     arrival: int
     patience: float  # the steps until it is cancelled
+    settings: dict
 
 
 class Trial:
@@ -206,12 +242,28 @@ class Trial:
         if rng.random() < 0.6:
             settings["logit_bias"] = dict.fromkeys(self.letters, rng.choice([5, 30]))
         if rng.random() < 0.08:
-            return settings | {"num_beams": rng.choice([2, 3]), "max_tokens": rng.randint(1, 7)}
+            return (
+                settings | self.bans(1) | {"num_beams": rng.choice([2, 3]), "max_tokens": rng.randint(1, 7)}
+            )
+        if rng.random() < 0.25:
+            settings["own functions"] = self.letters, {}
         if rng.random() < 0.4:
             settings["stop"] = ["".join(rng.choices(LETTERS, k=size)) for size in (2, 2, 3)]
         if rng.random() < 0.04 and self.name != "ruled":  # whose rules may ban all that a schema allows
             settings |= {"schema": WORD if self.name in FORMS else SCHEMA, "max_tokens": 30}
+        else:
+            settings |= self.bans(settings["max_tokens"])
         return settings | {"temperature": rng.choice([0, 0, 0.3, 0.8, 1.5])}
+
+    def bans(self, max_tokens):
+        rng = self.rng
+        bans = {
+            "min_tokens": rng.randint(0, max_tokens),
+            "no_repeat_ngram_size": rng.randrange(5),
+            "bad_words_ids": [rng.choices(self.letters, k=size) for size in (1, 2, 2, 3)],
+            "bad_words": ["".join(rng.choices(LETTERS, k=size)) for size in (2, 2, 3)],
+        }
+        return {name: value for name, value in bans.items() if rng.random() < 0.15}
 
     def thinking(self, settings):
         """A chat whose template opens the thinking. These vocabularies close it in nine tokens."""
@@ -223,7 +275,7 @@ class Trial:
     def alone(self, prompt, settings, drafted=False):
         reference = self.reference(drafted)
         reference._frontend.probe.clear_prefix_caches()
-        return reference.generate(prompt, speculate=drafted, **settings)
+        return reference.generate(prompt, speculate=drafted, **OwnFunctions.start(settings))
 
     def in_bulk(self, first, prompt, settings):
         """The others of a `generate_many`, which arrive with the first: samples, and an earlier prompt."""
@@ -234,14 +286,20 @@ class Trial:
         n, count = rng.choice([(2, 1), (3, 1), (1, 2), (2, 2)])
         shared = {"seed": 99, "logprobs": True}
         per_prompt = [{name: own[name] for name in own.keys() - {"logprobs"}} for own in owns[:count]]
-        jobs = prepare_many(frontend, prompts[:count], Many.of(shared | {"n": n, "per_prompt": per_prompt}))
-        for index, job in list(enumerate(jobs))[1:]:
-            own = owns[index // n]
+        for index in range(1, n * count):
+            # Here each sample needs functions of its own, since only the front end makes them take turns.
+            many = Many.of(shared | {"n": n, "per_prompt": [*map(OwnFunctions.start, per_prompt)]})
+            job = prepare_many(frontend, prompts[:count], many)[index]
+            own = OwnFunctions.start(owns[index // n])
             plain = {name: own[name] for name in own.keys() - {"draft_tokens", "prediction"}}
             plain_job = reference.prepare(prompts[index // n], plain | {"speculate": False}, n)[index % n]
             finish(Loop(reference.engine), reference.probe.request(plain_job, (expected := []).append))
             request = frontend.probe.request(job, (events := []).append)
-            calls.append(replace(first, expected=expected[-1], request=request, events=events))
+            calls.append(
+                replace(
+                    first, expected=expected[-1], request=request, events=events, settings=owns[index // n]
+                )
+            )
         self.seen.update({"later choice": n > 1, "own settings": count > 1})
         return calls
 
@@ -287,14 +345,14 @@ class Trial:
             if rng.random() < 0.5:
                 way, job = "score tree", replace(job, **self.among_decoys(tuple(expected.token_ids)))
         else:
-            [job] = frontend.prepare(prompt, settings | {"speculate": way != "plain"})
+            [job] = frontend.prepare(prompt, OwnFunctions.start(settings) | {"speculate": way != "plain"})
         request = frontend.probe.request(job, (events := []).append)
         self.decoded.append(text := [*request.prompt, *expected.token_ids])
         if way == "random trees":
             request.draft = RandomTrees(rng.randrange(2**32), text + rng.choices(text, k=30), self.vocab_size)
         self.seen["schema"] += "schema" in settings
         patience = rng.randrange(8) if rng.random() < 0.2 else np.inf
-        call = Call(way, expected, request, events, rng.choice([0, 0, rng.randrange(9)]), patience)
+        call = Call(way, expected, request, events, rng.choice([0, 0, rng.randrange(9)]), patience, settings)
         if way in (self.draft, "chain", "prediction") and rng.random() < 0.15:
             return [call, *self.in_bulk(call, prompt, settings)]
         return [call]
@@ -346,6 +404,8 @@ class Trial:
             assert tiny.exact(reply) == tiny.exact(expected), call.way
             assert "".join(piece.text for piece in pieces) == reply.text
             seen[f"{call.way} accepted"] += reply.stats.accepted
+            seen["own functions accepted"] += reply.stats.accepted * ("own functions" in call.settings)
+            seen["bans accepted"] += reply.stats.accepted * ("bad_words_ids" in call.settings)
             seen["cache hit"] += reply.stats.cached_tokens > 0
             seen["stopped at a guess"] += reply.finish_reason == "stop" and pieces[-1].guessed
             assert (reply.trace is None) == (call.request.tracer is None)

@@ -3,8 +3,10 @@
 Each is a pure function of the history, so it holds at a drafted position as at any other.
 """
 
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Protocol, Self
 
 import numpy as np
@@ -48,6 +50,14 @@ class ProcessorConfig:
     no_repeat_ngram_size: int = 0
     encoder_no_repeat_ngram_size: int = 0
 
+    @cached_property
+    def bad_endings(self) -> Mapping[int, Mapping[tuple[int, ...], Sequence[int]]]:
+        """The last tokens of the bad words, by the count of tokens before them, and by those tokens."""
+        endings: dict[int, dict[tuple[int, ...], list[int]]] = defaultdict(dict)
+        for *start, last in self.bad_words_ids:
+            endings[len(start)].setdefault(tuple(start), []).append(last)
+        return dict(endings)
+
 
 @dataclass(frozen=True)
 class LogitsProcessors:
@@ -65,19 +75,27 @@ class LogitsProcessors:
             return self.config.forced_eos_token_id
         return self.config.forced_bos_token_id if len(history) == 1 else ()
 
-    def banned(self, history: Sequence[int]) -> list[int]:
+    @cached_property
+    def _always_banned(self) -> NDArray[np.intp]:
+        """As in transformers, an end token alone is no bad word."""
+        words = np.array(self.config.bad_endings.get(0, {}).get((), ()), np.intp)
+        return np.append(
+            words[~np.isin(words, self.end_tokens)], np.array(self.config.suppress_tokens, np.intp)
+        )
+
+    def banned(self, history: Sequence[int]) -> NDArray[np.intp]:
         config, new = self.config, len(history) - self.prompt_length
-        banned = list(config.suppress_tokens)
+        banned: list[int] = []
         if new == (len(history) - new == 1 and bool(config.forced_bos_token_id)):
             banned += config.begin_suppress_tokens
         if new < (config.min_new_tokens or config.min_length - self.prompt_length):
             banned += self.end_tokens
         banned += _completions(history, history, config.no_repeat_ngram_size)
         banned += _completions(history, self.encoder_tokens, config.encoder_no_repeat_ngram_size)
-        for word in config.bad_words_ids:
-            if len(word) > 1 or word[0] not in self.end_tokens:
-                banned += _completions(history, word, len(word))
-        return banned
+        for length, endings in config.bad_endings.items():
+            if length:
+                banned += endings.get(tuple(history[-length:]), ())
+        return np.append(self._always_banned, np.array(banned, np.intp))
 
 
 def _completions(history: Sequence[int], text: Sequence[int], size: int) -> list[int]:

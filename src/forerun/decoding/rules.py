@@ -1,7 +1,8 @@
 """The rules that turn one pass of the target over a draft tree into tokens.
 
 A rule yields the accepted draft tokens and then one token of the target's own. It is lazy: no position
-is sampled until the one before it has passed the stop checks.
+is sampled until the one before it has passed the stop checks. And each position that it samples gives a
+token, so the user's logits processors see what plain decoding would show them.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from forerun import numerics
 from forerun.decoding.engine import Logits
-from forerun.decoding.sampling import Sampler, require_sound
+from forerun.decoding.sampling import Sampler
 from forerun.decoding.tree import ROOT, DraftTree
 
 Rule = Callable[[Sequence[int], DraftTree, Logits, Sampler], Iterator[int]]
@@ -34,7 +35,7 @@ def rejection(
     A lenience below 1 (appendix A.5) accepts more, and gives no token a chance above p / lenience.
     """
     for node, path in enumerate(chain.paths):
-        p = sampler.distribution(logits.row(node), [*prefix, *path])
+        p = sampler.probabilities(sampler.walk(logits.row(node), [*prefix, *path]))
         if node + 1 == len(chain):
             yield sampler.draw(p)
             return
@@ -54,7 +55,7 @@ def lenient_greedy(
 ) -> Iterator[int]:
     """Appendix A.5 at temperature 0: a draft token stands if p(x) >= lenience * max p, before the argmax."""
     for node, x in enumerate([*chain.tokens[1:], None]):
-        scores = sampler.adjusted(require_sound(logits.row(node)), [*prefix, *chain.paths[node]])
+        scores = sampler.walk(logits.row(node), [*prefix, *chain.paths[node]])
         if x is None or scores[x] < scores.max() + numerics.log(lenience):
             yield int(scores.argmax())
             return

@@ -12,11 +12,13 @@ from forerun import numerics
 from forerun.decoding.engine import EncoderInput
 from forerun.decoding.noise import gumbel, noisy_argmax, request_key
 from forerun.decoding.processors import Budget, Grammar, LogitsProcessors
+from forerun.decoding.user_processors import UserProcessor, apply_processors
 from forerun.errors import EngineError, ForerunError
 
 Floats = NDArray[np.float64]
 
 _BARELY_POSSIBLE = -1e9  # the score of a token that a bias bans and the budget forces
+_NO_TOKENS = np.empty(0, np.intp)
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,11 @@ def filtered(scores: Floats, settings: Sampling) -> Floats:
 
 
 class Sampler:
-    """One request's way to choose. `history` is always the prompt and all tokens since."""
+    """One request's way to choose. `history` is always the prompt and all tokens since.
+
+    `choose` and `walk` call the user's processors, so a rule calls one of them once for each token that it
+    yields. All else may be asked about any position, and knows nothing of those processors.
+    """
 
     def __init__(
         self,
@@ -97,6 +103,7 @@ class Sampler:
         choice: int = 0,
         grammar: Grammar | None = None,
         budget: Budget | None = None,
+        user_processors: Sequence[UserProcessor] = (),
     ) -> None:
         self.settings = settings
         self.vocab_size = vocab_size
@@ -105,6 +112,7 @@ class Sampler:
         self._processors = processors
         self._grammar = grammar
         self._budget = budget
+        self._user_processors = user_processors
 
     @cached_property
     def rng(self) -> np.random.Generator:
@@ -126,11 +134,25 @@ class Sampler:
         return np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float64)
 
     def choose(self, logits: NDArray[np.float32], history: Sequence[int]) -> int:
-        """A pure function of its arguments and the key, distributed as `distribution`."""
-        scores = self.adjusted(require_sound(logits), history)
+        """A pure function of the walked scores and the key, distributed as their `probabilities`."""
+        scores = self.walk(logits, history)
         if self.settings.temperature == 0:
             return int(scores.argmax())
         return noisy_argmax(filtered(scores, self.settings), self._key, len(history))
+
+    def walk(self, logits: NDArray[np.float32], history: Sequence[int]) -> Floats:
+        """The scores of the reply's next token: `adjusted`, and then through the user's processors."""
+        scores = self.adjusted(require_sound(logits), history)
+        if not self._user_processors:
+            return scores
+        processed = apply_processors(self._user_processors, history, scores)
+        if processed.max() > -np.inf:
+            return processed
+        if self._due(history) or self._forced_by_config(history):
+            return scores
+        raise ForerunError(
+            "logits_processors ban every token that the grammar and other settings allow; leave one finite."
+        )
 
     def forced(self, history: Sequence[int]) -> int | None:
         """A token that is all but sure to come next, whatever the logits. It serves only as a draft token."""
@@ -140,7 +162,7 @@ class Sampler:
             with suppress(ForerunError):
                 return self._draft_grammar.forced(history[self.prompt_length :])
             return None
-        tokens = () if self._processors is None else self._processors.forced(history)
+        tokens = self._forced_by_config(history)
         return tokens[0] if len(tokens) == 1 else None
 
     def imitate(self, ids: NDArray[np.int32], logits: NDArray[np.float32], history: Sequence[int]) -> Floats:
@@ -148,8 +170,8 @@ class Sampler:
         scores = self._penalized(logits, history, ids)
         if due := self._due(history):
             return np.where(np.isin(ids, due), scores, -np.inf)
-        if banned := set(self._banned(history)):
-            scores[[token in banned for token in ids.tolist()]] = -np.inf
+        if len(banned := self._banned(history)):
+            scores[(ids[:, None] == banned).any(1)] = -np.inf
         with suppress(ForerunError):
             if (
                 self._draft_grammar
@@ -163,7 +185,9 @@ class Sampler:
         return moved
 
     def distribution(self, logits: NDArray[np.float32], history: Sequence[int]) -> Floats:
-        scores = self.adjusted(require_sound(logits), history)
+        return self.probabilities(self.adjusted(require_sound(logits), history))
+
+    def probabilities(self, scores: Floats) -> Floats:
         if self.settings.temperature == 0:
             return np.eye(1, len(scores), int(scores.argmax())).ravel()
         return numerics.exp(log_softmax(filtered(scores, self.settings)))
@@ -183,25 +207,29 @@ class Sampler:
             return only
         if self._grammar and (allowed := self._grammar.allowed(history[self.prompt_length :])) is not None:
             scores = np.where(allowed, scores, -np.inf)
-        if self._processors and not self._grammar and (forced := list(self._processors.forced(history))):
+        if forced := list(self._forced_by_config(history)):
             scores.fill(-np.inf)
             scores[forced] = 0
             return scores
-        if banned := self._banned(history):
-            scores[banned] = -np.inf
+        scores[self._banned(history)] = -np.inf
         if (self._processors or self.settings.logit_bias) and scores.max() == -np.inf:
             raise ForerunError(
-                "logit_bias, min_tokens or the checkpoint's generation config ban every token that may come "
-                "next; ban fewer, or ask for a shorter reply."
+                "logit_bias, min_tokens, no_repeat_ngram_size, the bad words or the checkpoint's generation "
+                "config ban every token that may come next; ban fewer, or ask for a shorter reply."
             )
         return scores
 
     def _due(self, history: Sequence[int]) -> Sequence[int]:
         return self._budget.forced(history[self.prompt_length :]) if self._budget else ()
 
-    def _banned(self, history: Sequence[int]) -> list[int]:
-        banned = self._processors.banned(history) if self._processors else []
-        return [*banned, *self._budget.banned(history[self.prompt_length :])] if self._budget else banned
+    def _forced_by_config(self, history: Sequence[int]) -> Sequence[int]:
+        return self._processors.forced(history) if self._processors and not self._grammar else ()
+
+    def _banned(self, history: Sequence[int]) -> NDArray[np.intp]:
+        banned = self._processors.banned(history) if self._processors else _NO_TOKENS
+        if self._budget:
+            return np.append(banned, np.array(self._budget.banned(history[self.prompt_length :]), np.intp))
+        return banned
 
     def _penalized(
         self, logits: NDArray[np.floating], history: Sequence[int], ids: NDArray[np.int32] | slice

@@ -5,6 +5,7 @@
 
 import math
 from collections.abc import Sequence
+from contextlib import suppress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +14,7 @@ from forerun.decoding.engine import Top
 from forerun.decoding.sampling import Sampler
 from forerun.drafting.bridge import NO_TOKEN
 from forerun.drafting.priors import ModelEvidence
+from forerun.errors import ForerunError
 
 CANDIDATES = 8
 
@@ -40,11 +42,13 @@ def evidence(
 def distribution(
     logits: NDArray[np.float32], back: NDArray[np.int32], sampler: Sampler, history: Sequence[int]
 ) -> NDArray[np.float64] | None:
-    """The paper's q. None if the logits are not sound."""
+    """The paper's q. None if the logits are not sound, or if every token is banned."""
     row = logits.astype(np.float64)
     if not np.isfinite(row.max()):
         return None
     # Several tokens may suggest the same one. Slot 0 takes those that suggest none.
     mass = np.bincount(back - NO_TOKEN, np.exp(row - row.max()), sampler.vocab_size + 1)
     pooled = np.log(np.maximum(mass[1:], np.finfo(np.float64).tiny)) + row.max()
-    return sampler.distribution(pooled.astype(np.float32), history)
+    with suppress(ForerunError):  # The target may never walk here, and fails by itself if it does.
+        return sampler.distribution(pooled.astype(np.float32), history)
+    return None

@@ -13,9 +13,18 @@ from forerun.decoding.processors import Grammar
 from forerun.decoding.request import Stats
 from forerun.decoding.sampling import log_softmax
 from forerun.decoding.trace import Tracer
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, users_function
 from forerun.frontend.job import Job
-from forerun.frontend.reply import Event, Guesses, PackedTop, Piece, Reply, TokenLogprob, logprob_record
+from forerun.frontend.reply import (
+    Event,
+    Guesses,
+    PackedTop,
+    Piece,
+    Reply,
+    ReplySoFar,
+    TokenLogprob,
+    logprob_record,
+)
 from forerun.text.parsing.reply_parts import Parser, Split
 from forerun.text.reply_text import ReplyText
 from forerun.text.tokenizer.tokenizer import Tokenizer
@@ -67,10 +76,32 @@ class ReplyBuilder:
         cut = not ended or token not in self._own_ends or self._was_forced_to_end()
         new = Split(text) if self._parser is None else self._parse(self._parser, text, last, cut)
         self._stopped |= self._parser is not None and self._parser.finished
+        if self._is_told_to_stop() and not self._stopped:
+            self._stopped, new = True, new if last else self._with_rest(new)
         logprobs = self._logprobs[-1:] or None
         self._guesses.add(piece := Piece(new.text, [token], drafted, new.reasoning, new.tool_calls, logprobs))
         self._send(piece)
         return self._stopped
+
+    def _is_told_to_stop(self) -> bool:
+        if (test := self._options.stop_when) is None:
+            return False
+        whole, logprobs = self._whole(), list(self._logprobs) or None
+        so_far = ReplySoFar(whole.text, list(self._tokens), logprobs, whole.reasoning, whole.tool_calls)
+        with users_function("stop_when"):
+            return bool(test(so_far)) and len(self._tokens) >= (self._options.min_tokens or 0)
+
+    def _with_rest(self, new: Split) -> Split:
+        """Adds the text that was held back, as when `max_tokens` ends the reply."""
+        rest = Split(self._text.finish())
+        if self._parser is not None:
+            rest = self._parser.push(rest.text, final=True, cut=True)
+        if rest.reasoning:
+            self._reasoning_tokens = self._in_words
+        return Split(new.text + rest.text, new.reasoning + rest.reasoning, new.tool_calls + rest.tool_calls)
+
+    def _whole(self) -> Split:
+        return self._parser.parts.whole if self._parser else Split(self._text.text)
 
     def _parse(self, parser: Parser, text: str, last: bool, cut: bool) -> Split:
         was_thinking = parser.inside == "reasoning"
@@ -110,7 +141,7 @@ class ReplyBuilder:
         reason: Literal["stop", "length", "tool_calls"] = "length"
         if self._stopped and not self._was_forced_to_end() and not (parser and parser.parts.unfinished):
             reason = "tool_calls" if parser and parser.parts.called else "stop"
-        whole = parser.parts.whole if parser else Split(self._text.text)
+        whole = self._whole()
         reply = Reply(
             whole.text,
             self._tokens,

@@ -20,6 +20,7 @@ from forerun.drafting.costs import TimedEngine
 from forerun.drafting.drafter import BatchDrafter
 from forerun.errors import ContextError, ForerunError, blaming, must_be
 from forerun.files import MAX_CHARACTERS
+from forerun.frontend.bad_words import without_bad_words
 from forerun.frontend.disk import disk_cache
 from forerun.frontend.fingerprint import fingerprint
 from forerun.frontend.handle import Handle
@@ -31,6 +32,7 @@ from forerun.frontend.runner import Runner
 from forerun.frontend.snapshot import snapshot
 from forerun.frontend.speculation import batch_drafter, draft_settings, drafted_engine
 from forerun.frontend.structure import Structure
+from forerun.frontend.user_functions import in_turns
 from forerun.loaded import Pair, kv_cache_bytes
 from forerun.settings.call import SETTINGS, Options, new_seed, resolve_options
 from forerun.settings.checks import is_list
@@ -99,7 +101,7 @@ class Frontend:
 
     def submit(self, jobs: Sequence[Job], handle: Handle) -> None:
         """The caller makes the handle first, so that it can cancel at any moment."""
-        self._runner.submit(handle.begin(jobs, self._requests.make, self._runner.waker))
+        self._runner.submit(handle.begin(in_turns(jobs), self._requests.make, self._runner.waker))
 
     def submit_in_thread(self, prompt: Prompt | None, settings: Mapping[str, object], handle: Handle) -> None:
         """Returns at once, and any error goes to the handle. No call waits for another's thread."""
@@ -215,7 +217,8 @@ class Frontend:
         return Infill.of(self.tokenizer)
 
     def options(self, settings: Mapping[str, object]) -> Options:
-        return resolve_options(settings, self.pair.defaults, self.engine.vocab_size)
+        options = resolve_options(settings, self.pair.defaults, self.engine.vocab_size)
+        return without_bad_words(options, self.tokenizer, self.engine.vocab_size)
 
     def with_whole_context(self) -> Self:
         """One that prepares as if memory held the whole context. Its jobs are only to be looked at."""

@@ -156,7 +156,8 @@ class Handle:
             self._in_flight[index], self._made = request, index + 1
             if self.cancelled:  # by another thread, which may have missed this request
                 request.cancelled = True
-            if request.after is None:
+            # Behind a request that waits for a waiting one, the jobs run in turns.
+            if request.after is None or request.after.after is not None:
                 request.successors = partial(self._next_requests, jobs, make)
                 break
         return requests

@@ -111,4 +111,15 @@ class Guesses:
         return reply
 
 
+@dataclass(frozen=True)
+class ReplySoFar:
+    """What `stop_when` gets: all of a stream's pieces up to now, without what speculation could change."""
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[TokenLogprob] | None
+    reasoning: str
+    tool_calls: list[dict[str, Any]]
+
+
 Event: TypeAlias = Piece | Reply | BaseException  # a request gives pieces, and last one of the others

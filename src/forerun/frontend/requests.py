@@ -1,13 +1,12 @@
 """A job into a request for the loop, with all the state that its reply needs."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from functools import cached_property
 
 from forerun.decoding.beam import Beams, BeamSearch
 from forerun.decoding.noise import request_key
 from forerun.decoding.privacy import Privacy
-from forerun.decoding.processors import LogitsProcessors, ProcessorConfig
+from forerun.decoding.processors import LogitsProcessors
 from forerun.decoding.request import Request
 from forerun.decoding.sampling import Sampler
 from forerun.decoding.scoring import Script
@@ -17,6 +16,7 @@ from forerun.frontend.job import Job
 from forerun.frontend.reply import Event
 from forerun.frontend.scores import TreeRecords
 from forerun.frontend.speculation import rule
+from forerun.frontend.user_functions import on_arrays
 from forerun.loaded import Started
 from forerun.text.parsing import harmony
 from forerun.text.tokenizer.detokenizer import bytes_in_text
@@ -55,6 +55,7 @@ class Requests:
             job.choice,
             grammar,
             budget,
+            [*map(on_arrays, options.logits_processors)],
         )
         request = Request(ids, job.max_tokens, sampler, builder, job.draft, rule(options))
         request.encoder_input, request.blank, request.end_tokens = encoder_input, given.blank, job.end_tokens
@@ -75,9 +76,7 @@ class Requests:
         return request
 
     def _processors(self, job: Job) -> LogitsProcessors | None:
-        given, config, min_tokens = job.input, job.options.processor_config, job.options.min_tokens
-        if min_tokens is not None and (config or min_tokens):
-            config = replace(config or ProcessorConfig(), min_length=0, min_new_tokens=min_tokens)
+        given, config = job.input, job.options.processor_config
         if config is None:
             return None
         ends = [token for token in job.end_tokens if token < self._vocab_size]

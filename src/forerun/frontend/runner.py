@@ -61,7 +61,10 @@ class Runner:
 
     def require_other_thread(self) -> None:
         if self._thread is threading.current_thread():
-            raise ForerunError("A draft function cannot call the model that it drafts for; load another.")
+            raise ForerunError(
+                "A draft function, a logits processor or stop_when cannot call the model that runs it; "
+                "load another."
+            )
 
     def close(self) -> None:
         """End every request, and wait for the pass that is under way."""

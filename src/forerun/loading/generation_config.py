@@ -69,10 +69,10 @@ def checkpoint_defaults(config: Mapping[str, Any], vocab_size: int) -> dict[str,
 
 
 def _settings(config: Mapping[str, Any], vocab_size: int) -> dict[str, Any]:
-    """Checked one by one, since a call may resolve their clashes. `min_new_tokens` is a logits processor."""
+    """Checked one by one, since a call may resolve their clashes. `_processor_config` reads the bans."""
     settings: dict[str, Any] = {}
     for name, value in config.items():
-        if (setting := GENERATION_CONFIG[name].setting) and setting != "min_tokens":
+        if (setting := GENERATION_CONFIG[name].setting) and not hasattr(ProcessorConfig, name):
             # In a config written for vLLM, -1 keeps every token.
             value = 0 if (name, value) == ("top_k", -1) else value
             settings[setting] = SETTINGS[setting].checked(name, value, vocab_size)

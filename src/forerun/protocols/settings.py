@@ -175,6 +175,7 @@ _READERS: dict[str, Callable[[Any], object]] = {
     "tools": lambda tools: None if tools == [] else tools,
     "logit_bias": _logit_bias,
     "stop": _stop,
+    "bad_words": _stop,
     "prediction": _prediction,
 }
 

@@ -4,8 +4,8 @@ import difflib
 import math
 import os
 import secrets
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Annotated, Any, Literal, TypeAlias, TypedDict
 
@@ -13,9 +13,19 @@ from numpy.typing import ArrayLike
 
 from forerun.decoding.processors import ProcessorConfig
 from forerun.decoding.sampling import Sampling
+from forerun.decoding.user_processors import UserProcessor
 from forerun.drafting.answers import MAX_CHAIN
 from forerun.errors import ForerunError
-from forerun.settings.checks import ANY_VOCABULARY, checked_biases, checked_ids, checked_stop
+from forerun.settings.checks import (
+    ANY_VOCABULARY,
+    checked_biases,
+    checked_function,
+    checked_functions,
+    checked_ids,
+    checked_stop,
+    checked_word_ids,
+    checked_words,
+)
 from forerun.settings.declaration import ANYWHERE, CHATS, COMMANDS, REQUESTS, Setting, declared
 from forerun.settings.schemas import checked_schema, checked_tool_choice, checked_tools, require_chosen_tool
 
@@ -26,6 +36,7 @@ _sampling = partial(Setting, section="Sampling", places=ANYWHERE)
 _decoding = partial(Setting, section="Sampling")
 _speculation = partial(Setting, section="Speculation", commands=_MOST)
 _chat = partial(Setting, section="Chat and structure", commands=_MOST, places=CHATS)
+_python = partial(Setting, commands=frozenset(), places=frozenset())
 _output = partial(Setting, commands=_MOST - {"bench"})
 
 
@@ -69,6 +80,24 @@ class Settings(TypedDict, total=False):
     logit_bias: Annotated[
         Mapping[int, float] | None,
         _decoding("Added to a token's logit.", default={}, check=checked_biases, form="ID=BIAS"),
+    ]
+    no_repeat_ngram_size: Annotated[
+        int | None, _sampling("Repeat no run of this many tokens. 0 is off.", 0, 256, commands=_MOST)
+    ]
+    bad_words: Annotated[
+        str | Sequence[str] | None,
+        _decoding("Ban this word's tokens.", default=(), check=checked_words, form="STRING", commands=_MOST),
+    ]
+    bad_words_ids: Annotated[
+        Sequence[Sequence[int]] | None,
+        _sampling("Ban these lists of token ids.", check=checked_word_ids, form="JSON|FILE", commands=_MOST),
+    ]
+    logits_processors: Annotated[
+        Sequence[Callable[..., object]] | None,
+        _python("From the ids so far and the logits to new logits.", default=(), check=checked_functions),
+    ]
+    stop_when: Annotated[
+        Callable[[Any], object] | None, _python("A test of the reply so far.", check=checked_function)
     ]
     stop: Annotated[
         str | Sequence[str] | None,
@@ -199,6 +228,11 @@ class Options:
     sampling: Sampling
     max_tokens: int | None
     min_tokens: int | None
+    no_repeat_ngram_size: int | None
+    bad_words: Sequence[str]
+    bad_words_ids: Sequence[Sequence[int]] | None
+    logits_processors: Sequence[UserProcessor]
+    stop_when: Callable[[Any], object] | None
     stop: Sequence[str]
     stop_token_ids: Sequence[int]
     include_stop_str_in_output: bool
@@ -228,8 +262,8 @@ class Options:
     asks_to_speculate: bool = False  # the call itself has a setting of speculation
     # Only the server sets this.
     salt: str | None = None  # only requests with the same salt share the prefix cache
+    processor_config: ProcessorConfig | None = None  # the checkpoint's, with the call's settings over it
     # Only a checkpoint sets these.
-    processor_config: ProcessorConfig | None = None
     max_length: int | None = None  # of the prompt and the reply, where nothing sets max_tokens
     length_penalty: float = 1.0
     early_stopping: bool | Literal["never"] = False
@@ -277,6 +311,8 @@ def checked(settings: Mapping[str, object], vocab_size: int = ANY_VOCABULARY) ->
 
 def _against_beams(settings: Mapping[str, Any]) -> list[str]:
     clashes = [name for name in ("temperature", "stop", "tools") if settings.get(name)]
+    clashes += ["logits_processors"] * bool(settings.get("logits_processors"))
+    clashes += ["stop_when"] * (settings.get("stop_when") is not None)
     clashes += ["schema"] * (settings.get("schema") is not None)
     return clashes + ["rule='rejection'"] * (settings.get("rule") == "rejection")
 
@@ -298,6 +334,15 @@ def _implied(given: Mapping[str, Any]) -> dict[str, Any]:
     if "reasoning_effort" in given:
         implied["thinking"] = given["reasoning_effort"] != "none"
     return implied
+
+
+def _processor_config(
+    checkpoints: ProcessorConfig | None, given: Mapping[str, Any]
+) -> ProcessorConfig | None:
+    own = {name: given[name] for name in ("no_repeat_ngram_size", "bad_words_ids") if name in given}
+    if "min_tokens" in given:
+        own |= {"min_length": 0, "min_new_tokens": given["min_tokens"]}
+    return replace(checkpoints or ProcessorConfig(), **own) if checkpoints or any(own.values()) else None
 
 
 def new_seed() -> int:
@@ -325,5 +370,6 @@ def resolve_options(settings: Mapping[str, object], defaults: Mapping[str, Any],
             f"The checkpoint samples with {cutoffs[0]}, which Forerun lacks; pass temperature=0, "
             "or take that field out of a copy's generation config."
         )
+    values["processor_config"] = _processor_config(values.get("processor_config"), given)
     sampling = {field.name: values.pop(field.name) for field in fields(Sampling)}
     return Options(sampling=Sampling(**sampling), **values)

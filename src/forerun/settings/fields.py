@@ -40,7 +40,7 @@ def _settings() -> Iterator[tuple[str, Field]]:
     for name, setting in SETTINGS.items():
         if not setting.has_field:
             continue
-        yield name, Field("honoured", setting.places, setting.off, name)
+        yield name, Field("honoured" if setting.places else "refused", setting.places, setting.off, name)
         for alias in setting.aliases.split():
             yield alias, Field("honoured", setting.places - _CHECKPOINT, setting.off, name)
         if setting.config_name is not None:
@@ -79,7 +79,7 @@ _VLLM = {
     **_refused("add_special_tokens", ()),
     **_refused("use_beam_search", instead="num_beams"),
     **_refused("guided_regex guided_choice guided_grammar structural_tag", instead="response_format"),
-    **_refused("bad_words allowed_token_ids logits_processors", instead="logit_bias"),
+    **_refused("allowed_token_ids", instead="logit_bias"),
     **_refused("truncate_prompt_tokens", (-1,)),
     **_refused("include_reasoning", (True,)),
     **_refused("prompt_logprobs", ()),
@@ -114,8 +114,8 @@ _LLAMA_CPP = {
 GENERATION_CONFIG = {
     **{name: field for name, field in _SETTINGS.items() if "checkpoint" in field.places},
     **_honoured("do_sample num_return_sequences", ANYWHERE),
-    **_honoured("max_length min_length no_repeat_ngram_size encoder_no_repeat_ngram_size", _CHECKPOINT),
-    **_honoured("suppress_tokens begin_suppress_tokens bad_words_ids early_stopping", _CHECKPOINT),
+    **_honoured("max_length min_length encoder_no_repeat_ngram_size", _CHECKPOINT),
+    **_honoured("suppress_tokens begin_suppress_tokens early_stopping", _CHECKPOINT),
     **_honoured("eos_token_id forced_bos_token_id forced_eos_token_id", _CHECKPOINT, ([],)),
     **_honoured("decoder_start_token_id", _CHECKPOINT, ()),
     **_honoured("length_penalty", _CHECKPOINT, (1,)),
