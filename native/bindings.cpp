@@ -53,11 +53,13 @@ void make_matrix(Matrix* self, std::shared_ptr<Machine> machine, Array<const uin
   require(from != Format::Q8_B && from != Format::F16_F32 && from != Format::BF16_F32,
           "no file stores weights in that format");
   const BlockSize size = block_size(from);
-  require(bytes.shape(1) % size.bytes == 0, "the stored rows hold no whole number of floats or blocks");
-  const StoredMatrix stored{
-      reinterpret_cast<const char*>(bytes.data()), from, bytes.shape(1),
-      checked_size(bytes.shape(0), "a matrix has no outputs, or too many"),
-      checked_size(bytes.shape(1) / size.bytes * size.weights, "a matrix has no inputs, or too many")};
+  const size_t rest = bytes.shape(1) % size.bytes;
+  const size_t short_block = from == Format::FP8 && rest > sizeof(float) ? rest - sizeof(float) : 0;
+  require(rest == 0 || short_block, "the stored rows hold no whole number of floats or blocks");
+  const StoredMatrix stored{reinterpret_cast<const char*>(bytes.data()), from, bytes.shape(1),
+                            checked_size(bytes.shape(0), "a matrix has no outputs, or too many"),
+                            checked_size(bytes.shape(1) / size.bytes * size.weights + short_block,
+                                         "a matrix has no inputs, or too many")};
   const WithoutGil released;
   new (self) Matrix(machine, stored, to);
 }

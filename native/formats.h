@@ -5,12 +5,14 @@
 // Each row has GGUF's name, a block's weights and bytes, the block's reader (blocks.cpp), and the kernels
 // (kernels/table.h). Q8_B is ours, and in no file: Q8_0 with bounds on its groups (kernels/levels.h).
 // So are F16_F32 and BF16_F32, whose weights are widened to multiply activations in f32.
+// The blocks of FP8 are ours too (kernels/e4m3.h).
 #define FORERUN_FORMATS(ROW)                                                                      \
   ROW(F32, 1, 4, nullptr, unquantized<Floating<AsF32>>())                                         \
   ROW(F16_F32, 1, 2, nullptr, widened<AsF16>())                                                   \
   ROW(BF16_F32, 1, 2, nullptr, widened<AsBF16>())                                                 \
   ROW(F16, 1, 2, nullptr, unquantized<Wide<SixteenBits>>())                                       \
   ROW(BF16, 1, 2, nullptr, unquantized<Wide<SixteenBits>>())                                      \
+  ROW(FP8, 128, 132, nullptr, fp8())                                                              \
   ROW(Q8_0, 32, 34, read_q8_0, quantized<ByteLevels, ByteSums, Flat>())                           \
   ROW(Q8_B, 32, 34, nullptr,                                                                      \
       quantized<ByteLevels, BoundedSums, Flat>(pack_rounded<ByteLevels, ToBoundedBytes>))         \

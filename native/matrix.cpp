@@ -32,7 +32,8 @@ Matrix::Matrix(std::shared_ptr<Machine> owner, const StoredMatrix& stored, Forma
       groups_(divide_up(inputs, kGroup)),
       blocks_(divide_up(groups_, kBlockGroups)),
       block_groups_(round_up(divide_up(groups_, blocks_), kSpanGroups)) {
-  require(format == stored.format || (kernels_.round_weights && block_size(stored.format).weights == 1),
+  const bool floats = block_size(stored.format).weights == 1 || stored.format == Format::FP8;
+  require(format == stored.format || (kernels_.round_weights && floats),
           "weights are either kept as they are or rounded from floats");
   const auto lock = machine->use();
   const size_t count = size_t(panels_) * groups_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "blocks.h"
+#include "kernels/e4m3.h"
 #include "kernels/quantized.h"
 #include "kernels/rounding.h"
 
@@ -10,6 +11,7 @@ namespace {
 
 // A vector of one output's weights from input `k` on, with zeros past either edge.
 inline Floats read_floats(const StoredMatrix& stored, int output, int k) {
+  if (stored.format == Format::FP8) return read_codes(stored, output, k) * read_fp8_scale(stored, output, k);
   const int size = stored.format == Format::F32 ? 4 : 2;
   if (output >= stored.outputs || k >= stored.inputs) return Floats{};
   const char* from = stored.data + output * stored.stride + size_t(k) * size;
@@ -33,11 +35,12 @@ inline void transpose(Floats (&rows)[kLanes]) {
   }
 }
 
+template <auto read = read_floats>
 [[gnu::noinline]] void read_block(const StoredMatrix& stored, int first, Block& block) {
   for (int half = 0; half < 2; ++half)
     for (int k = 0; k < kGroup; k += kLanes) {
       Floats square[kLanes];
-      for (int i = 0; i < kLanes; ++i) square[i] = read_floats(stored, half * kLanes + i, first + k);
+      for (int i = 0; i < kLanes; ++i) square[i] = read(stored, half * kLanes + i, first + k);
       transpose(square);
       for (int i = 0; i < kLanes; ++i) block[k + i][half] = square[i];
     }

@@ -3,6 +3,7 @@
 
 #include "kernels/attention.h"
 #include "kernels/floating.h"
+#include "kernels/fp8.h"
 #include "kernels/packing.h"
 #include "kernels/quantized.h"
 #include "kernels/recurrent.h"

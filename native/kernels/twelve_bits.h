@@ -40,17 +40,7 @@ struct TwelveBits {
 struct PackedBf16 : Wide<TwelveBits> {
   using Unpacked = Wide<SixteenBits>;
   static constexpr int kPackedTiles = 1;
-
-  static void unpack(const Tile& span, char* to) {
-    const Panel panel = span.panel;
-    for (int group = 0; group < span.groups; ++group)
-      for (int q = 0; q < kStripes; ++q)
-        FORERUN_UNROLL for (int k = 0; k < kQuad; k += 2, to += 2 * kVectorBytes) {
-          Words halves[2];
-          read_apart(panel.weights + group * panel.step + q * panel.stripe, k, halves);
-          store(to, halves[0]), store(to + kVectorBytes, halves[1]);
-        }
-  }
+  static constexpr auto unpack = to_sixteen_bits;
 };
 
 }  // namespace

@@ -120,7 +120,13 @@ struct Wide {
     Ints sums[R][2] = {};
     prefetch(tile.panel.scales + 8 * kScaleBytes, kScaleBytes);
     add_span<Storage, kInputBytes>(sums, tile);
-    const Floats scales[] = {load<Floats>(tile.panel.scales), load<Floats>(tile.panel.scales + kVectorBytes)};
+    add_to_totals(sums, tile.panel.scales, tile);
+  }
+
+ protected:
+  template <int R>
+  [[gnu::always_inline]] static void add_to_totals(Ints (&sums)[R][2], const char* stored, const Tile& tile) {
+    const Floats scales[] = {load<Floats>(stored), load<Floats>(stored + kVectorBytes)};
     FORERUN_UNROLL for (int r = 0; r < R; ++r) {
       if (Storage::kRightHasLeft) sums[r][1] = Ints(Words(sums[r][1]) - Words(sums[r][0]));
       const float unit = load<float>(tile.input + r * kInputBytes + offsetof(WideInput, unit));
@@ -129,7 +135,17 @@ struct Wide {
     }
   }
 
- protected:
+  static void to_sixteen_bits(const Tile& span, char* to) {
+    const Panel panel = span.panel;
+    for (int group = 0; group < span.groups; ++group)
+      for (int q = 0; q < kStripes; ++q)
+        FORERUN_UNROLL for (int k = 0; k < kQuad; k += 2, to += 2 * kVectorBytes) {
+          Words halves[2];
+          read_apart(panel.weights + group * panel.step + q * panel.stripe, k, halves);
+          store(to, halves[0]), store(to + kVectorBytes, halves[1]);
+        }
+  }
+
   [[gnu::always_inline]] static void read_apart(const char* quad, int k, Words (&halves)[2]) {
     Storage::read(quad, k, halves[0], halves[1]);
     if (Storage::kRightHasLeft) halves[1] = Words(Shorts(halves[1]) - Shorts(halves[0]));

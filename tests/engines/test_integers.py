@@ -3,6 +3,7 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from support import fp8
 from support.graphs import ending_in
 
 from forerun.decoding.engine import Rows, chain_parents
@@ -39,8 +40,8 @@ def product(x, weight, isa, packed):
     return run(operations, weight.shape[0], len(x), isa, packed)
 
 
-def spans(values):
-    return np.pad(values, [(0, 0), (0, -values.shape[1] % SPAN)]).reshape(len(values), -1, SPAN)
+def spans(values, size=SPAN):
+    return np.pad(values, [(0, 0), (0, -values.shape[1] % size)]).reshape(len(values), -1, size)
 
 
 def normalizer(parts):
@@ -48,8 +49,8 @@ def normalizer(parts):
     return np.ldexp(np.float32(4), -np.frexp(np.maximum(np.abs(parts).max(-1), 2.0**-100))[1])
 
 
-def whole_weights(values):
-    parts = spans(values)
+def whole_weights(values, size=SPAN):
+    parts = spans(values, size)
     up = normalizer(parts)
     squares = np.cumsum(np.square(parts * up[..., None]), -1, np.float32)[..., -1]
     factor = up * 2.0**12 / 2.0 ** sum(squares * 4.0**bits > 65520**2 for bits in (10, 11, 12))
@@ -135,6 +136,70 @@ def test_what_is_not_finite_is_not_rounded_to_a_number(isa, storage, bad):
     x[0, 300] = values[7, -1] = bad
     damaged = np.isnan(product(x, stored(values, storage[0]), isa, storage[1]))
     assert (damaged[0].all(), np.flatnonzero(damaged[1]).tolist()) == (True, [7])
+
+
+def fp8_contract(x, codes, stored_scales):
+    """A span is two blocks, and the product with a block's scale is fused with the addition."""
+    (weights, powers), (inputs, units) = whole_weights(codes.astype(np.float32), 128), whole_inputs(x)
+    inputs, scales = inputs.reshape(len(x), -1, 128), powers.astype(np.float32) * stored_scales
+    total, largest = np.zeros((len(x), len(codes)), np.float32), 0
+    for block in range(weights.shape[1]):
+        dot = inputs[:, block] @ weights[:, block].T
+        term = (dot.astype(np.float32) * units[:, block // 2, None]).astype(float) * scales[:, block]
+        total, largest = (total + term).astype(np.float32), max(largest, np.abs(dot).max())
+    return total, largest
+
+
+def fp8_scales(rng, codes):
+    return rng.lognormal(-8, 1, spans(codes.view(np.uint8), 128).shape[:2]).astype(np.float32)
+
+
+@pytest.mark.parametrize("inputs", [1, 128, 2150, 2300])
+def test_an_fp8_row_has_the_contracts_bits_in_a_tile_of_any_size(isa, inputs):
+    rng = np.random.default_rng(7)
+    values = rng.standard_t(3, (OUTPUTS, inputs)) * 2.0 ** rng.integers(-10, 6, (OUTPUTS, 1))
+    codes, x = values.clip(-448, 448).astype(fp8.E4M3), rng.standard_t(2, (27, inputs)).astype(np.float32)
+    codes[3, :128] = x[5] = 0
+    weight = fp8.weight(codes, scales := fp8_scales(rng, codes))
+    expected, true = fp8_contract(x, codes, scales)[0], x.astype(float) @ floats(weight).T
+    assert np.linalg.norm(expected - true) < 3e-4 * np.linalg.norm(true)
+    for rows in (*range(1, 14), 27):
+        assert np.array_equal(product(x[:rows], weight, isa, True), expected[:rows])
+
+
+def test_no_sum_overflows_where_inputs_line_up_with_extreme_fp8_weights(isa):
+    rng = np.random.default_rng(8)
+    codes = extreme(rng, OUTPUTS).clip(-448, 448).astype(fp8.E4M3)
+    codes[:9] = rng.choice([-1, 1], (9, INPUTS)) * np.arange(7, 16)[:, None]
+    x = codes.astype(np.float32) * (np.arange(INPUTS) // 128 % 4 % 3 == 0)  # one block of each span
+    expected, largest = fp8_contract(x, codes, scales := fp8_scales(rng, codes))
+    assert 0.96 * 2**31 < largest < 2**31
+    assert np.array_equal(product(x, fp8.weight(codes, scales), isa, True), expected)
+
+
+def test_an_fp8_weight_keeps_its_value_unless_it_is_tiny_beside_its_block(isa):
+    """Each row has every code up to its own, alone beside that one, so each power of two is met."""
+    rng, sizes = np.random.default_rng(9), np.minimum(np.arange(127), np.arange(127)[:, None])
+    bits = np.zeros((127, 127, 128), np.uint8)
+    bits[..., 0], bits[..., 1], bits[..., 2] = sizes, sizes + 128, np.arange(127)[:, None]
+    codes = bits.reshape(127, -1).view(fp8.E4M3)
+    scales = fp8_scales(rng, codes)
+    found = spans(run([op.Embed(fp8.weight(codes, scales), "y")], codes.shape[1], 127, isa), 128)
+    values = spans(codes.astype(np.float32), 128)
+    peaks, true = values[..., 2:3], values * scales[..., None]
+    kept = (np.abs(values) >= peaks / 1024) | (peaks < 32)
+    assert np.array_equal(found[kept], true[kept])
+    assert (np.abs(found - true) <= peaks * scales[..., None] / 16_000).all()
+
+
+def test_an_fp8_code_of_nan_is_not_rounded_to_a_number(isa):
+    codes = np.ones((OUTPUTS, INPUTS), fp8.E4M3)
+    codes[7, -1], codes[40, 0] = np.nan, -np.nan
+    weight = fp8.weight(codes, fp8_scales(np.random.default_rng(0), codes))
+    assert np.flatnonzero(np.isnan(product(np.ones((1, INPUTS), "f4"), weight, isa, True))).tolist() == [
+        7,
+        40,
+    ]
 
 
 def test_twelve_bits_are_a_quarter_less_to_read(isa):

@@ -6,7 +6,7 @@ from pathlib import Path
 import ml_dtypes
 import numpy as np
 import pytest
-from support import families, tiny
+from support import families, fp8, tiny
 from support.blocks import random_blocks
 from support.table import check_drafted_together, decode, request
 
@@ -63,6 +63,11 @@ def test_no_format_changes_a_bit(tmp_path, isa, variant):
     check_trees_threads_chunks_and_batches(tiny.save(tmp_path, **fields), bits)
 
 
+def test_fp8_changes_no_bit(tmp_path, isa):
+    source = tiny.save(tmp_path / "source", intermediate_size=390, num_hidden_layers=1)
+    check_trees_threads_chunks_and_batches(fp8.save(source, tmp_path)[0])
+
+
 @pytest.mark.parametrize("dtype", BLOCK_TYPES)
 def test_no_block_type_changes_a_bit(dtype):
     check_trees_threads_chunks_and_batches(in_blocks([dtype]))
@@ -72,11 +77,13 @@ def test_no_mix_of_block_types_changes_a_bit(isa):
     check_trees_threads_chunks_and_batches(in_blocks(BLOCK_TYPES))
 
 
-@pytest.mark.parametrize("variant", [*VARIANTS, "blocks"])
+@pytest.mark.parametrize("variant", [*VARIANTS, "blocks", "fp8"])
 def test_stripes_and_a_single_stream_give_the_same_bits_from_as_many_bytes(tmp_path, isa, variant):
     """A CPU uses only one of the two, so no other test here reaches the other."""
     fields, bits = VARIANTS.get(variant, (None, None))
     source = in_blocks(BLOCK_TYPES) if fields is None else read_checkpoint(tiny.save(tmp_path, **fields))
+    if variant == "fp8":
+        source = read_checkpoint(fp8.save(tiny.save(tmp_path / "source", hidden_size=300), tmp_path)[0])
     found = []
     for striped in (True, False):
         model = CpuEngine(read_graph(source), Machine(isa, 2, striped), bits)

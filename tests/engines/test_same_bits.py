@@ -14,7 +14,7 @@ import gguf
 import ml_dtypes
 import numpy as np
 import pytest
-from support import encoder_decoders, families, tiny
+from support import encoder_decoders, families, fp8, tiny
 from support.blocks import HALVES
 from support.table import finish, request
 
@@ -40,6 +40,8 @@ CASES = {
     **{dtype: (WIDE, dtype, None) for dtype in ("F32", "F16", "BF16", *BLOCK_TYPES)},
     **{f"rounded to {bits} bits": (tiny.CONFIG, "BF16", bits) for bits in (8, 5, 4)},
     **{name: (config, "BF16", None) for name, config in encoder_decoders.FORMS.items()},
+    "FP8": (WIDE | {"intermediate_size": 421}, "FP8", None),
+    "FP8 rounded to 4 bits": (tiny.CONFIG, "FP8", 4),
     "t5 in F32": (encoder_decoders.FORMS["t5"], "F32", None),
     "flan rounded to 8 bits": (encoder_decoders.FORMS["flan"], "F32", 8),
     "bart rounded to 4 bits": (encoder_decoders.FORMS["bart"], "F32", 4),
@@ -64,6 +66,10 @@ def tensor(name, shape, dtype):
             halves, places = blocks.view(np.uint16), HALVES.get(dtype, [0])
             halves[:, places] = halves[:, places] & 0x83FF | (0x0400 if weights > 32 else 0x1400)
         return Derived(shape, blocks.nbytes, lambda: blocks.reshape(shape[0], -1), dtype)
+    if len(shape) > 1 and dtype == "FP8":
+        codes = noise(name, math.prod(shape), np.uint8).reshape(shape)
+        scales = noise(name, shape[0] * -(-shape[1] // 128), "<u2").reshape(shape[0], -1) / 2**26
+        return fp8.weight(codes - (codes % 128 == 127), scales)
     values = noise(name, math.prod(shape), "<i4").reshape(shape) / 2**31
     if len(shape) == 1:
         return constant((1 + values / 2).astype(np.float32))

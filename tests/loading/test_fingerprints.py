@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support import dflash, gguf_files, tiny
+from support import dflash, fp8, gguf_files, tiny
 
 import forerun
 from forerun import numerics
@@ -155,3 +155,12 @@ def test_each_drafter_has_a_fingerprint_of_its_own(target, copy, tmp_path):
             flip_a_bit(tensor)
             seen.append(of(head))
     assert len(set(seen)) == len(seen) > 8
+
+
+def test_a_scale_of_fp8_weights_counts(tmp_path):
+    def change(tensors):
+        tensors["model.layers.1.mlp.up_proj.weight_scale_inv"] *= 2
+
+    source = tiny.save(tmp_path / "source")
+    first, same = (fingerprint(fp8.save(source, tmp_path / name)[0]) for name in "ab")
+    assert first == same != fingerprint(fp8.save(source, tmp_path, edit=change)[0])

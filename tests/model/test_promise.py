@@ -17,7 +17,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import pytest
-from support import dflash, encoder_decoders, families, gguf_files, mtp, tiny
+from support import dflash, encoder_decoders, families, fp8, gguf_files, mtp, tiny
 from support.encoder_decoders import FORMS
 from support.table import RandomTrees, finish
 from support.traces import check_trace
@@ -44,6 +44,7 @@ DECODERS = [
     "MXFP4",
     "ruled",
     "granite3",
+    "FP8",
 ]
 DRAFTS = [
     "lookup",
@@ -135,6 +136,8 @@ def files(tmp_path_factory):
                 return tiny.save(folder, dtype=np.float16, attention_bias=True, tie_word_embeddings=True)
             case "Q4_1" | "MXFP4":
                 return gguf_files.save(folder / "a.gguf", tiny.save(folder, hidden_size=96), name)
+            case "FP8":
+                return fp8.save(families.saved("qwen3.5 moe"), folder, "low blocks")[0]
             case "ruled":
                 rules = {"eos_token_id": tiny.END, "min_new_tokens": 5, "no_repeat_ngram_size": 4}
                 shutil.copytree(families.saved("gemma3"), folder, dirs_exist_ok=True)

@@ -3,6 +3,7 @@
 import math
 
 import pytest
+from support import fp8
 
 from forerun.errors import UnsupportedError
 from forerun.models.families import expected_tensors
@@ -82,6 +83,7 @@ PLANNED = {
     "Llama 3.1 8B": (LLAMA3, 8.0),
     "Qwen3 8B": (QWEN3, 8.2),
     "Qwen3 30B-A3B": (QWEN3_MOE, 30.5),
+    "Qwen3 30B-A3B in FP8": (QWEN3_MOE | {"quantization_config": fp8.QWEN}, 30.5),
     "Qwen3.5 27B": (with_eyes("qwen3_5", QWEN3_5), 26.9),
     "Qwen3.5 35B-A3B": (with_eyes("qwen3_5_moe", QWEN3_5_MOE), 34.7),
     "Gemma 4 31B": (with_eyes("gemma4", GEMMA4), 30.7),
@@ -100,11 +102,11 @@ def test_it_plans_on_the_cpu_engine(name):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        (QWEN3 | {"quantization_config": {"quant_method": "fp8", "weight_block_size": [128, 128]}}, "fp8"),
+        (QWEN3 | {"quantization_config": {"quant_method": "modelopt", "quant_algo": "NVFP4"}}, "NVFP4"),
         (with_eyes("qwen3_vl", QWEN3), "architecture 'qwen3_vl'"),
         ({"model_type": "nemotron_h", "auto_map": {"AutoConfig": "own.Config"}}, "architecture 'nemotron_h'"),
     ],
-    ids=["fp8", "vision", "own code"],
+    ids=["nvfp4", "vision", "own code"],
 )
 def test_or_is_left_to_transformers_for_its_true_reason(config, cause):
     with pytest.raises(UnsupportedError, match=cause):

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from operator import itemgetter
 from typing import Any
 
@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.models.finite import is_finite, not_finite
-from forerun.models.graph import BLOCK_TYPES, Weight
+from forerun.models.fp8_blocks import dequantized
+from forerun.models.graph import BLOCK_TYPES, FP8, Weight
 from forerun.models.weights import Tensor
 
 Array = NDArray[Any]
@@ -25,8 +26,17 @@ class Derived:
     dtype: str = "F32"
 
 
+@dataclass(frozen=True, eq=False)
+class Stack(Derived):
+    """Of experts, each of which can be read without the work of reading all."""
+
+    matrix: Callable[[int], Weight] = field(kw_only=True)
+
+
 def floats(weight: Weight) -> NDArray[np.float32]:
     array = weight.read()
+    if weight.dtype == FP8:
+        return dequantized(array, weight.shape[-1])
     if weight.dtype in BLOCK_TYPES:
         import gguf
 
@@ -80,6 +90,8 @@ def unstacked(stack: Weight, count: int) -> list[list[Weight]]:
     """Of [expert, output, input] with `count` projections side by side: each projection's experts."""
     experts, outputs, inputs = stack.shape
     size = outputs // count
+    if isinstance(stack, Stack):
+        return [[rows(stack.matrix(i), first * size, size) for i in range(experts)] for first in range(count)]
     spans = [slice(i * size, (i + 1) * size) for i in range(count)]
     return [[part(stack, (size, inputs), itemgetter((i, span))) for i in range(experts)] for span in spans]
 

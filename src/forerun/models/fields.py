@@ -4,7 +4,7 @@ import json
 import math
 import re
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
@@ -112,12 +112,22 @@ class Fields:
             raise self._bad(name, value, "an object")
         return Fields(value, self.source, f"{self._prefix}{name}.")
 
+    def groups(self, name: str) -> list["Fields"]:
+        """An object of groups, whose names mean nothing."""
+        groups = self.group(name)
+        if not all(isinstance(each, dict) for each in groups._values.values()):
+            raise self.unsupported(name)
+        return [groups.group(key) for key in groups._values]
+
     def numbered(self, name: str) -> dict[int, "Fields"]:
         """An object with a group for some of the layers."""
         groups = self.group(name)
         if not all(re.fullmatch(r"[0-9]{1,9}", key) for key in groups._values):
             raise self._bad(name, groups._values, "keyed by layer")
         return {int(key): groups.group(key) for key in groups._values}
+
+    def unsupported(self, name: str) -> UnsupportedError:
+        return self._unsupported(name, self._values.get(name))
 
     def refuse_rest(self) -> None:
         for name in sorted(self._unread):
@@ -178,6 +188,10 @@ class Tensors:
     def spell(self, spelling: Mapping[str, str]) -> None:
         """What a family's checkpoints write for parts of the usual names. Converted files have the usual."""
         self._spelling = {} if self.converted else spelling
+
+    def rewrite(self, change: Callable[[Mapping[str, Weight]], Mapping[str, Weight]]) -> None:
+        """From here on, the checkpoint has the tensors that `change` makes of the stored ones."""
+        self._tensors = self._tensors and change(self._tensors)
 
     def take(self, usual: str, *shape: int) -> Weight:
         if usual in self._unfused:

@@ -32,6 +32,8 @@ def require_finite(weights: Iterable[op.Weight], threads: int) -> None:
 
 def is_finite(stored: NDArray[Any], dtype: str, threads: int) -> bool:
     """`stored` is what a weight's `read` returns."""
+    if dtype == op.FP8:
+        return True  # or it could not have been read
     if dtype == "MXFP4":
         return bool(stored.reshape(-1)[::_MXFP4_BYTES].max() < _MXFP4_OVERFLOW)
     bits, infinity = _bits(stored.reshape(-1), dtype)

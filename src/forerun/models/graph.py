@@ -22,6 +22,8 @@ BLOCK_TYPES = {
     "Q6_K": [104], "IQ4_NL": [0], "IQ4_XS": [0], "MXFP4": [],
 }  # fmt: skip
 """GGUF's quantized types that a matrix or a table may keep, and which pairs of a block's bytes are floats."""
+FP8 = "FP8"
+"""The type of a matrix in blocks of E4M3 codes (`fp8_blocks.py`), which GGUF does not have."""
 
 LOGITS = "logits"
 UNLIMITED = 2**24
@@ -47,7 +49,7 @@ class Weight(Protocol):
 
     @property
     def dtype(self) -> str:
-        """F32, F16, BF16, or one of `BLOCK_TYPES`."""
+        """F32, F16, BF16, FP8, or one of `BLOCK_TYPES`."""
 
     def read(self) -> NDArray[Any]:
         """In float32, float16, or uint16 for the bits of bf16. Blocks come as a last axis of bytes."""

@@ -269,7 +269,7 @@ def test_a_head_for_another_target_is_refused_with_both_values(target, named, la
     ("layout", "fields", "named"),
     [
         ("mlx", {"quantization": {"bits": 4}}, "sets quantization to"),
-        ("qwen", {"quantization_config": {"quant_method": "fp8"}}, "sets quantization_config to"),
+        ("qwen", {"quantization_config": {"quant_method": "awq"}}, "sets quantization_config.quant_method"),
         ("qwen", {"attn_output_gate": False}, "sets attn_output_gate to false"),
         ("speculators", {"num_nextn_predict_layers": 3}, "sets num_nextn_predict_layers to 3"),
         ("speculators", {"transformer_layer_config": {"model_type": "qwen3_next"}}, 'to "qwen3_next"'),

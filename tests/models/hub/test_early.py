@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from support import encoder_decoders, gguf_files, tiny
+from support import encoder_decoders, fp8, gguf_files, tiny
 from support.hub import MAIN, NAME, contents
 
 import forerun
@@ -67,7 +67,7 @@ def test_a_sound_model_passes_and_is_announced_once(hub, publish, caplog, engine
 
 
 MLX = {"group_size": 64, "bits": 4}
-FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "weight_block_size": [128, 128]}
+SMALL_BLOCKS = fp8.QWEN | {"weight_block_size": [1, 32]}  # which only transformers reads
 
 
 @pytest.mark.parametrize(
@@ -78,7 +78,7 @@ FP8 = {"quant_method": "fp8", "fmt": "e4m3", "activation_scheme": "dynamic", "we
         ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "'bitsandbytes'.*pip install"),
         ({"load_in_8bit": True}, "'bitsandbytes'.*pip install"),
         ({"quant_method": "compressed-tensors", "config_groups": {}}, "'compressed-tensors'.*pip install"),
-        (FP8, "'fp8'.*pip install accelerate"),
+        (SMALL_BLOCKS, "'fp8'.*pip install accelerate"),
         ({"quant_method": "modelopt", "quant_algo": "NVFP4"}, "'modelopt'.*does not know"),
     ],
     ids=["awq", "gptq", "bitsandbytes", "old bitsandbytes", "compressed", "fp8", "nvfp4"],
@@ -185,13 +185,29 @@ def test_a_model_that_will_not_fit_names_the_quantization_that_does(
     ("fields", "cause"),
     [
         ({}, "345 kB of memory, .*a GGUF file of well under 50 kB"),
-        ({"quantization_config": FP8}, "a smaller model"),
+        ({"quantization_config": SMALL_BLOCKS}, "a smaller model"),
     ],
 )
 def test_or_else_a_smaller_file_and_no_package(publish, refusal, monkeypatch, fields, cause):
     publish(shards=2, **fields)
     set_free(monkeypatch, 50_000)
     assert re.search(cause, refusal())
+
+
+def test_fp8_is_judged_by_its_stored_size_and_by_the_shapes_of_its_scales(
+    hub, refusal, monkeypatch, tmp_path
+):
+    def misshape(tensors):
+        tensors["model.layers.0.mlp.up_proj.weight_scale_inv"] = np.ones((2, 2), np.float32)
+
+    source = tiny.save(tmp_path / "source", **SIZES)
+    hub.commits[MAIN] = contents(fp8.save(source, tmp_path / "bad", edit=misshape)[0])
+    assert "has the shape (2, 2)" in refusal()
+    hub.commits[MAIN] = contents(fp8.save(source, tmp_path)[0])
+    set_free(monkeypatch, 200_000)
+    assert re.search("needs 2[0-4][0-9] kB of memory, .*--quantize int", refusal())
+    set_free(monkeypatch, 250_000)
+    assert forerun.load(NAME, engine="cpu", threads=1).generate("hi", max_tokens=1).token_ids
 
 
 @ENGINES

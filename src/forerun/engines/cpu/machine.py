@@ -17,6 +17,7 @@ from forerun.engines.cpu.lowering import BLOCK_SIZES, ROUNDED
 from forerun.errors import ForerunError
 from forerun.models import graph as op
 from forerun.models.derived import Derived, constant, filled
+from forerun.models.fp8_blocks import as_blocks
 
 # Each row count up to a full tile is a function of its own. Together these pass the edge of a KV cache page.
 _TILES = range(1, 17)
@@ -125,6 +126,10 @@ def _block_probe() -> op.Graph:
             blocks[:, ::size] = blocks[:, ::size] % 8 + 112  # exponents that drown no other type's share
         weight = Derived((vocab, 256), blocks.nbytes, blocks.copy, dtype)
         operations.append(op.Linear("x", [op.Projection(weight, "logits", add=len(operations) > 1)]))
+    codes = rng.integers(0, 127, (vocab, 256), np.uint8) | rng.integers(0, 2, (vocab, 256), np.uint8) << 7
+    fp8 = as_blocks(codes.astype(np.uint8), rng.uniform(1e-5, 1e-4, (vocab, 2)).astype(np.float32))
+    weight = Derived((vocab, 256), fp8.nbytes, fp8.copy, op.FP8)
+    operations.append(op.Linear("x", [op.Projection(weight, "logits", add=True)]))
     return op.Graph([*operations, op.Output("logits", op.LOGITS)], vocab, context_length=vocab)
 
 

@@ -19,6 +19,8 @@ def require_covered(graph: op.Graph) -> None:
             f"The cuda engine cannot read {', '.join(sorted(blocks))} weights; "
             "use a model in BF16 or F16, or engine='cpu'."
         )
+    if any(weight.dtype == op.FP8 for weight in (*graph.matrices, *graph.tables)):
+        raise UnsupportedError("The cuda engine cannot read FP8 weights")
     for operation in graph.operations:
         match operation:
             case op.Attend() if operation.cross or operation.block or operation.bias or operation.window:

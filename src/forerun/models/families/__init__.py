@@ -25,6 +25,7 @@ from forerun.models.families import (
     t5,
 )
 from forerun.models.fields import Fields, Tensors
+from forerun.models.fp8 import read_fp8
 from forerun.models.graph import Graph, Weight
 from forerun.models.weights import OTHER_PARTS
 
@@ -113,18 +114,21 @@ def _graph(config: Mapping[str, Any], tensors: Tensors) -> Graph:
     declared = config.get("architectures")
     if not (isinstance(declared, list) and all(_GENERATES.fullmatch(str(name)) for name in declared)):
         fields.only("architectures")
-    if kind != "gpt_oss":  # which is published in MXFP4
-        fields.only("quantization_config")
     if has_adopted_code(config):
         fields.ignore("auto_map")
     fields.only("auto_map")
+    outer = fields
     if kind in _MULTIMODAL:
-        outer, fields = fields, fields.group("text_config")
+        fields = outer.group("text_config")
         kind = fields.choice("model_type", list(_FAMILIES), _MULTIMODAL[kind])
-        fields.only("quantization_config")
         if outer.flag("tie_word_embeddings"):
             fields.ignore("tie_word_embeddings")
             fields.assume(tie_word_embeddings=True)
+    if kind == "gpt2":  # whose matrices are stored transposed, and blocks cannot be turned
+        outer.only("quantization_config")
+        fields.only("quantization_config")
+    elif kind != "gpt_oss":  # which is published in MXFP4
+        read_fp8(tensors, outer, fields)
     fields.only("is_causal", True)
     graph = _FAMILIES[kind](fields, tensors)
     fields.finish()

@@ -15,7 +15,9 @@ from forerun.models.derived import computed, part
 from forerun.models.families import build_graph, qwen3_5
 from forerun.models.families.llama import write_layer
 from forerun.models.fields import Fields, Tensors
+from forerun.models.fp8 import read_fp8
 from forerun.models.heads.head import STATE, TAPS, Head
+from forerun.models.weights import FLOAT_TYPES
 
 _DENSE, _SPARSE = "qwen3_5_text", "qwen3_5_moe_text"
 _FAMILIES = {"qwen3_5": _DENSE, "qwen3_5_moe": _SPARSE, _DENSE: _DENSE, _SPARSE: _SPARSE}
@@ -101,9 +103,9 @@ def _read_config(config: Mapping[str, Any], tensors: Tensors, target: op.Graph) 
     fields = outer.group("transformer_layer_config") or outer.group("text_config") or outer
     for each in (outer, fields):
         each.only("quantization")
-        each.only("quantization_config")
         each.only("mtp_num_hidden_layers", 0, 1)
         each.only("num_nextn_predict_layers", 0, 1)
+    read_fp8(tensors, outer, fields)
     fields.only("is_causal", True)
     kinds = list(_FAMILIES)
     kind = fields.choice("model_type", [*kinds, None], None) or outer.choice("model_type", kinds, "")
@@ -132,7 +134,7 @@ def _layout(config: Mapping[str, Any], tensors: Tensors) -> _Layout:
 def _halves(matrix: op.Weight) -> tuple[op.Weight, op.Weight]:
     """Its left columns and its right ones. Quantized blocks are kept unless the cut may pass through one."""
     shape = matrix.shape[0], matrix.shape[1] // 2
-    if matrix.dtype in op.BLOCK_TYPES and shape[1] % _LARGEST_BLOCK:
+    if matrix.dtype not in FLOAT_TYPES and shape[1] % _LARGEST_BLOCK:
         matrix = computed(matrix, np.asarray)
     return (
         part(matrix, shape, lambda array: np.hsplit(array, 2)[0]),
