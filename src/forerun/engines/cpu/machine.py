@@ -17,7 +17,6 @@ from forerun.engines.cpu.lowering import BLOCK_SIZES, ROUNDED
 from forerun.errors import ForerunError
 from forerun.models import graph as op
 from forerun.models.derived import Derived, constant, filled
-from forerun.models.fp8_blocks import as_blocks
 
 # Each row count up to a full tile is a function of its own. Together these pass the edge of a KV cache page.
 _TILES = range(1, 17)
@@ -118,18 +117,18 @@ def _block_probe() -> op.Graph:
     operations: list[op.Operation] = [
         op.Embed(constant(rng.normal(0, 1, (vocab, 256)).astype(np.float32)), "x")
     ]
-    for dtype in [dtype for dtype in op.BLOCK_TYPES if dtype not in ROUNDED.values()]:
-        weights, size = BLOCK_SIZES[dtype]
+    for dtype, (weights, size) in BLOCK_SIZES.items():
+        if weights == 1 or dtype in ROUNDED.values():
+            continue
         blocks = rng.integers(0, 256, (vocab, 256 // weights * size), np.uint8)
         blocks[:, 1::2] = blocks[:, 1::2] & 0x83 | 0x04
         if dtype == "MXFP4":
             blocks[:, ::size] = blocks[:, ::size] % 8 + 112  # exponents that drown no other type's share
+        if dtype == op.FP8:
+            blocks[blocks % 128 == 127] = 0  # NaN
+            blocks[:, 3::size] = 0x38  # the upper byte of a float near 2^-14
         weight = Derived((vocab, 256), blocks.nbytes, blocks.copy, dtype)
         operations.append(op.Linear("x", [op.Projection(weight, "logits", add=len(operations) > 1)]))
-    codes = rng.integers(0, 127, (vocab, 256), np.uint8) | rng.integers(0, 2, (vocab, 256), np.uint8) << 7
-    fp8 = as_blocks(codes.astype(np.uint8), rng.uniform(1e-5, 1e-4, (vocab, 2)).astype(np.float32))
-    weight = Derived((vocab, 256), fp8.nbytes, fp8.copy, op.FP8)
-    operations.append(op.Linear("x", [op.Projection(weight, "logits", add=True)]))
     return op.Graph([*operations, op.Output("logits", op.LOGITS)], vocab, context_length=vocab)
 
 
