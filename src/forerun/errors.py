@@ -87,13 +87,13 @@ def blaming(place: str | Callable[[], str | None]) -> Iterator[None]:
 
 
 @contextmanager
-def users_function(name: str) -> Iterator[None]:
+def users_function(name: str, arguments: str) -> Iterator[None]:
     """Goes around a call of the user's own code."""
     try:
         yield
     except Exception as error:
         cause = f"{type(error).__name__}: {one_line(error):.300}"
-        raise ForerunError(f"{name} failed ({cause}); correct that function.") from error
+        raise ForerunError(f"{name} failed ({cause}); correct it. It gets {arguments}.") from error
 
 
 @contextmanager

@@ -231,6 +231,11 @@ def test_a_function_may_call_another_model_but_not_its_own(model, speaker):
     assert len(model.generate([1], stop_when=lambda so_far: speaker.generate("Hi").text).token_ids) == 1
 
 
+def test_a_function_that_waits_for_a_stream_of_its_model_hangs_nothing(model):
+    with model.stream([2], **SHORT) as stream, pytest.raises(ForerunError, match="cannot call the model"):
+        model.generate([1], stop_when=lambda so_far: list(stream))
+
+
 async def later(so_far):
     return False
 

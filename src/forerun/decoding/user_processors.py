@@ -17,7 +17,7 @@ def apply_processors(processors: Sequence[UserProcessor], history: Sequence[int]
     banned, scores = scores == -np.inf, scores.copy()
     for index, processor in enumerate(processors):
         name = f"logits_processors[{index}]"
-        with users_function(name):
+        with users_function(name, "a list of ids, and the logits as a NumPy array of one dimension"):
             result = _array(returned := processor(list(history), scores))
         if result.dtype.kind not in "fiu":
             raise ForerunError(f"{name} returned {brief(returned, 40)}; return the logits, as numbers.")

@@ -88,7 +88,7 @@ class ReplyBuilder:
             return False
         whole, logprobs = self._whole(), list(self._logprobs) or None
         so_far = ReplySoFar(whole.text, list(self._tokens), logprobs, whole.reasoning, whole.tool_calls)
-        with users_function("stop_when"):
+        with users_function("stop_when", "the reply so far, with .text and .token_ids"):
             return bool(test(so_far)) and len(self._tokens) >= (self._options.min_tokens or 0)
 
     def _with_rest(self, new: Split) -> Split:

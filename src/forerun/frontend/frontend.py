@@ -101,7 +101,7 @@ class Frontend:
 
     def submit(self, jobs: Sequence[Job], handle: Handle) -> None:
         """The caller makes the handle first, so that it can cancel at any moment."""
-        self._runner.submit(handle.begin(in_turns(jobs), self._requests.make, self._runner.waker))
+        self._runner.submit(handle.begin(in_turns(jobs), self._requests.make, self._runner.link))
 
     def submit_in_thread(self, prompt: Prompt | None, settings: Mapping[str, object], handle: Handle) -> None:
         """Returns at once, and any error goes to the handle. No call waits for another's thread."""

@@ -17,6 +17,7 @@ from forerun.decoding.request import Request
 from forerun.errors import ForerunError
 from forerun.frontend.job import Job
 from forerun.frontend.reply import Event, Piece, Reply
+from forerun.frontend.runner import RunnerLink
 
 if TYPE_CHECKING:
     from asyncio import AbstractEventLoop
@@ -46,7 +47,7 @@ class Handle:
         self.at_fault: int | None = None  # the job whose error ended the call
         self._waiters: set[Callable[[], object]] = set()
         self._event_loop: AbstractEventLoop | None = None  # of a reader that is waiting
-        self._wake_runner: Callable[[], None] = lambda: None
+        self._runner = RunnerLink()
 
     @property
     def ended(self) -> bool:
@@ -112,7 +113,7 @@ class Handle:
         if paused := [request for request in self._requests() if request.paused]:
             for request in paused:
                 request.paused = False
-            self._wake_runner()
+            self._runner.wake()
         return news
 
     def require_wanted(self) -> None:
@@ -125,7 +126,7 @@ class Handle:
         self.cancelled = True
         for request in self._requests():
             request.cancelled = True
-        self._wake_runner()
+        self._runner.wake()
         self._wake_reader()
 
     def fail(self, error: BaseException, index: int | None = None) -> None:
@@ -140,9 +141,9 @@ class Handle:
     def __exit__(self, *error: object) -> None:
         self.cancel()
 
-    def begin(self, jobs: Sequence[Job], make: _Make, wake_runner: Callable[[], None]) -> list[Request]:
+    def begin(self, jobs: Sequence[Job], make: _Make, runner: RunnerLink) -> list[Request]:
         """For `Frontend.submit`: the first request, if any. Each makes the next when it starts to run."""
-        self._jobs, self._wake_runner = jobs, wake_runner
+        self._jobs, self._runner = jobs, runner
         return [] if self.cancelled else self._next_requests(jobs, make)
 
     def _next_requests(self, jobs: Sequence[Job], make: _Make) -> list[Request]:
@@ -190,6 +191,7 @@ class Handle:
         """Whether there is news. The next event calls `wake` once."""
         if self._process != os.getpid():
             raise ForerunError("This stream was started before the process forked; start another here.")
+        self._runner.require_other_thread()
         self._waiters.add(wake)
         return bool(self._events) or self.cancelled
 

@@ -8,8 +8,8 @@ import os
 import queue
 import threading
 import weakref
-from collections.abc import Iterable
-from functools import partial
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 from forerun.decoding.loop import Loop
 from forerun.decoding.request import Request
@@ -31,8 +31,7 @@ class Runner:
         self._process = os.getpid()
         self._closed = False
         self._bell: queue.SimpleQueue[None] | None = None  # while the thread is about to sleep, or sleeps
-        # For after a resume or a cancel. A finalizer may call it, and it does not keep the weights alive.
-        self.waker = partial(_wake, weakref.ref(self))
+        self.link = RunnerLink(weakref.ref(self))
 
     @property
     def _lock(self) -> "threading.RLock":
@@ -53,7 +52,7 @@ class Runner:
             if not self._working or self._bell is not None:
                 for handover in self._handovers:
                     handover()
-            self.waker()
+            self.link.wake()
             if not self._working:
                 thread = threading.Thread(target=self._work, name="forerun", daemon=True)
                 thread.start()
@@ -71,7 +70,7 @@ class Runner:
         with self._lock:
             self._closed = True
             thread = self._thread
-        self.waker()
+        self.link.wake()
         # The collector may close a dropped model from any thread, ours included.
         if thread is not None and thread is not threading.current_thread():
             thread.join()
@@ -112,6 +111,17 @@ class Runner:
         self.loop.scheduler.retire(everyone=True)
 
 
-def _wake(reference: "weakref.ref[Runner]") -> None:
-    if (runner := reference()) is not None and (bell := runner._bell) is not None:
-        bell.put(None)
+@dataclass(frozen=True)
+class RunnerLink:
+    """What a handle holds of its runner. It does not keep the weights alive."""
+
+    _runner: Callable[[], Runner | None] = lambda: None
+
+    def wake(self) -> None:
+        """For after a resume or a cancel. A finalizer may call it."""
+        if (runner := self._runner()) is not None and (bell := runner._bell) is not None:
+            bell.put(None)
+
+    def require_other_thread(self) -> None:
+        if (runner := self._runner()) is not None:
+            runner.require_other_thread()
