@@ -37,7 +37,7 @@ def draw_tree(axes, x, round_, colours):
         taken[node["depth"]] += 1
         accepted, colour = index in round_["accepted"], colours[node["source"]]
         edge = zip(places[node["parent"]], places[index], strict=True)
-        axes.plot(*edge, color="0.2" if accepted else "0.8", linewidth=1, zorder=1)
+        axes.plot(*edge, color="0.2" if accepted else "0.8", linewidth=1, zorder=0)
         size = 8 + 50 * (node["chance"] or node["q"] or 0)
         axes.scatter(*places[index], size, edgecolors=colour, facecolors=colour if accepted else "white")
 
@@ -61,6 +61,7 @@ def main(name="HuggingFaceTB/SmolLM2-135M-Instruct"):
     times.bar(range(len(rounds)), verify, color="0.75", label="verifying")
     times.bar(range(len(rounds)), draft, bottom=verify, color="0.3", label="drafting")
     times.set(xlabel="round", ylabel="ms")
+    times.xaxis.set_major_locator(MaxNLocator(integer=True))
     figure.legend(loc="outside upper center", ncols=7, frameon=False)
     figure.savefig("trace.png", dpi=130)
     print(
