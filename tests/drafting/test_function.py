@@ -72,6 +72,7 @@ def test_a_function_may_stop_after_a_q(nothing):
         ([0.5, 0.5, np.nan, 0], "q is nan for token 2"),
         ([0.5, np.inf, 0, 0], "adds up to inf"),
         (np.zeros(4), "adds up to 0;"),
+        ({3: -1.0, 2: 2.0}, "q is -1 for token 3"),
         ({1: 3, 2: 4}, "adds up to 7;"),
         ({4: 1.0}, "returned 4; token ids run from 0 to 3"),
         ({-1: 1.0}, "returned -1"),

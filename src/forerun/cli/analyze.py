@@ -124,7 +124,8 @@ def _share(part: float, whole: int) -> str:
 def _print_acceptance(verdict: Verdict) -> None:
     if verdict.by_depth:
         print("Algorithm 1, by depth (a draft token is tried if all before it were accepted):")
-        depths = ([it.depth, it.tried, it.accepted, _share(it.accepted, it.tried)] for it in verdict.by_depth)
+        reached = [it for it in verdict.by_depth if it.tried]
+        depths = ([it.depth, it.tried, it.accepted, _share(it.accepted, it.tried)] for it in reached)
         _print_table(["depth", "tried", "accepted", "share"], depths)
     print("The planner, by source:")
     sources = (

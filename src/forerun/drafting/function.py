@@ -11,7 +11,7 @@ from forerun.decoding.engine import Top
 from forerun.decoding.sampling import Sampler
 from forerun.decoding.tree import DraftTree
 from forerun.drafting import priors, suggestions
-from forerun.drafting.answers import DraftFunction, ask
+from forerun.drafting.answers import DraftFunction, Support, ask
 from forerun.drafting.costs import RETRY_SHARE, PassCosts
 from forerun.drafting.source import Odds
 
@@ -40,32 +40,29 @@ class Function:
         path = self._tree.paths[node]
         if path != self._chain[: len(path)]:
             return {}
-        if (logits := self._logits(path)) is None:
+        if (q := self._ask(path)) is None:
             return dict.fromkeys(self._chain[len(path) :][:1], priors.FUNCTION)
-        ids = np.flatnonzero(logits > -np.inf).astype(np.int32)
-        ids = ids[numerics.best(logits[ids], min(suggestions.CANDIDATES, len(ids)))]
-        top = Top(np.arange(len(ids), dtype=np.int32), logits[ids], 0.0)
-        found = suggestions.evidence(top, ids, self._sampler, [*self._tokens, *path])
+        best = np.array(numerics.best(q.logprobs, min(suggestions.CANDIDATES, len(q.ids))), np.int32)
+        top = Top(best, q.logprobs[best], 0.0)
+        found = suggestions.evidence(top, q.ids, self._sampler, [*self._tokens, *path])
         odds = {token: priors.log_odds(priors.SEPARATE_MODEL, evidence) for token, evidence in found.items()}
         self._chain += (max(odds, key=odds.__getitem__),) if odds else ()
         return odds
 
     def distribution(self, node: int) -> NDArray[np.float64] | None:
         """After a node of a chain. None once the function has returned token ids, which `odds` then gives."""
-        if (logits := self._logits(path := self._tree.paths[node])) is None:
+        if (q := self._ask(path := self._tree.paths[node])) is None:
             return None
-        same = np.arange(len(logits), dtype=np.int32)
-        return suggestions.distribution(logits, same, self._sampler, [*self._tokens, *path])
+        return suggestions.distribution(q.logprobs, q.ids, self._sampler, [*self._tokens, *path])
 
-    def _logits(self, path: tuple[int, ...]) -> NDArray[np.float32] | None:
+    def _ask(self, path: tuple[int, ...]) -> Support | None:
         if not self.asking:
             return None
         answer = ask(self._function, [*self._tokens, *path], self._sampler.vocab_size)
         if isinstance(answer, tuple):
             self._chain, self.asking = path + answer, False
             return None
-        with np.errstate(divide="ignore"):
-            return np.log(answer).astype(np.float32)
+        return answer
 
 
 class Rationed(Function):
