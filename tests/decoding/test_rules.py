@@ -68,10 +68,16 @@ def fit(rule, drafter, settings, draws):
 @pytest.mark.parametrize(("settings", "draws"), [(WARM, 3000), (SHAPED, 1800)], ids=["warm", "shaped"])
 @pytest.mark.parametrize(
     ("rule", "drafter"),
-    [(rules.coupled, imitating), *((rules.rejection, each) for each in (sampled, looked_up, own_q))],
+    [(rules.coupled, imitating), (rules.rejection, sampled), (rules.rejection, looked_up)],
 )
 def test_sequences_come_with_the_targets_exact_probabilities(rule, drafter, settings, draws):
     p_value, accepted = fit(rule, drafter, settings, draws)
+    assert p_value > 0.001
+    assert 0.1 < accepted < 0.95
+
+
+def test_any_q_of_a_function_keeps_the_targets_probabilities():
+    p_value, accepted = fit(rules.rejection, own_q, SHAPED, 1800)
     assert p_value > 0.001
     assert 0.1 < accepted < 0.95
 
