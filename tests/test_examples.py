@@ -48,3 +48,8 @@ def test_watermark(run):
     found = re.findall(r"^With.*: z = (\S+), (.*)", run(), re.MULTILINE)
     assert [verdict for _, verdict in found] == ["not marked", "marked"]
     assert abs(float(found[0][0])) < 3
+
+
+@pytest.mark.real
+def test_classify(run):
+    assert [line.partition(":")[0] for line in run().splitlines()] == ["positive", "negative"] * 2

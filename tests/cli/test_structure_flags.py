@@ -53,3 +53,9 @@ def test_in_chat_the_line_after_a_call_is_its_result(tmp_path):
 def test_a_call_that_the_model_broke_off_is_not_blamed_on_a_limit_alone(tmp_path):
     speaker = scripted.save(tmp_path, scripted.CALL[:3])
     assert "ended inside a tool call" in forerun("generate", "Hi", "-m", speaker, "--tools", TOOLS)[2]
+
+
+def test_choices_and_a_grammars_file_constrain_the_answer(speaker, tmp_path):
+    (path := tmp_path / "no.gbnf").write_text('root ::= "no"\r\n')
+    for flags in (("--choices", "no", "--choices", "no way"), ("--grammar", path)):
+        assert forerun("generate", "Hi", "-m", speaker, *flags)[:2] == (0, "no\n")

@@ -1,5 +1,4 @@
 import json
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import reduce
 from typing import Literal
@@ -273,15 +272,6 @@ def test_a_vocabulary_that_cannot_spell_the_schema_is_an_error_and_not_free_text
     path.write_text(json.dumps(description))
     with forerun.load(tmp_path) as model, pytest.raises(ForerunError, match="no token"):
         model.generate("Hi", schema=schema, max_tokens=20)
-
-
-def test_only_a_grammar_needs_llguidance(tmp_path, monkeypatch):
-    monkeypatch.setitem(sys.modules, "llguidance", None)
-    monkeypatch.delitem(sys.modules, "forerun.text.grammar.matcher", raising=False)
-    with forerun.load(scripted.save(tmp_path)) as model:
-        assert model.generate("Hi", tools=[WEATHER]).finish_reason == "tool_calls"
-        with pytest.raises(ForerunError, match=r'pip install "forerun\[server\]"'):
-            model.generate("Hi", schema={})
 
 
 def nested(levels, innermost=()):

@@ -65,12 +65,18 @@ KINDS = {
 }
 USUAL = PER_LOAD * len(DECODERS)
 WAYS = {"chain": 3, "prediction": 2, "random trees": 4, "rejection": 2, "score": 2, "plain": 1}
+CONSTRAINTS = {
+    "choices": ["ab", "abba", "ba", "cd", "dzz"],
+    "regex": "[a-d]{1,4}zz(ab|cd)+z",
+    "grammar": 'root ::= "ab" root "z" | [cd]{2}',
+}
 EVENTS = [
     *(f"{way} accepted" for way in ("chain", "prediction", "random trees", "rejection", "beams")),
     *("cache hit", "cancelled midway", "preempted", "shared pass", "stopped at a guess", "schema", "score"),
     *("later choice", "own settings", "score tree"),
     "traced",
     *("own functions accepted", "bans accepted"),
+    *CONSTRAINTS,
 ]
 LETTERS = "abcdz"
 SCHEMA = {
@@ -254,6 +260,10 @@ class Trial:
             settings["stop"] = ["".join(rng.choices(LETTERS, k=size)) for size in (2, 2, 3)]
         if rng.random() < 0.04 and self.name != "ruled":  # whose rules may ban all that a schema allows
             settings |= {"schema": WORD if self.name in FORMS else SCHEMA, "max_tokens": 30}
+        elif rng.random() < 0.15 and self.name != "ruled":
+            settings |= dict([rng.choice([*CONSTRAINTS.items()])], max_tokens=20)
+            if "choices" in settings:
+                settings.pop("own functions", None)
         else:
             settings |= self.bans(settings["max_tokens"])
         return settings | {"temperature": rng.choice([0, 0, 0.3, 0.8, 1.5])}
@@ -334,7 +344,7 @@ class Trial:
             settings["rule"] = way
             # The paper's rule samples other tokens than plain decoding, but always the same with one drafter.
             expected = self.alone(prompt, settings, drafted=True) if settings["temperature"] else expected
-        settings["trace"] = way != "beams" and rng.random() < 0.4
+        settings["trace"] = way != "beams" and "choices" not in settings and rng.random() < 0.4
         ids = prompt
         if "thinking_budget" in settings:
             ids = self.model.tokenize(prompt, chat_template_kwargs=settings["chat_template_kwargs"])
@@ -353,7 +363,7 @@ class Trial:
         self.decoded.append(text := [*request.prompt, *expected.token_ids])
         if way == "random trees":
             request.draft = RandomTrees(rng.randrange(2**32), text + rng.choices(text, k=30), self.vocab_size)
-        self.seen["schema"] += "schema" in settings
+        self.seen.update(settings.keys() & {"schema", *CONSTRAINTS})
         patience = rng.randrange(8) if rng.random() < 0.2 else np.inf
         call = Call(way, expected, request, events, rng.choice([0, 0, rng.randrange(9)]), patience, settings)
         if way in (self.draft, "chain", "prediction") and rng.random() < 0.15:

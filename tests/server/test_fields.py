@@ -67,6 +67,16 @@ def ending(tmp_path_factory):
         ({"max_completion_tokens": 3}, {"max_tokens": 3}),
         ({"seed": None, "random_seed": 6}, {"seed": 6}),
         ({"do_sample": False}, {"temperature": 0}),
+        ({"guided_choice": ["ab", "cd"], "grammar": ""}, {"choices": ["ab", "cd"]}),
+        ({"structured_outputs": {"choice": ["ab", "cd"]}}, {"choices": ["ab", "cd"]}),
+        ({"guided_regex": "[a-z]+"}, {"regex": "[a-z]+"}),
+        (
+            {"structured_outputs": {"regex": "[a-z]+"}, "response_format": {"type": "text"}},
+            {"regex": "[a-z]+"},
+        ),
+        ({"grammar": "root ::= [a-z]+", "grammar_lazy": False}, {"regex": "[a-z]+"}),
+        ({"guided_grammar": "start: /[a-z]+/"}, {"regex": "[a-z]+"}),
+        ({"structured_outputs": {"grammar": "root ::= [a-z]+"}}, {"regex": "[a-z]+"}),
         ({"logit_bias": [[70, 3], [71, 6], [70, 3.5]]}, {"logit_bias": {70: 6.5, 71: 6}}),
         ({"logit_bias": [[70, 50], [71, 40], [70, False]]}, {"logit_bias": {71: 100}}),
         ({"logit_bias": {"70": 100}, "stop_strings": ["gg"]}, {"logit_bias": {70: 100}, "stop": "gg"}),
@@ -155,7 +165,8 @@ def test_each_refused_field_is_named_and_passes_when_it_asks_for_nothing(server,
     for name, field in FIELDS.items():
         if place in field.places:
             continue
-        answer = post(server, route, **SAMPLED, repetition_penalty=1.5, **{name: 37})
+        beside = {"repetition_penalty": 1.5, "grammar": 'root ::= "a"'}  # without which two fields pass
+        answer = post(server, route, **SAMPLED, **beside, **{name: 37})
         assert (answer.status_code, name in answer.json()["error"]["message"]) == (400, True), name
         for off in (None, *field.off[:1]):
             assert choices(server, route, **SAMPLED, **{name: off}) == usual, name
@@ -206,8 +217,12 @@ def test_no_setting_of_the_library_is_unknown_to_the_server():
         ({"reasoning_budget_message": "Done."}, "reasoning_budget_message"),
         ({"add_special_tokens": True}, "add_special_tokens"),
         ({"audio": "a.wav"}, "audio"),
-        ({"structured_outputs": {"choice": ["a"]}}, "structured_outputs.choice"),
+        ({"structured_outputs": {"structural_tag": "a"}}, "structured_outputs.structural_tag"),
         ({"guided_json": "{"}, "guided_json"),
+        ({"guided_choice": "a"}, "guided_choice"),
+        ({"guided_regex": "a", "structured_outputs": {"regex": "b"}}, "differ"),
+        ({"grammar": 'root ::= "a"', "json_schema": SCHEMA}, "grammar cannot be combined with schema"),
+        ({"grammar": 'root ::= "a"', "grammar_lazy": True}, "grammar_lazy"),
         ({"guided_json": SCHEMA, "schema": {"type": "array"}}, "different schemas"),
         ({"response_format": {"type": "text", "schema": SCHEMA}}, "no field 'schema'"),
         ({"response_format": {"type": "json_object", "value": SCHEMA}}, "no field 'value'"),

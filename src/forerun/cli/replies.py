@@ -85,7 +85,7 @@ def _show_reasoning(text: str) -> None:
 
 def _summary(stats: Stats) -> str:
     if not stats.target_passes:
-        return f"1 token in {stats.prompt_seconds:.2f} s"
+        return f"{stats.new_tokens} token{'s' * (stats.new_tokens > 1)} in {stats.prompt_seconds:.2f} s"
     later = stats.new_tokens - 1
     return (
         f"{stats.new_tokens} tokens, {later / stats.decode_seconds:.1f} tokens/s, "

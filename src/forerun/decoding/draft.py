@@ -17,7 +17,7 @@ def draft(
     trees = each(ready, lambda sequence: _own_tree(sequence, company))
     if drafter is None:
         return trees
-    served = [sequence for sequence in trees if isinstance(sequence.request.draft, DraftSettings)]
+    served = [it for it in trees if isinstance(it.request.draft, DraftSettings) and not it.choosing]
     starting = [it for it in served if it.search is None and it.blank is None and not it.stats.new_tokens]
     asking = list(filter(_can_speculate, served))
     own = {sequence: tree for sequence, tree in trees.items() if sequence not in asking}
@@ -41,6 +41,8 @@ def _needs_logits(sequence: SequenceState, chunk: int) -> bool:
     So does the first of a prompt's samples, since a recurrent KV cache forks only at its end.
     So does a tree to score, since the transformers engine would build its mask over the whole chunk.
     """
+    if sequence.choosing:
+        return not sequence.to_prefill
     score_tree = sequence.request.score_tree
     waits = sequence.search is not None or sequence.stats.new_tokens or sequence.lends_prefill
     return sequence.to_prefill == (0 if waits or (score_tree and score_tree.rows > 1) else chunk)
@@ -59,6 +61,8 @@ def _own_tree(sequence: SequenceState, company: int) -> DraftTree:
         return sequence.search.begin(sequence.kv_cache, sequence.tokens)
     if sequence.request.score_tree is not None and sequence.blank is None:
         return sequence.request.score_tree.below(sequence.tokens[-1])
+    if sequence.choosing:
+        return sequence.choosing.tree(sequence.tokens[-1], MAX_TREE_ROWS // company)
     if callable(own := sequence.request.draft) and _can_speculate(sequence):
         return own(sequence.tokens, min(sequence.max_depth, max(1, MAX_TREE_ROWS // company - 1)))
     return DraftTree(sequence.tokens[sequence.root])

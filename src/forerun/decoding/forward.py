@@ -34,6 +34,8 @@ def _rows(sequence: SequenceState, chunk: int, tree: DraftTree | None) -> Rows:
         return Rows(kv_cache, tokens, parents, 0)
     if sequence.search is not None:
         return sequence.search.rows(kv_cache)
+    if sequence.choosing:
+        return sequence.choosing.rows(kv_cache, sequence.tokens)
     return Rows(
         kv_cache, tokens + tree.tokens, parents + [chunk + parent for parent in tree.parents], len(tree)
     )

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.decoding.beam import BeamSearch
+from forerun.decoding.choices import ChoiceSearch
 from forerun.decoding.engine import EncoderInput
 from forerun.decoding.privacy import Privacy
 from forerun.decoding.rules import Rule, coupled
@@ -79,6 +80,7 @@ class Request:
     privacy: Privacy | None = None  # where other clients share the prefix cache
     search: BeamSearch | None = None  # takes the place of the rule
     score_tree: ScoreTree | None = None  # so does this, and the listener gets the token of each edge
+    choices: ChoiceSearch | None = None  # so does this, where the answer begins
     after: "Request | None" = None  # it waits until that one has ended
     group: Hashable = None  # the requests of one call share a group, and groups take turns
     successors: "Callable[[], Sequence[Request]] | None" = None  # made and queued when this one starts to run

@@ -95,7 +95,7 @@ class Scheduler:
                 # A stream or a traceback that outlives the model must not keep its weights alive.
                 request, outcome = sequence.request, sequence.error or sequence.stats
                 sequence.error = request.draft = request.search = request.after = request.successors = None
-                request.ended = True
+                request.choices, request.ended = None, True
                 request.listener.end(outcome)
 
     def _active(self) -> list[SequenceState]:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import TypeVar
 
 from forerun.decoding.beam import BeamSearch
+from forerun.decoding.choices import ChoiceSearch
 from forerun.decoding.engine import KVCache
 from forerun.decoding.prefix import Prefix
 from forerun.decoding.request import Request, Stats
@@ -34,6 +35,12 @@ class SequenceState:
     def search(self) -> BeamSearch | None:
         """It begins once the prompt has no blank."""
         return self.request.search if self.blank is None else None
+
+    @property
+    def choosing(self) -> ChoiceSearch | None:
+        """Once the answer has begun."""
+        choices = self.request.choices
+        return choices if choices is not None and choices.has_started else None
 
     @property
     def cached(self) -> int:

@@ -6,6 +6,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from forerun.decoding.beam import BeamSearch
+from forerun.decoding.choices import ChoiceSearch
 from forerun.decoding.engine import Logits
 from forerun.decoding.sampling import require_sound
 from forerun.decoding.scoring import ScoreTree
@@ -16,7 +17,7 @@ from forerun.decoding.tree import ROOT, DraftTree
 class Verdict(NamedTuple):
     """What a pass gave one sequence."""
 
-    path: Sequence[int] | None  # the nodes that were walked; a beam search commits its own rows
+    path: Sequence[int] | None  # the nodes that were walked; a search commits its own rows, if any
     new_tokens: int = 0
     drafted: int = 0
     accepted: int = 0
@@ -27,6 +28,9 @@ def verify(sequence: SequenceState, tree: DraftTree | None, logits: Logits) -> V
         return Verdict([])
     if sequence.search is not None:
         return _verify_beams(sequence, sequence.search, logits)
+    if sequence.choosing:
+        sequence.choosing.verify(logits)
+        return Verdict(None, _give_choice(sequence, sequence.choosing))
     if sequence.blank is not None:
         among = list(sequence.blank.among)
         sequence.tokens[sequence.blank.place] = among[logits.row(ROOT)[among].argmax()]
@@ -46,6 +50,11 @@ def _walk(sequence: SequenceState, tree: DraftTree, logits: Logits) -> Verdict:
     for token in request.rule(tuple(sequence.tokens), tree, logits, request.sampler):
         assert node is not None, "a rule went on past the end of its tree"
         path.append(node)
+        if (choices := request.choices) and choices.is_due(
+            reply := sequence.tokens[len(request.prompt) :], token
+        ):
+            choices.start(logits.row(node), len(reply), request.max_tokens - len(reply))
+            return Verdict(path, len(path) - 1 + _give_choice(sequence, choices), len(tree) - 1, accepted)
         row, node = logits.row(node), tree.children[node].get(token)
         accepted += node is not None
         sequence.tokens.append(token)
@@ -64,6 +73,15 @@ def _score(sequence: SequenceState, tree: ScoreTree, logits: Logits) -> Verdict:
             sequence.request.listener.token(token, row, False)
     sequence.done = True
     return Verdict([ROOT] if tree.rows == 1 else [])
+
+
+def _give_choice(sequence: SequenceState, choices: ChoiceSearch) -> int:
+    """Its tokens come out together, if the search has ended. Gives their number."""
+    for token, row in choices.steps:
+        sequence.tokens.append(token)
+        sequence.request.listener.token(token, row, False)
+        sequence.done = True
+    return len(choices.steps)
 
 
 def _verify_beams(sequence: SequenceState, search: BeamSearch, logits: Logits) -> Verdict:

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun import numerics
+from forerun.decoding.choices import ChoiceSearch, Chosen
 from forerun.decoding.processors import Grammar
 from forerun.decoding.request import Stats
 from forerun.decoding.sampling import log_softmax
@@ -25,6 +26,7 @@ from forerun.frontend.reply import (
     TokenLogprob,
     logprob_record,
 )
+from forerun.text.grammar.answer import Answer
 from forerun.text.parsing.reply_parts import Parser, Split
 from forerun.text.reply_text import ReplyText
 from forerun.text.tokenizer.tokenizer import Tokenizer
@@ -40,6 +42,7 @@ class ReplyBuilder:
         token_bytes: Callable[[int], bytes] | None,
         parser: Parser | None,
         grammar: Grammar | None,
+        choices: ChoiceSearch | None,
         send: Callable[[Event], object],
     ) -> None:
         """`token_bytes` is for the log-probabilities, if the job has them."""
@@ -54,6 +57,7 @@ class ReplyBuilder:
             include_stop=options.include_stop_str_in_output,
         )
         self._own_ends, self._exact = shape.ends, job.exact
+        self._gap, self._choices = shape.gap, choices
         self._tokens: list[int] = []
         self._logprobs: list[TokenLogprob] = []
         self._guesses = Guesses()
@@ -66,6 +70,14 @@ class ReplyBuilder:
         self._tokens.append(token)
         if self._token_bytes is not None:
             self._logprobs.append(self._record(token, logits, self._token_bytes))
+        chosen = self._choices and self._choices.chosen
+        new = self._read_choice(chosen) if chosen else self._read(token)
+        logprobs = self._logprobs[-1:] or None
+        self._guesses.add(piece := Piece(new.text, [token], drafted, new.reasoning, new.tool_calls, logprobs))
+        self._send(piece)
+        return self._stopped
+
+    def _read(self, token: int) -> Split:
         ended = token in self._end_tokens
         text = self._next_text(token) if self._options.include_stop_str_in_output or not ended else ""
         self._stopped = ended or self._text.stopped
@@ -78,10 +90,15 @@ class ReplyBuilder:
         self._stopped |= self._parser is not None and self._parser.finished
         if self._is_told_to_stop() and not self._stopped:
             self._stopped, new = True, new if last else self._with_rest(new)
-        logprobs = self._logprobs[-1:] or None
-        self._guesses.add(piece := Piece(new.text, [token], drafted, new.reasoning, new.tool_calls, logprobs))
-        self._send(piece)
-        return self._stopped
+        return new
+
+    def _read_choice(self, chosen: Chosen) -> Split:
+        """The text is the caller's own, and comes whole or not at all."""
+        assert self._parser is not None
+        assert self._options.choices is not None
+        self._stopped = len(self._tokens) == chosen.reply_length
+        text = self._options.choices[chosen.choice] * self._stopped
+        return self._parser.parts.answer_verbatim(text, final=self._stopped)
 
     def _is_told_to_stop(self) -> bool:
         if (test := self._options.stop_when) is None:
@@ -95,7 +112,7 @@ class ReplyBuilder:
         """Adds the text that was held back, as when `max_tokens` ends the reply."""
         rest = Split(self._text.finish())
         if self._parser is not None:
-            rest = self._parser.push(rest.text, final=True, cut=True)
+            rest = self._push(self._parser, rest.text, last=True, cut=True)
         if rest.reasoning:
             self._reasoning_tokens = self._in_words
         return Split(new.text + rest.text, new.reasoning + rest.reasoning, new.tool_calls + rest.tool_calls)
@@ -103,9 +120,15 @@ class ReplyBuilder:
     def _whole(self) -> Split:
         return self._parser.parts.whole if self._parser else Split(self._text.text)
 
+    def _push(self, parser: Parser, text: str, *, last: bool, cut: bool) -> Split:
+        if isinstance(self._grammar, Answer) and self._grammar.start is not None:
+            gap = self._gap if len(self._tokens) == 1 else ""
+            return parser.parts.answer_verbatim(text.removeprefix(gap), final=last)
+        return parser.push(text, final=last, cut=cut)
+
     def _parse(self, parser: Parser, text: str, last: bool, cut: bool) -> Split:
         was_thinking = parser.inside == "reasoning"
-        new = parser.push(text, final=last, cut=cut)
+        new = self._push(parser, text, last=last, cut=cut)
         self._in_thinking += parser.inside == "reasoning" if was_thinking else bool(new.reasoning)
         if text.strip():
             self._in_words = self._in_thinking

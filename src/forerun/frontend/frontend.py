@@ -139,10 +139,10 @@ class Frontend:
             del prediction[self.context_length :]  # no reply gets further, and each choice indexes it
             if draft is None or draft.prediction != prediction:
                 draft = draft_settings(self.pair, options, prediction)
-            shape = self._structure.shape(given, options)
+            max_tokens = self._max_tokens(len(given.prompt), options)
+            shape = self._structure.shape(given, options, max_tokens)
             if shape.grammar is not None and options.ignore_eos:
                 raise ForerunError("A reply under a schema or an enforced tool must end; drop ignore_eos.")
-            max_tokens = self._max_tokens(len(given.prompt), options)
             own = self._structure.with_bans(given, options)
             yield [Job(given, own, max_tokens, ends, shape, draft, choice) for choice in range(n)]
             if settings.get("seed") is None:

@@ -48,7 +48,9 @@ class Job:
     @property
     def min_tokens(self) -> int:
         """What the reply is sure to have."""
-        if self.scored or not (self.end_tokens or self.options.stop or self.shape.grammar):
+        if self.scored or not (
+            self.end_tokens or self.options.stop or self.shape.grammar or self.shape.choices
+        ):
             return self.max_tokens
         return min(self.max_tokens, self.options.min_tokens or 1)
 

@@ -10,6 +10,7 @@ from functools import partial
 
 from forerun.decoding.processors import ProcessorConfig
 from forerun.settings.call import Options
+from forerun.settings.constraints import CONSTRAINTS
 from forerun.text.chat.prompt import Prompt
 from forerun.text.parsing.response_format import TAG, ResponseFormat
 from forerun.text.tokenizer.pieces import encode_pieces
@@ -20,8 +21,9 @@ _NOTE = "\n\nTools are switched off for this reply. Answer without calling one."
 
 
 def forbids_calls(options: Options) -> bool:
-    """A schema leaves no room for a call anyway."""
-    return options.tool_choice == "none" and bool(options.tools) and options.schema is None
+    """A constraint leaves no room for a call anyway."""
+    is_free = all(getattr(options, name) is None for name in CONSTRAINTS)
+    return options.tool_choice == "none" and bool(options.tools) and is_free
 
 
 def with_note(prompt: Prompt | None) -> Prompt | None:

@@ -1,33 +1,37 @@
-"""From a call's `schema`, `tools` and `thinking` to its reply's grammar, thinking budget and parser."""
+"""From a call's constraint, `tools` and `thinking` to its reply's grammar, thinking budget and parser."""
 
-import threading
-from collections.abc import Callable, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
-from functools import cache, lru_cache, partial
+from functools import cache, cached_property, lru_cache, partial
 from typing import TYPE_CHECKING
 
 from forerun.decoding import processors
-from forerun.errors import ForerunError, needs_extra
+from forerun.errors import ForerunError
+from forerun.frontend.choices import MAX_CHOICE_TOKENS, spellings
+from forerun.frontend.grammars import Grammars
 from forerun.frontend.inputs import Input
 from forerun.frontend.no_calls import call_bans, without_calls
 from forerun.frontend.restarting import Restarting
 from forerun.frontend.thinking import Thinking
 from forerun.settings.call import Options
 from forerun.settings.schemas import named
+from forerun.text.chat.conversation import continues, reply_gap
+from forerun.text.grammar.answer import Answer
 from forerun.text.grammar.wanted import Wanted
 from forerun.text.parsing.model_format import UNMARKED, response_format
 from forerun.text.parsing.reply_parts import Parser, ReplyParts
 from forerun.text.parsing.response_format import TAG, ResponseFormat
 from forerun.text.parsing.stop_strings import StopStrings
 from forerun.text.thinking_budget import ThinkingBudget
+from forerun.text.tokenizer.detokenizer import drops_first_space
 from forerun.text.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
-    from forerun.text.grammar.matcher import Grammar, Vocabulary
+    from forerun.text.grammar.matcher import Grammar
 
 # The tokens at a prompt's end that may belong to the assistant's turn.
 _TAIL = 128
-_CACHED_GRAMMARS = 8
+_CACHED_CHOICES = 64  # by list, and by how the prompt ends
 
 
 @dataclass(frozen=True)
@@ -40,6 +44,8 @@ class Shape:
     ends: Set[int] = frozenset()  # those with which the model itself ends a reply
     stop: Sequence[str] | None = None  # the stop strings that match anywhere, if the parser has the others
     budget: Callable[[], ThinkingBudget] | None = None
+    choices: Mapping[tuple[int, ...], int] | None = None  # each one's index, by its spellings
+    gap: str = ""  # what the reply's first token has before the text
 
 
 class Structure:
@@ -53,17 +59,16 @@ class Structure:
         self._specials = "".join(f"\0{tokenizer.spelling(token)}" for token in tokenizer.special_token_ids)
         self._thinking = Thinking(tokenizer, self._format, self._markers, end_tokens, vocab_size)
         self._call_bans = cache(partial(call_bans, self._format, tokenizer))
-        self._lock = threading.Lock()
-        self._vocabulary: Vocabulary | None = None
-        # By schema: a lock, so that requests which arrive together compile it once, and then its grammar.
-        self._compiled: Callable[[str], tuple[threading.Lock, list[Grammar]]]
-        self._compiled = lru_cache(_CACHED_GRAMMARS)(lambda key: (threading.Lock(), []))
+        self._grammars = Grammars(tokenizer, vocab_size, end_tokens, self._markers)
+        self._spellings = lru_cache(_CACHED_CHOICES)(partial(spellings, tokenizer, vocab_size))
 
-    def shape(self, given: Input, options: Options) -> Shape:
+    def shape(self, given: Input, options: Options, max_tokens: int) -> Shape:
         if options.offered_tools and not given.is_chat:
             raise ForerunError("Tools need a chat template; give a chat model text or messages, without raw.")
         if not given.is_chat:
             self._thinking.require_no_budget(options)
+        if options.choices or options.regex or options.grammar:
+            return self._verbatim(given, options, max_tokens)
         if not given.is_chat and options.schema is None:
             return Shape()
         functions, choice = [tool["function"] for tool in options.offered_tools], named(options.tool_choice)
@@ -80,10 +85,7 @@ class Structure:
                 key=key,
                 one_call=not options.parallel_tool_calls or choice is not None,
                 is_json=schema is not None,
-                stops=StopStrings(
-                    [each for each in options.stop if each not in anywhere],
-                    include=options.include_stop_str_in_output,
-                ),
+                stops=_answer_stops(options, anywhere),
             )
             return form.parser(parts, opening + given.begun)
 
@@ -108,7 +110,7 @@ class Structure:
                 inside=start.inside,
                 lazy=lazy,
             )
-            compiled = self._grammar(wanted, form)
+            compiled = self._grammars.of_json(wanted, form)
             if (whole := compiled.continuing(begun, options.stop_token_ids)) is None:
                 raise ForerunError(
                     "The message under continue_final_message does not start a reply that fits the schema or "
@@ -123,6 +125,47 @@ class Structure:
         if not given.is_chat:
             return Shape(None, grammar, self._markers)
         return Shape(new_parser, grammar, self._markers, self._end_tokens, anywhere, budget)
+
+    def _verbatim(self, given: Input, options: Options, max_tokens: int) -> Shape:
+        """Under `choices`, `regex` or `grammar`. Only a preamble is parsed, and the answer is kept whole."""
+        form = self._format if given.is_chat else UNMARKED
+        opening = self._opening(form, given) + given.begun
+        preamble, budget = self._preamble(form, opening, options) if given.is_chat else None, None
+        if preamble is not None:
+            budget = self._thinking.budget(options, form, opening, enforced=True)
+        starts_turn = given.is_chat and preamble is None and not continues(options.template_variables)
+        choices, grammar, gap = None, None, ""
+        if options.choices:
+            room, before = min(max_tokens, MAX_CHOICE_TOKENS), tuple(given.prompt[-2:])
+            choices = self._spellings(options.choices, before, given.is_chat, starts_turn, room)
+        else:
+            gap = " " * (starts_turn and self._replies_start_with_space)
+            after_space = bool(gap) or drops_first_space(self._tokenizer, given.prompt)
+            compiled = self._grammars.of_answer(options, after_space=after_space)
+            grammar = compiled.continuing("", options.stop_token_ids)
+            if not given.is_chat:
+                return Shape(None, partial(_new_answer, None, grammar), self._markers)
+        anywhere = [each for each in options.stop if self._is_markup(each)]
+
+        def new_parser(key: int) -> Parser:
+            return form.parser(ReplyParts(stops=_answer_stops(options, anywhere)), opening)
+
+        answer = partial(_new_answer, preamble, grammar) if preamble or grammar else None
+        return Shape(new_parser, answer, self._markers, self._end_tokens, anywhere, budget, choices, gap)
+
+    def _preamble(self, form: ResponseFormat, opening: str, options: Options) -> "Grammar | None":
+        """None if the answer comes at once."""
+        start = form.parser(opening=opening)
+        if start.parts.has_answered or start.inside == "text":
+            return None
+        may_think = bool(form.think) and self._thinking.is_allowed(options) and not start.parts.marked
+        if not (may_think or start.inside == "reasoning" or form.openers("text")):
+            return None
+        return self._grammars.of_preamble(form, start.inside, may_think=may_think)
+
+    @cached_property
+    def _replies_start_with_space(self) -> bool:
+        return (template := self._tokenizer.chat_template) is not None and reply_gap(template) == " "
 
     def with_bans(self, given: Input, options: Options) -> Options:
         if not given.bans_calls:
@@ -143,22 +186,16 @@ class Structure:
         starts_a_special = len(stop) > 1 and f"\0{stop}" in self._specials
         return starts_a_special or any(tag in self._format.spellings or tag in self._specials for tag in tags)
 
-    def _grammar(self, wanted: Wanted, form: ResponseFormat) -> "Grammar":
-        with needs_extra("server", "A schema, a strict tool or an enforced call"):
-            from forerun.text.grammar.lark import lark
-            from forerun.text.grammar.matcher import Grammar, Vocabulary
-        # Unlike equality, the text tells 1 from true, and one order of properties from another.
-        key = repr((wanted, form))
-        with self._lock:
-            vocabulary = self._vocabulary = self._vocabulary or Vocabulary(
-                self._tokenizer, self._vocab_size, self._end_tokens, self._markers
-            )
-            lock, compiled = self._compiled(key)
-        with lock:
-            if not compiled:
-                ends = {self._tokenizer.spelling(token) or "" for token in self._end_tokens}
-                compiled.append(Grammar(vocabulary, lark(wanted, form, ends)))
-        return compiled[0]
+
+def _answer_stops(options: Options, anywhere: Sequence[str]) -> StopStrings:
+    own = [each for each in options.stop if each not in anywhere]
+    return StopStrings(() if options.choices else own, include=options.include_stop_str_in_output)
+
+
+def _new_answer(
+    preamble: "Grammar | None", grammar: "Grammar | None", budget: ThinkingBudget | None
+) -> Answer:
+    return Answer(preamble and preamble.for_new_reply(), grammar and grammar.for_new_reply())
 
 
 def _for_new_reply(

@@ -1,20 +1,42 @@
-"""A reply's schema, in each server's spelling."""
+"""A reply's constraint, in each server's spelling."""
 
 from typing import Any
 
 from forerun.errors import ForerunError, must_be
 from forerun.protocols.bodies import Body, Json, optional, parse_json
+from forerun.settings.call import SETTINGS
+from forerun.settings.constraints import CONSTRAINTS
+from forerun.settings.fields import FIELDS
 
+_STRUCTURED = {"choice": "choices", "regex": "regex", "grammar": "grammar"}  # vLLM's names for our settings
+_FIELDS = {
+    name: field.setting
+    for name, field in FIELDS.items()
+    if field.setting and field.setting in _STRUCTURED.values()
+}
 _LABELS = {"name", "description", "strict"}
 _ANY_OBJECT = {"type": "object"}
 
 
-def schema_setting(body: Body) -> Json:
-    """Empty if the body has no format. Its schema is None for plain text, which cancels a default schema."""
+def constraint_settings(body: Body) -> Json:
+    """Empty if the body has no format. Otherwise those that it lacks are None, which cancels a default."""
     structured = optional(body, "structured_outputs", dict) or {}
     for name, value in structured.items():
-        if value and name not in ("json", "json_object"):
+        if value and name not in ("json", "json_object", *_STRUCTURED):
             raise ForerunError(f"Forerun does not support structured_outputs.{name:.40}; leave it out.")
+    found, names = _schema(body, structured), dict[str, str]()
+    spellings = [(f"structured_outputs.{key}", structured.get(key), to) for key, to in _STRUCTURED.items()]
+    for name, value, setting in [*spellings, *((key, body.get(key), to) for key, to in _FIELDS.items())]:
+        if value not in (None, "", []):
+            SETTINGS[setting].checked(name, value)
+            if found.setdefault(setting, value) != value:
+                raise ForerunError(f"{names[setting]} and {name} mean the same and differ; send only one.")
+            names[setting] = name
+    return found and dict.fromkeys(CONSTRAINTS) | found
+
+
+def _schema(body: Body, structured: Body) -> Json:
+    """It is None for plain text."""
     response_format = optional(body, "response_format", dict) or {}
     spellings = {
         **{name: body.get(name) for name in ("schema", "json_schema", "guided_json")},

@@ -7,9 +7,10 @@ from typing import Any
 
 from forerun.errors import ForerunError, must_be
 from forerun.protocols.bodies import Body, Json, optional, plain_number
-from forerun.protocols.formats import schema_setting
+from forerun.protocols.formats import constraint_settings
 from forerun.settings.call import SETTINGS
 from forerun.settings.checks import real_number, whole_number
+from forerun.settings.constraints import CONSTRAINTS
 from forerun.settings.declaration import Place
 from forerun.settings.fields import FIELDS, require_met
 from forerun.settings.schemas import named
@@ -20,13 +21,15 @@ MAX_FIELDS = 512
 
 _NO_LIMIT = 2**31  # like any max_tokens, it is lowered to what the context has left
 _COUNTS = ("n", "n_cmpl", "num_return_sequences")
+_READ_ELSEWHERE = ("raw", "audio", *CONSTRAINTS)
 _SETTINGS = {
-    **{name: f.setting for name, f in FIELDS.items() if f.setting and name not in ("raw", "audio", "schema")},
+    **{name: f.setting for name, f in FIELDS.items() if f.setting and f.setting not in _READ_ELSEWHERE},
     "reasoning.effort": "reasoning_effort",
     "reasoning.enabled": "thinking",
     "reasoning.max_tokens": "thinking_budget",
     "thinking.budget_tokens": "thinking_budget",
 }
+_NO_JSON = ("choices", "regex", "grammar")
 _PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 # These are fields of some servers, but in a batch's line they are more often a data set's columns.
 _COLUMNS = ("options", "format", "reasoning", "constraints")
@@ -66,6 +69,10 @@ def over_defaults(own: Json, defaults: Mapping[str, Any]) -> Json:
     is_overruled = effort == "none" and settings.get("thinking")
     if "thinking_budget" in defaults.keys() - own.keys() and effort in BUDGETS and not is_overruled:
         settings["thinking_budget"] = min(BUDGETS[effort], defaults["thinking_budget"])
+    if any(own.get(name) for name in _NO_JSON):
+        settings |= {name: own.get(name) for name in ("tools", "tool_choice", "num_beams")}
+    elif own.get("tools") and own.get("tool_choice") != "none":
+        settings |= dict.fromkeys(_NO_JSON)
     if own.get("num_beams", 1) != 1:
         settings["temperature"] = own.get("temperature")
     elif own.get("temperature"):
@@ -101,16 +108,17 @@ def _settings(body: Body, place: Place) -> Json:
     raw = place == "completions"
     read = {name: given[name] for name in given.keys() & FIELDS.keys() if place in FIELDS[name].places}
     own = {name: read[name] for name in sorted(read) if name in _SETTINGS}
-    settings = _renamed(own | _reasoning(read) | _thinking(read))
+    settings = _renamed(own | _reasoning(read) | _thinking(read)) | constraint_settings(body)
     # An unsupported field passes if it only asks for what happens anyway.
     holds: Json = {"best_of": choice_count(body), "raw": raw, "add_special_tokens": raw}
     if all(settings.get(name, off) == off for name, off in _PENALTIES.items()):
         holds["repeat_last_n"] = given.get("repeat_last_n")
+    if not settings.get("grammar"):
+        holds["grammar_lazy"] = given.get("grammar_lazy")
     require_met({name: value for name, value in given.items() if value != holds.get(name)}, place)
     if choice_count(body) > 1 and settings.get("num_beams", 1) != 1:
         raise ForerunError("Beam search gives only its best reply; leave out n, or num_beams.")
 
-    settings |= schema_setting(body)
     if (sample := optional(body, "do_sample", bool)) is False:
         settings["temperature"] = 0
     elif sample and "temperature" not in settings:

@@ -26,6 +26,7 @@ from forerun.settings.checks import (
     checked_word_ids,
     checked_words,
 )
+from forerun.settings.constraints import CONSTRAINTS, checked_choices, checked_source, require_one_constraint
 from forerun.settings.declaration import ANYWHERE, CHATS, COMMANDS, REQUESTS, Setting, declared
 from forerun.settings.schemas import checked_schema, checked_tool_choice, checked_tools, require_chosen_tool
 
@@ -37,6 +38,7 @@ _decoding = partial(Setting, section="Sampling")
 _speculation = partial(Setting, section="Speculation", commands=_MOST)
 _chat = partial(Setting, section="Chat and structure", commands=_MOST, places=CHATS)
 _python = partial(Setting, commands=frozenset(), places=frozenset())
+_constraint = partial(_chat, places=REQUESTS, check=checked_source)
 _output = partial(Setting, commands=_MOST - {"bench"})
 
 
@@ -147,6 +149,24 @@ class Settings(TypedDict, total=False):
         Mapping[str, Any] | type | None,
         _chat("A JSON Schema for the answer.", check=checked_schema, form="JSON|FILE", places=REQUESTS),
     ]
+    choices: Annotated[
+        Sequence[str] | None,
+        _constraint(
+            "One of the texts that the answer may be.",
+            check=checked_choices,
+            form="STRING",
+            aliases="guided_choice",
+        ),
+    ]
+    regex: Annotated[
+        str | None, _constraint("A regular expression for the whole answer.", aliases="guided_regex")
+    ]
+    grammar: Annotated[
+        str | None,
+        _constraint(
+            "A Lark or GBNF grammar for the answer.", form="TEXT|FILE", aliases="guided_grammar ebnf"
+        ),
+    ]
     tools: Annotated[
         Sequence[Mapping[str, Any]] | None,
         _chat("A list of OpenAI's tools.", default=(), check=checked_tools, form="JSON|FILE"),
@@ -245,6 +265,9 @@ class Options:
     chat_template_kwargs: Mapping[str, Any]
     continue_final_message: bool
     schema: Mapping[str, Any] | None
+    choices: Sequence[str] | None
+    regex: str | None
+    grammar: str | None
     tools: Sequence[Mapping[str, Any]]
     tool_choice: object
     parallel_tool_calls: bool
@@ -299,6 +322,7 @@ def checked(settings: Mapping[str, object], vocab_size: int = ANY_VOCABULARY) ->
     given = {name: SETTINGS[name].checked(name, value, vocab_size) for name, value in given.items()}
     if given.get("lenience", 1) < 1 and given.get("rule") != "rejection":
         raise ForerunError("lenience belongs to the paper's rule; pass rule='rejection' with it.")
+    require_one_constraint(given)
     require_chosen_tool(given.get("tools", []), given.get("tool_choice"))
     if given.get("min_tokens", 0) > given.get("max_tokens", math.inf):
         raise ForerunError("min_tokens is above max_tokens; lower it.")
@@ -313,7 +337,7 @@ def _against_beams(settings: Mapping[str, Any]) -> list[str]:
     clashes = [name for name in ("temperature", "stop", "tools") if settings.get(name)]
     clashes += ["logits_processors"] * bool(settings.get("logits_processors"))
     clashes += ["stop_when"] * (settings.get("stop_when") is not None)
-    clashes += ["schema"] * (settings.get("schema") is not None)
+    clashes += [name for name in CONSTRAINTS if settings.get(name) is not None]
     return clashes + ["rule='rejection'"] * (settings.get("rule") == "rejection")
 
 

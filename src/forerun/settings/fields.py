@@ -78,7 +78,7 @@ _VLLM = {
     # Only the route's own value: a chat's template writes the special tokens, and a completion gets them.
     **_refused("add_special_tokens", ()),
     **_refused("use_beam_search", instead="num_beams"),
-    **_refused("guided_regex guided_choice guided_grammar structural_tag", instead="response_format"),
+    **_refused("structural_tag", instead="response_format"),
     **_refused("allowed_token_ids", instead="logit_bias"),
     **_refused("truncate_prompt_tokens", (-1,)),
     **_refused("include_reasoning", (True,)),
@@ -93,7 +93,7 @@ _VLLM = {
 _LLAMA_CPP = {
     **_honoured("n_cmpl json_schema cache_prompt"),
     **_refused("repeat_last_n", (-1,)),
-    **_refused("grammar", instead="response_format"),
+    **_refused("grammar_lazy"),
     **_refused("n_probs", instead="logprobs"),
     **_refused("min_keep", (0, 1)),
     **_refused("top_n_sigma t_max_predict_ms", (0, -1)),
@@ -109,7 +109,7 @@ _LLAMA_CPP = {
     **_metadata("verbose timings_per_token return_progress sse_ping_interval"),
     **_metadata("mirostat_tau mirostat_eta xtc_threshold dynatemp_exponent adaptive_decay"),
     **_metadata("dry_base dry_allowed_length dry_penalty_last_n dry_sequence_breakers"),
-    **_metadata("grammar_lazy grammar_triggers reasoning_control"),
+    **_metadata("grammar_triggers reasoning_control"),
 }
 GENERATION_CONFIG = {
     **{name: field for name, field in _SETTINGS.items() if "checkpoint" in field.places},
@@ -135,7 +135,7 @@ GENERATION_CONFIG = {
 _OTHERS = {
     **_honoured("system", {"line"}),
     **_honoured("reasoning", CHATS),
-    **_refused("format regex ebnf", instead="response_format"),
+    **_refused("format", instead="response_format"),
     **_refused("options top_a mirostat_mode"),
     **_refused("tfs_z", (1,)),
 }

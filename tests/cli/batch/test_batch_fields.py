@@ -37,6 +37,8 @@ def test_a_setting_in_another_servers_spelling_is_honoured(batch, target, tmp_pa
         ({"n_predict": 4, "repeat_penalty": 1.5}, {"max_tokens": 4, "repetition_penalty": 1.5}),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}, {"schema": schema}),
         ({"guided_json": json.dumps(schema)}, {"schema": schema}),
+        ({"choices": ["ab", "cd"]}, {"choices": ["ab", "cd"]}),
+        ({"guided_regex": "a+b"}, {"regex": "a+b"}),
         ({"logit_bias": [[70, 100]]}, {"logit_bias": {70: 100}}),
         ({"do_sample": False}, {"temperature": 0}),
     ]
@@ -51,7 +53,7 @@ def test_a_setting_in_another_servers_spelling_is_honoured(batch, target, tmp_pa
     [
         ({"n": 2}, "n=2"),
         ({"num_return_sequences": 3.0}, "n=3"),
-        ({"guided_regex": "a+"}, "guided_regex"),
+        ({"structural_tag": "a+"}, "structural_tag"),
         ({"echo": True}, "echo"),
         ({"system": "own", "raw": True}, '"system" needs'),
         ({"system": "own", "prompt": [5, 6]}, '"system" needs'),

@@ -110,21 +110,6 @@ def failed(folder):
     return ["error" in record for record in read(folder / "out")]
 
 
-def test_a_line_that_lacked_an_extra_is_answered_on_resume(batch, target, tmp_path, monkeypatch):
-    rows = seeded(3, 9)
-    rows[1]["schema"] = {"type": "boolean"}
-    write(tmp_path / "in", rows)
-    with monkeypatch.context() as patch:
-        patch.setitem(sys.modules, "forerun.text.grammar.matcher", None)
-        assert (batch()[0], failed(tmp_path)) == (1, [False, True, False])
-    first, error, last = (tmp_path / "out").read_text().splitlines()
-    assert "forerun[server]" in error
-    status, err = batch()
-    assert (status, "trying again 1 that failed" in err) == (0, True)
-    assert (tmp_path / "out").read_text().splitlines()[::2] == [first, last]
-    assert read(tmp_path / "out") == generated(target, rows)
-
-
 @pytest.mark.parametrize("fault", [EngineError("There is no memory left."), MemoryError()])
 def test_a_line_that_the_engine_failed_is_answered_on_resume(batch, target, tmp_path, monkeypatch, fault):
     rows = [{"prompt": [5 + number, 6], "max_tokens": 1, "seed": 1} for number in range(4)]

@@ -10,8 +10,10 @@ from support.table import RandomTrees, finish
 from support.tiny import oracle
 
 import forerun
+from forerun.decoding.choices import ChoiceSearch
 from forerun.decoding.engine import chain_parents
 from forerun.decoding.loop import Loop
+from forerun.decoding.sampling import Sampling
 
 LENGTH = 5 * WINDOW
 TREES = [kind for kind, (_, shapes) in ARCHITECTURES.items() if shapes == "trees"]
@@ -145,3 +147,17 @@ def test_a_fork_holds_only_the_memory_of_what_it_shares():
     fork = cache.fork(5)
     held = sum(getattr(layer, name).untyped_storage().nbytes() for layer, name in fork._attention())
     assert held == cache.attention_bytes / 20 == 5 * 2 * 2 * 48 * 4
+
+
+@pytest.mark.parametrize("kind", ["gpt2", "bloom", "mamba", "rwkv", "t5"])
+def test_choices_are_searched_whatever_shapes_a_model_runs(kind):
+    model = forerun.load(build(kind))
+    spellings = {(7, 8, 9): 0, (7, 10, 11): 1, (12, 13, 14): 2, (12, 15, 16): 3, (17, 18, 19): 4}
+    scores = {path: sum(each.logprob for each in model.score(PROMPT, path)) for path in spellings}
+    request = request_of(
+        model._frontend, PROMPT, {"max_tokens": 3, "speculate": False}, (events := []).append
+    )
+    trees = model._frontend.engine.traits.draft_shapes == "trees"
+    request.choices = ChoiceSearch(spellings, Sampling(), 0, trees, None)
+    finish(Loop(model._frontend.engine), request)
+    assert tuple(events[-1].token_ids) == max(scores, key=scores.get)

@@ -17,14 +17,15 @@ from forerun.text.parsing.call_syntax import PARAMETER_TAGS, PYTHON_CALLS
 from forerun.text.parsing.known_formats import BARE_CALL
 from forerun.text.parsing.response_format import NAME, TAG, Marker, ResponseFormat
 
-_WAY_OUT = "drop schema, tool_choice and the tools' strict"
+_WAY_OUT = "drop the constraint, tool_choice and the tools' strict"
+_COMMON = (f"GAP: /[ \\n]{{1,{MAX_GAP}}}/", f"TEXT: /{ANY_TEXT}/")
 _SOME_NAME = "SomeTool"
 _PARAMETER_RULES = {PARAMETER_TAGS: TagRules, PYTHON_CALLS: KeywordRules}
 
 
 def lark(wanted: Wanted, form: ResponseFormat, ends: Set[str]) -> str:
     """`ends` spells the end tokens, which close a region without being text."""
-    rules = [f"GAP: /[ \\n]{{1,{MAX_GAP}}}/", f"TEXT: /{ANY_TEXT}/"]
+    rules = [*_COMMON]
     if form.is_harmony:
         return "\n".join([*_harmony(wanted), *rules])
     calls = _Calls(wanted, form, ends) if wanted.functions else None
@@ -52,6 +53,17 @@ def lark(wanted: Wanted, form: ResponseFormat, ends: Set[str]) -> str:
             f"thought[lazy]: TEXT {quoted(_spelled(thinking.close))}",
         ]
     return "\n".join([f"start: {start}", f"reply: GAP? ({' | '.join(choices)})", *rules])
+
+
+def preamble(form: ResponseFormat, inside: str | None, *, may_think: bool) -> str:
+    """What may come before an answer that has a grammar of its own."""
+    gap, between = ("", quoted(harmony.TURN)) if form.is_harmony else ("GAP?", "")
+    start, rules = " ".join([gap, *(quoted(_spelled(each)) for each in form.openers("text"))]), [*_COMMON]
+    if (thinking := form.regions.get("reasoning")) and (may_think or inside == "reasoning"):
+        rules.append(f"thought[lazy]: TEXT {quoted(_spelled(thinking.close))}")
+        thought = f"thought {between}"
+        start = f"{thought if inside == 'reasoning' else f'({gap} {quoted(form.think)} {thought})?'} {start}"
+    return "\n".join([f"start: {start}", *rules])
 
 
 class _Calls:

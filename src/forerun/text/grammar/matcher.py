@@ -84,8 +84,8 @@ def fault(lark: str, steps: int = 1) -> str | None:
     return _cause(matcher)
 
 
-def unenforceable(cause: str) -> ForerunError:
-    return ForerunError(f"The schema cannot be enforced: {cause:.300}. Change or simplify it.")
+def unenforceable(cause: str, subject: str = "schema") -> ForerunError:
+    return ForerunError(f"The {subject} cannot be enforced: {cause:.300}. Change or simplify it.")
 
 
 def _cause(matcher: LLMatcher) -> str | None:
@@ -111,8 +111,9 @@ class Vocabulary:
 class Grammar:
     """Gives the mask after any reply. Each must agree with the tokens that `follow` has committed."""
 
-    def __init__(self, vocabulary: Vocabulary, lark: str) -> None:
-        self._vocabulary = vocabulary
+    def __init__(self, vocabulary: Vocabulary, lark: str, subject: str = "schema") -> None:
+        """Errors call it the `subject`."""
+        self._vocabulary, self._subject, self._ends = vocabulary, subject, vocabulary.ends
         self._matcher = LLMatcher(vocabulary.tokens, lark, log_level=0, limits=_LIMITS)
         self._consumed: list[int] = []
         self._committed = [0]  # how many tokens `follow` has seen; shared with copies
@@ -135,6 +136,12 @@ class Grammar:
         other._committed, other._draft_credit = self._committed, 100 * _DRAFT_SECONDS
         return other
 
+    def without_ends(self) -> Self:
+        """A copy after whose text the reply must go on."""
+        other = self.for_new_reply()
+        other._ends = []
+        return other
+
     def continuing(self, begun: str, stop_tokens: Sequence[int]) -> Self | None:
         """A copy after the text that the prompt has `begun`, if that fits. `stop_tokens` may end it too."""
         other, tokens = self.for_new_reply(), self._vocabulary.encode(begun.encode())
@@ -151,6 +158,14 @@ class Grammar:
     def forced(self, reply: Sequence[int]) -> int | None:
         return self._rationed(self._forced, reply)
 
+    def taken(self, reply: Sequence[int]) -> int:
+        """How many of the reply's first tokens it allows."""
+        self._seek(reply)
+        return len(self._consumed)
+
+    def is_complete(self, reply: Sequence[int]) -> bool:
+        return self._seek(reply) and self._matcher.is_accepting()
+
     def follow(self, reply: Sequence[int]) -> bool:
         """Commits the reply so far, and tells whether it is complete. A forbidden token raises."""
         if reply[-1] in self._stop_tokens:
@@ -159,8 +174,8 @@ class Grammar:
         if not self._seek(reply[:-1] if ended else reply) or (ended and not self._matcher.is_accepting()):
             wanted = self._matcher.compute_ff_bytes().decode(errors="ignore")[:20]
             raise ForerunError(
-                f"The model has no tokens for what the schema asks next{f', {wanted!r}' * bool(wanted)}; "
-                "change the schema, or use another model."
+                f"The model has no tokens for what the {self._subject} asks next"
+                f"{f', {wanted!r}' * bool(wanted)}; change the {self._subject}, or use another model."
             )
         self._committed[0] = len(reply) - ended
         return self._matcher.is_stopped()
@@ -180,7 +195,7 @@ class Grammar:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         mask = np.unpackbits(bits, count=self._vocabulary.size + 1, bitorder="little").view(np.bool_)
-        mask[self._vocabulary.ends] = mask[-1]
+        mask[self._ends] = mask[-1]
         mask[self._stop_tokens] |= mask[-1]
         return mask[:-1] if mask[:-1].any() else None
 
@@ -203,4 +218,4 @@ class Grammar:
 
     def _check(self) -> None:
         if cause := _cause(self._matcher):
-            raise unenforceable(cause)
+            raise unenforceable(cause, self._subject)

@@ -79,7 +79,7 @@ class ReplyParts:
         self._pieces: dict[str, list[str]] = {kind: [] for kind in self._prose}
         self._calls: list[tuple[str, list[str]]] = []  # each one's name, and the pieces of its arguments
         self._step = Split()
-        self._ended = False
+        self._ended = self._is_verbatim = False
 
     @property
     def whole(self) -> Split:
@@ -107,6 +107,13 @@ class ReplyParts:
             trim_start, trim_end = self.marked or self.is_json, self.marked or bool(self.tools)
             self._emit(kind, prose.push(seen[new:end], trim_start=trim_start, trim_end=trim_end))
 
+    def answer_verbatim(self, text: str, *, final: bool) -> Split:
+        """The next step, for an answer that no parser reads. Whitespace before it is dropped."""
+        if not self._is_verbatim:
+            self._is_verbatim, self._prose["text"] = True, _Prose(self.stops)
+        self._emit("text", self._prose["text"].push(text, trim_start=False, trim_end=False))
+        return self.take_step(last=final or self.stops.matched)
+
     def end_paragraph(self, kind: str) -> None:
         """Keeps any more text of this kind apart from what has come."""
         if (prose := self._prose[kind]).started and not prose.after_marker:
@@ -130,7 +137,8 @@ class ReplyParts:
         if last and not self._ended:
             self._ended = True
             for kind, prose in self._prose.items():
-                self._emit(kind, prose.finish(trim_end=self.marked))
+                is_kept = self._is_verbatim and kind == "text"
+                self._emit(kind, prose.finish(trim_end=self.marked and not is_kept))
         step, self._step = self._step, Split()
         return step
 

@@ -57,6 +57,14 @@ def bytes_in_text(tokenizer: Tokenizer) -> Callable[[int], bytes]:
     return cache(partial(token_bytes, tokenizer, before=before))
 
 
+def drops_first_space(tokenizer: Tokenizer, prompt_ids: Sequence[int]) -> bool:
+    """Whether a reply starts a text, whose first word has a space that is not shown, as in T5's decoder."""
+    if not all(token in tokenizer.special_token_ids for token in prompt_ids):
+        return False
+    word = tokenizer.encode("a", add_special_tokens=False)
+    return bool(word) and token_bytes(tokenizer, word[0], word) != token_bytes(tokenizer, word[0], ())
+
+
 def continuation_tokens(tokenizer: Tokenizer) -> list[int]:
     """Those whose bytes all lie within a character, after its first."""
     letters = "".join(letter for letter, byte in _BYTE_LEVEL.items() if 0x80 <= byte < 0xC0)

@@ -11,6 +11,8 @@ from forerun.settings.call import SETTINGS
 from forerun.settings.fields import FIELDS
 
 _OURS = ("prompt", "messages", *(name for name in SETTINGS if name in FIELDS))
+# Columns such as choice and choice1 are common, and are no misspelling.
+_MISSPELT = [name for name in _OURS if name != "choices"]
 # Other servers' one-word fields, such as user or documents, are too likely to be a column's name.
 _COMPOUNDS = [name for name, field in FIELDS.items() if "_" in name and field.verdict != "metadata"]
 _SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
@@ -53,5 +55,7 @@ def _meant(name: str) -> str | None:
     if get_close_matches(spelling, _SYSTEM, 1, cutoff=0.9):
         return "system"
     # The first letter tells a column such as n_tokens from min_tokens.
-    close = get_close_matches(spelling, [ours for ours in _OURS if ours[0] == spelling[:1]], 1, cutoff=0.82)
-    return next(iter(close or get_close_matches(spelling, [*_OURS, *_COMPOUNDS], 1, cutoff=0.9)), None)
+    close = get_close_matches(
+        spelling, [ours for ours in _MISSPELT if ours[0] == spelling[:1]], 1, cutoff=0.82
+    )
+    return next(iter(close or get_close_matches(spelling, [*_MISSPELT, *_COMPOUNDS], 1, cutoff=0.9)), None)
