@@ -53,6 +53,7 @@ def test_the_planner_beams_and_scores_run_on_it(folder):
         assert tiny.exact(model.generate(prompt, **settings)) == tiny.exact(plain)
     reply = model.generate(prompt, max_tokens=4, logprobs=True)
     assert model.score(prompt, reply.token_ids) == reply.logprobs
+    assert model.score(prompt, [[1, 2], reply.token_ids]) == [model.score(prompt, [1, 2]), reply.logprobs]
 
 
 @pytest.mark.large
