@@ -17,6 +17,7 @@ from forerun.loading.load import load_pairs
 from forerun.loading.progress import Progress
 from forerun.settings.call import Audio, Settings
 from forerun.settings.checks import is_list
+from forerun.settings.keywords import checking_keywords
 from forerun.settings.load import LoadedModel, LoadOptions, Name
 from forerun.settings.many import Many, ManySettings
 from forerun.text.chat.prompt import Prompt
@@ -146,6 +147,7 @@ class Model:
             return handle.result()[0]
 
 
+@checking_keywords
 def load(
     model: Name | LoadedModel,
     *,

@@ -1,6 +1,5 @@
 """A call's settings: declared, checked, and filled in from the checkpoint's generation config."""
 
-import difflib
 import math
 import os
 import secrets
@@ -28,6 +27,7 @@ from forerun.settings.checks import (
 )
 from forerun.settings.constraints import CONSTRAINTS, checked_choices, checked_source, require_one_constraint
 from forerun.settings.declaration import ANYWHERE, CHATS, COMMANDS, REQUESTS, Setting, declared
+from forerun.settings.keywords import unknown
 from forerun.settings.schemas import checked_schema, checked_tool_choice, checked_tools, require_chosen_tool
 
 Audio: TypeAlias = str | os.PathLike[str] | ArrayLike | tuple[ArrayLike, int]
@@ -239,6 +239,9 @@ class Settings(TypedDict, total=False):
 
 
 SETTINGS = declared(Settings)
+_RENAMED = {
+    other: name for name, it in SETTINGS.items() for other in (it.config_name, *it.aliases.split()) if other
+}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -315,9 +318,7 @@ class Options:
 def checked(settings: Mapping[str, object], vocab_size: int = ANY_VOCABULARY) -> dict[str, Any]:
     """Each setting in a plain type, without those that are None."""
     for name in settings.keys() - SETTINGS.keys():
-        similar = difflib.get_close_matches(name, SETTINGS, 1)
-        way_out = f"did you mean {similar[0]}?" if similar else f"the settings are {', '.join(SETTINGS)}."
-        raise ForerunError(f"There is no setting {name!r}; {way_out}")
+        raise unknown("setting", name, SETTINGS, _RENAMED)
     given: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
     given = {name: SETTINGS[name].checked(name, value, vocab_size) for name, value in given.items()}
     if given.get("lenience", 1) < 1 and given.get("rule") != "rejection":
