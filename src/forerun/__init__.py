@@ -1,6 +1,6 @@
 """Open language models, several times faster, with exactly the same output."""
 
-from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import TYPE_CHECKING
 
 from forerun import theory
 from forerun.errors import ForerunError
@@ -11,7 +11,7 @@ __all__ = ["ForerunError", "Model", "Reply", "load", "theory"]
 
 __version__: str
 
-if not _TYPE_CHECKING:  # or a type checker would accept any name
+if not TYPE_CHECKING:  # or a type checker would accept any name
 
     def __getattr__(name: str) -> str:
         """The version is read only when asked for, since that searches the installed packages."""
