@@ -174,6 +174,18 @@ def test_a_grammar_holds_whatever_a_processor_returns(model):
         model.generate("Hi", logits_processors=[lambda ids, logits: np.where(KEPT, 0, -np.inf)], **schema)
 
 
+@pytest.mark.parametrize(
+    "constraint", [{"regex": "abcd[ef]gh"}, {"grammar": 'root ::= "abcd" [ef] "gh"'}], ids=" ".join
+)
+def test_the_tokens_that_a_grammar_forces_are_shown_to_the_functions_too(model, constraint):
+    counter = Counter()
+    reply = model.generate([1], **constraint, **counter.settings | {"ignore_eos": False})
+    assert reply.text in ("abcdegh", "abcdfgh")
+    assert counter.ids == [[1, *reply.token_ids[:count]] for count in range(8)]
+    assert [each.text for each in counter.replies] == [reply.text[:count] for count in range(1, 9)]
+    assert [np.isfinite(logits).sum() for logits in counter.logits] == [1, 1, 1, 1, 2, 1, 1, 1]
+
+
 def test_the_thinking_budget_closes_the_thinking_though_a_processor_bans_that(speaker):
     calls = []
 
