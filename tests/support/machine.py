@@ -2,7 +2,7 @@
 
 from support.table import TableModel, decode
 
-from forerun.decoding import commit, prefill
+from forerun.decoding import prefill, sequence
 from forerun.decoding.request import DraftSettings
 from forerun.drafting import costs, function
 from forerun.drafting.costs import TimedEngine
@@ -14,7 +14,7 @@ VOCAB, LENGTH = 200, 200
 class Machine:
     def __init__(self, monkeypatch, ridge=6):
         self.now, self.ridge = 0.0, ridge
-        for module in (costs, function, commit, prefill):
+        for module in (costs, function, sequence, prefill):
             monkeypatch.setattr(module, "time", self)
 
     def perf_counter(self):
