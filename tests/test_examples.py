@@ -53,3 +53,20 @@ def test_watermark(run):
 @pytest.mark.real
 def test_classify(run):
     assert [line.partition(":")[0] for line in run().splitlines()] == ["positive", "negative"] * 2
+
+
+def test_own_drafter(run, target):
+    found = re.findall(r"^(\w+), (\w+): \d+ of (\d+) draft .*; (.*) plain", run(target), re.MULTILINE)
+    assert {(name, rule): verdict for name, rule, drafted, verdict in found if int(drafted)} == {
+        (name, rule): verdict
+        for name in ("copy_on", "ngram_q")
+        for rule, verdict in (("coupled", "the same tokens as"), ("rejection", "other tokens than"))
+    }
+
+
+def test_plot_trace(run, target, tmp_path):
+    sample = Path(__file__).parent / "cli" / "trace_format_1.jsonl"
+    for source, tokens in ((target, 63), (sample, 6)):
+        assert run(source).endswith(f"rounds, which gave {tokens} tokens.\n")
+        assert (tmp_path / "trace.png").read_bytes().startswith(b"\x89PNG")
+        (tmp_path / "trace.png").unlink()
