@@ -4,6 +4,7 @@
     python benchmarks/peers.py --prompts FILE --limit 12 --plot peers.png
     python benchmarks/peers.py --prompts FILE --limit 12 --gguf Q4_K_M
     python benchmarks/peers.py --prompts FILE --limit 12 --engine transformers
+    python benchmarks/peers.py --prompts FILE --limit 12 --only llama.cpp --model NAME --drafter SMALL
 
 All peers are in memory at once, unless --only leaves one out. The first run builds llama.cpp
 and converts the weights.
@@ -30,30 +31,32 @@ from forerun.tools.bench.summary import summarize
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
 SETTINGS = {"max_tokens": 128, "temperature": 0.0, "seed": 1}
 LLAMA, LLAMA_DRAFTED = "llama.cpp, plain", "llama.cpp, speculative"
+MAPPED = "-lm", "mmap"  # so that all servers of a trial share one copy of the target
 # Each speculative column, and the plain one whose replies it should leave alone.
 PAIRS = {SPECULATIVE: PLAIN, LLAMA_DRAFTED: LLAMA, "transformers, assisted": "transformers"}
-# llama.cpp's candidates: drafter, format, kinds of speculation, most guesses, least chance.
+# llama.cpp's candidates: its drafter's format, the kinds of speculation, the most guesses, the least chance.
 DRAFTING = [
-    (SMALL, "Q8_0", "draft-simple", 2, 0),
-    (SMALL, "Q8_0", "draft-simple", 3, 0),
-    (SMALL, "Q8_0", "draft-simple", 7, 0.5),
-    (SMALL, "Q8_0", "ngram-mod,draft-simple", 3, 0),
-    (SMALL, "Q4_0", "draft-simple", 3, 0.75),
-    (MEDIUM, "Q4_0", "draft-simple", 3, 0),
+    ("Q8_0", "draft-simple", 2, 0),
+    ("Q8_0", "draft-simple", 3, 0),
+    ("Q8_0", "draft-simple", 7, 0.5),
+    ("Q8_0", "ngram-mod,draft-simple", 3, 0),
+    ("Q4_0", "draft-simple", 3, 0.75),
+    ("Q4_0", "draft-simple", 3, 0),
 ]
 
 
-def best_drafting(llama: LlamaCpp, target: Path, cases: list[Case]) -> list[object]:
+def best_drafting(llama: LlamaCpp, target: Path, drafter: str, cases: list[Case]) -> list[object]:
     """The flags that decode fastest, perhaps none. The candidates take turns, as the columns do."""
     flags, trial = {"no speculation": []}, {}
-    for model, kind, types, most, least in DRAFTING:
+    candidates = [(drafter, *each) for each in DRAFTING]
+    for model, kind, types, most, least in candidates + [(MEDIUM, *DRAFTING[-1])] * (drafter == SMALL):
         flags[f"{model} {kind} {types} {most} {least}"] = [
             *("--spec-type", types, "-md", llama.gguf(model, kind)),
             *("--spec-draft-n-max", most, "--spec-draft-p-min", least),
         ]
     with ExitStack() as servers:
         for name in flags:
-            url = servers.enter_context(llama.server(target, usable_cores(), flags[name]))
+            url = servers.enter_context(llama.server(target, usable_cores(), [*flags[name], *MAPPED]))
             trial[name] = Server(url, DEFAULT_MODEL, SETTINGS | {"max_tokens": 32})
             trial[name].warm_up()
         timings = interleave(trial, cases, 1, lambda done: None)
@@ -66,14 +69,17 @@ def best_drafting(llama: LlamaCpp, target: Path, cases: list[Case]) -> list[obje
     return flags[max(speeds, key=speeds.get)]
 
 
-def llama_cpp_columns(llama: LlamaCpp, kind: str, cases: list[Case], servers: ExitStack) -> dict[str, Column]:
-    target, columns = llama.gguf(DEFAULT_MODEL, kind), {}
+def llama_cpp_columns(
+    llama: LlamaCpp, target: Path, arguments: argparse.Namespace, cases: list[Case], servers: ExitStack
+) -> dict[str, Column]:
     shortest = sorted(cases, key=lambda case: len(str(case.prompt)))[:3]
-    runs = {LLAMA: (target, [])}
-    if drafting := best_drafting(llama, target, shortest):
-        runs[LLAMA_DRAFTED] = target, drafting
-    if kind == "BF16":
-        runs["llama.cpp, Q4_0"] = llama.gguf(DEFAULT_MODEL, "Q4_0"), []
+    runs, columns = {LLAMA: (target, [])}, {}
+    if arguments.drafter != "none" and (
+        drafting := best_drafting(llama, target, arguments.drafter, shortest)
+    ):
+        runs = ({} if arguments.fastest else runs) | {LLAMA_DRAFTED: (target, drafting)}
+    if not arguments.gguf and not arguments.fastest:
+        runs["llama.cpp, Q4_0"] = llama.gguf(arguments.model, "Q4_0"), []
     for name, (file, flags) in runs.items():
         url = servers.enter_context(llama.server(file, usable_cores(), flags))
         columns[name] = Server(url, DEFAULT_MODEL, SETTINGS)
@@ -88,6 +94,9 @@ def main() -> None:
     parser.add_argument("--prompts", type=Path, default=BUILT_IN)
     parser.add_argument("--limit", type=int)
     parser.add_argument("--only", choices=["llama.cpp", "transformers"], help="leave the other peer out")
+    parser.add_argument("--model", default=DEFAULT_MODEL)
+    parser.add_argument("--drafter", default=SMALL, help="the peers' draft model, or none")
+    parser.add_argument("--fastest", action="store_true", help="time only llama.cpp's fastest settings")
     parser.add_argument("--gguf", metavar="TYPE", help="Forerun and llama.cpp both run one file of this type")
     parser.add_argument(
         "--engine",
@@ -106,18 +115,19 @@ def main() -> None:
         check_plot(arguments.plot)
 
     with ExitStack() as stack:
-        peers, model, kind = {}, DEFAULT_MODEL, arguments.gguf or "BF16"
+        peers, model = {}, arguments.model
         if arguments.only != "transformers" and arguments.engine == "cpu":
             llama = LlamaCpp(arguments.folder)
-            peers = llama_cpp_columns(llama, kind, cases, stack)
-            model = str(llama.gguf(model, kind)) if arguments.gguf else model
+            file = llama.gguf(model, arguments.gguf or "BF16")
+            peers = llama_cpp_columns(llama, file, arguments, cases, stack)
+            model = str(file) if arguments.gguf else model
         if arguments.only != "llama.cpp" and not arguments.gguf:
             import transformers_peer
 
-            assistant = SMALL if arguments.engine == "cpu" else None
-            for name, column in transformers_peer.columns(
-                DEFAULT_MODEL, assistant, SETTINGS["max_tokens"]
-            ).items():
+            assistant = (
+                arguments.drafter if arguments.engine == "cpu" and arguments.drafter != "none" else None
+            )
+            for name, column in transformers_peer.columns(model, assistant, SETTINGS["max_tokens"]).items():
                 column(Case(0, "", "Say hello."))
                 peers[name] = column
         frontend = stack.enter_context(closing(ModelFlags(model, engine=arguments.engine).load()))
@@ -131,7 +141,7 @@ def main() -> None:
     changed = {
         name: sum(a.text != b.text for [a], [b] in zip(timings[name], timings[plain], strict=True))
         for name, plain in PAIRS.items()
-        if name in timings
+        if name in timings and plain in timings
     }
     for name, count in changed.items():
         print(f"{name}: speculation changed {count} of {len(cases)} replies")

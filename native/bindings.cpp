@@ -48,7 +48,7 @@ Format named_format(Name name) {
 }
 
 void make_matrix(Matrix* self, std::shared_ptr<Machine> machine, Array<const uint8_t, 2> bytes,
-                 Name stored_as, Name packed_as) {
+                 Name stored_as, Name packed_as, std::vector<uint32_t> grid) {
   const Format from = named_format(stored_as), to = named_format(packed_as);
   require(from != Format::Q8_B && from != Format::F16_F32 && from != Format::BF16_F32,
           "no file stores weights in that format");
@@ -61,7 +61,7 @@ void make_matrix(Matrix* self, std::shared_ptr<Machine> machine, Array<const uin
                             checked_size(bytes.shape(1) / size.bytes * size.weights + short_block,
                                          "a matrix has no inputs, or too many")};
   const WithoutGil released;
-  new (self) Matrix(machine, stored, to);
+  new (self) Matrix(machine, stored, to, std::move(grid));
 }
 
 void multiply(const Matrix& matrix, Array<const float, 2> x, Array<float, 2> out) {
@@ -175,7 +175,8 @@ NB_MODULE(_native, module) {
       .def("top", &top, "logits"_a, "ids"_a.noconvert(), "best"_a.noconvert());
 
   nb::class_<Matrix>(module, "Matrix", nb::is_weak_referenceable())
-      .def("__init__", &make_matrix)
+      .def("__init__", &make_matrix, "machine"_a, "rows"_a, "stored_as"_a, "packed_as"_a,
+           "grid"_a = std::vector<uint32_t>())
       .def("multiply", &multiply, "x"_a, "out"_a.noconvert(),
            "Rows are padded to whole groups, those of `x` with zeros.")
       .def("read_outputs", &read_outputs, "ids"_a, "out"_a.noconvert());

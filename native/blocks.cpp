@@ -41,6 +41,23 @@ void read_small_block(const uint8_t* block, int, StoredGroup& group) {
       group.levels[i] |= (bits >> i & 1) << 4;
 }
 
+// A factor and a bias's factor for every 16 weights, the levels, and the two scales.
+void read_q2_k(const uint8_t* block, int index, StoredGroup& group) {
+  std::memcpy(group.factors, block + 2 * index, 2);
+  add_bits(block + 16 + index / 4 * kGroup, index % 4 * 2, 3, 0, group);
+  group.halves[0] = field<uint16_t>(block + 80), group.halves[1] = field<uint16_t>(block + 82) ^ kSign;
+}
+
+// The third bits, the lower two, the nibbles and then the upper bits of 16 factors, and the scale.
+void read_q3_k(const uint8_t* block, int index, StoredGroup& group) {
+  add_bits(block, index, 1, 2, group);
+  add_bits(block + 32 + index / 4 * kGroup, index % 4 * 2, 3, 0, group);
+  for (int part = 0, i = 2 * index; part < 2; ++part, ++i)
+    group.factors[part] =
+        ((block[96 + i % 8] >> i / 8 * 4 & 15) | (block[104 + i % 4] >> i / 4 * 2 & 3) << 4) - 32;
+  group.halves[0] = group.halves[1] = field<uint16_t>(block + 108);
+}
+
 // Two scales, twelve bytes for 16 factors of six bits, perhaps the fifth bits, and the nibbles.
 template <int kBits>
 void read_k_block(const uint8_t* block, int index, StoredGroup& group) {
@@ -59,6 +76,78 @@ void read_q6_k(const uint8_t* block, int index, StoredGroup& group) {
   add_bits(block + 128 + index / 4 * kGroup, index % 4 * 2, 3, 4, group);
   std::memcpy(group.factors, block + 192 + 2 * index, 2);
   group.halves[0] = group.halves[1] = field<uint16_t>(block + 208);
+}
+
+// Eight weights of a type with a grid. An entry of IQ3 has only four, so it takes a second.
+void set_octet(StoredGroup& group, int octet, int signs, int entry, int second = 0) {
+  const uint16_t shorts[] = {uint16_t(entry), uint16_t(signs & 15), uint16_t(second), uint16_t(signs >> 4)};
+  std::memcpy(group.levels + 8 * octet, shorts, sizeof shorts);
+}
+
+// Seven signs, and an eighth that makes their count even.
+int even_signs(uint32_t bits) { return (bits & 127) | __builtin_parity(bits & 127) << 7; }
+
+void set_factors(StoredGroup& group, int nibbles) {
+  group.factors[0] = nibbles & 15, group.factors[1] = nibbles >> 4;
+}
+
+// The scale, the entries' low bytes, and for each group their upper bits, its factor and its shift's sign.
+// That sign goes above the entry's eleven bits.
+void read_iq1_s(const uint8_t* block, int index, StoredGroup& group) {
+  const int upper = field<uint16_t>(block + 34 + 2 * index);
+  group.halves[0] = field<uint16_t>(block), group.factors[0] = upper >> 12 & 7;
+  for (int i = 0; i < 4; ++i)
+    set_octet(group, i, 0, block[2 + 4 * index + i] | (upper >> 3 * i & 7) << 8 | upper >> 15 << 11);
+}
+
+// The entries' low bytes, their upper bits with the shifts' signs, and four shorts. Each of those has four
+// factors of three bits, and a nibble of the scale.
+void read_iq1_m(const uint8_t* block, int index, StoredGroup& group) {
+  const int upper = field<uint16_t>(block + 32 + 2 * index);
+  const int factors = field<uint16_t>(block + 48 + index / 2 * 2) >> index % 2 * 6;
+  group.factors[0] = factors & 7, group.factors[1] = factors >> 3 & 7;
+  for (int i = 0; i < 4; ++i) {
+    group.halves[0] |= block[49 + 2 * i] >> 4 << 4 * i;
+    set_octet(group, i, 0, block[4 * index + i] | (upper >> 4 * i & 15) << 8);
+  }
+}
+
+// The scale, and for each group its entries and a word with its signs and its factor.
+void read_iq2_xxs(const uint8_t* block, int index, StoredGroup& group) {
+  const uint32_t word = field<uint32_t>(block + 6 + 8 * index);
+  group.halves[0] = field<uint16_t>(block), group.factors[0] = word >> 28;
+  for (int i = 0; i < 4; ++i) set_octet(group, i, even_signs(word >> 7 * i), block[2 + 8 * index + i]);
+}
+
+// The scale, a short for each entry and its signs, and the factors.
+void read_iq2_xs(const uint8_t* block, int index, StoredGroup& group) {
+  group.halves[0] = field<uint16_t>(block), set_factors(group, block[66 + index]);
+  for (int i = 0; i < 4; ++i) {
+    const int both = field<uint16_t>(block + 2 + 8 * index + 2 * i);
+    set_octet(group, i, even_signs(both >> 9), both & 511);
+  }
+}
+
+// The scale, the entries' low bytes, the signs, the entries' upper bits, and the factors.
+void read_iq2_s(const uint8_t* block, int index, StoredGroup& group) {
+  group.halves[0] = field<uint16_t>(block), set_factors(group, block[74 + index]);
+  for (int i = 0, at = 4 * index; i < 4; ++i, ++at)
+    set_octet(group, i, block[34 + at], block[2 + at] | (block[66 + index] >> 2 * i & 3) << 8);
+}
+
+// The scale, the entries, and for each group a word with its signs and its factor.
+void read_iq3_xxs(const uint8_t* block, int index, StoredGroup& group) {
+  const uint32_t word = field<uint32_t>(block + 66 + 4 * index);
+  group.halves[0] = field<uint16_t>(block), group.factors[0] = word >> 28;
+  for (int i = 0, at = 2 + 8 * index; i < 4; ++i, at += 2)
+    set_octet(group, i, even_signs(word >> 7 * i), block[at], block[at + 1]);
+}
+
+// The scale, the entries' low bytes, their ninth bits, the signs, and the factors.
+void read_iq3_s(const uint8_t* block, int index, StoredGroup& group) {
+  const auto entry = [&](int q) { return block[2 + 8 * index + q] | (block[66 + index] >> q & 1) << 8; };
+  group.halves[0] = field<uint16_t>(block), group.factors[0] = block[106 + index / 2] >> index % 2 * 4 & 15;
+  for (int i = 0; i < 4; ++i) set_octet(group, i, block[74 + 4 * index + i], entry(2 * i), entry(2 * i + 1));
 }
 
 // The scale, the factors' upper two bits, their nibbles, and the levels' nibbles.

@@ -26,7 +26,8 @@ struct Panel {
   ptrdiff_t stripe;  // bytes from one quad of the group to the next
   ptrdiff_t step;
   char* scales;
-  ptrdiff_t scale_step;  // bytes from one span's scales to the next
+  ptrdiff_t scale_step;            // bytes from one span's scales to the next
+  const uint32_t* grid = nullptr;  // the matrix's, if its format has one: see kernels/grids.h
 };
 
 // What to prefetch beside each quad, in the terms of `Panel`.
@@ -64,6 +65,7 @@ struct FormatKernels {
   void (*read_output)(Panel panel, int output, int inputs, float* out);
   void (*pack_input)(const float* x, int inputs, char* packed, ptrdiff_t span_stride);
   void (*multiply)(int rows, const Multiplication& task);
+  size_t grid_entries = 0;
 };
 
 // A page of the KV cache holds this many slots of every head. A head's share is its keys and its

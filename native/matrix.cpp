@@ -21,13 +21,15 @@ ptrdiff_t fetch_ahead(const Machine& machine, ptrdiff_t step, size_t rows) {
 
 }  // namespace
 
-Matrix::Matrix(std::shared_ptr<Machine> owner, const StoredMatrix& stored, Format format)
+Matrix::Matrix(std::shared_ptr<Machine> owner, const StoredMatrix& stored, Format format,
+               std::vector<uint32_t> grid)
     : machine(std::move(owner)),
       format(format),
       outputs(stored.outputs),
       inputs(stored.inputs),
       kernels_(format == Format::BF16 && machine->packed ? machine->kernels.packed_bf16
                                                          : machine->kernels.formats[int(format)]),
+      grid_(std::move(grid)),
       panels_(divide_up(outputs, machine->kernels.panel_width)),
       groups_(divide_up(inputs, kGroup)),
       blocks_(divide_up(groups_, kBlockGroups)),
@@ -35,6 +37,7 @@ Matrix::Matrix(std::shared_ptr<Machine> owner, const StoredMatrix& stored, Forma
   const bool floats = block_size(stored.format).weights == 1 || stored.format == Format::FP8;
   require(format == stored.format || (kernels_.round_weights && floats),
           "weights are either kept as they are or rounded from floats");
+  require(grid_.size() == kernels_.grid_entries, "the grid does not fit the format");
   const auto lock = machine->use();
   const size_t count = size_t(panels_) * groups_;
   // The stripes start evenly spread over the sets of the first-level cache.
@@ -60,7 +63,8 @@ Panel Matrix::panel(int block, int index) const {
   const size_t before = size_t(first_group(block)) * panels_ + size_t(index) * block_groups(block);
   char* scales =
       scales_ + scale_bytes(first_group(block)) * panels_ + index * scale_bytes(block_groups(block));
-  return {memory_.get() + before * step_, stripe_, step_, scales, ptrdiff_t(scale_bytes(kSpanGroups))};
+  return {memory_.get() + before * step_,      stripe_,     step_, scales,
+          ptrdiff_t(scale_bytes(kSpanGroups)), grid_.data()};
 }
 
 void Matrix::read_output(int output, float* out) const {

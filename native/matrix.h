@@ -24,7 +24,8 @@ struct Range {
 
 class Matrix {
  public:
-  Matrix(std::shared_ptr<Machine> machine, const StoredMatrix& stored, Format format);
+  Matrix(std::shared_ptr<Machine> machine, const StoredMatrix& stored, Format format,
+         std::vector<uint32_t> grid);
 
   // One output's weights as floats: an embedding.
   void read_output(int output, float* out) const;
@@ -66,6 +67,7 @@ class Matrix {
   }
 
   const FormatKernels& kernels_;
+  const std::vector<uint32_t> grid_;
   int panels_, groups_, blocks_, block_groups_;
   ptrdiff_t stripe_, step_;  // as in `Panel`
   char* scales_;

@@ -13,16 +13,21 @@ using Quads = Words[kStripes][2];
 constexpr uint32_t kEachByte = 0x01010101;
 
 // Where a quad's bits may lie: in its own stripe, in the last quad's, or in a plane, which is a
-// further stripe that a few quads share.
+// further stripe that a few quads share. With fewer `kOwnStripes` than quads, neighbours have the same one.
 enum Stripe { kOwn, kLast, kPlane };
 using Stripes = const char* [3];
 
-struct ByteLevels {
-  static constexpr int kPlanes = 0, kQuadBytes = 2 * kVectorBytes;
+struct PlainLevels {
+  static constexpr int kOwnStripes = kStripes, kPlanes = 0, kGridEntries = 0;
+};
 
-  static void write(const Quads& quads, char* weights, ptrdiff_t stripe) {
+struct ByteLevels : PlainLevels {
+  static constexpr int kQuadBytes = 2 * kVectorBytes;
+
+  static void write(const Quads& quads, const Panel& group) {
     for (int q = 0; q < kStripes; ++q)
-      for (int half = 0; half < 2; ++half) store(weights + q * stripe + half * kVectorBytes, quads[q][half]);
+      for (int half = 0; half < 2; ++half)
+        store(group.weights + q * group.stripe + half * kVectorBytes, quads[q][half]);
   }
   static Words read(const Stripes& stripes, int, int half) {
     return load<Words>(stripes[kOwn] + half * kVectorBytes);
@@ -31,8 +36,8 @@ struct ByteLevels {
 
 // A span that several tiles share, as its multiplications take it: [step][half] for each quad.
 template <int kSteps>
-struct UnpackedLevels {
-  static constexpr int kPlanes = 0, kQuadBytes = 2 * kSteps * kVectorBytes;
+struct UnpackedLevels : PlainLevels {
+  static constexpr int kQuadBytes = 2 * kSteps * kVectorBytes;
 
   static Words operand(const char* quad, int step, int half) {
     return load<Words>(quad + (2 * step + half) * kVectorBytes);
@@ -48,7 +53,7 @@ struct Piece {
 // Levels from 0 to 2^kBits - 1. The left half's are the low bits of the quad's own stripe. The right
 // half's are pieced together from what is left, in as few pieces as can be.
 template <int kBits>
-struct SmallLevels {
+struct SmallLevels : PlainLevels {
   static constexpr int kPlanes = 2 * (kBits - 4), kQuadBytes = kVectorBytes;
 
   // The lowest bits first.
@@ -63,7 +68,7 @@ struct SmallLevels {
   }
   static constexpr uint32_t mask(int bits) { return ((1 << bits) - 1) * kEachByte; }
 
-  static void write(const Quads& quads, char* weights, ptrdiff_t stripe) {
+  static void write(const Quads& quads, const Panel& group) {
     Words stripes[kStripes + kPlanes] = {};
     FORERUN_UNROLL for (int q = 0; q < kStripes; ++q) {
       stripes[q] |= quads[q][0] & mask(kBits);
@@ -73,7 +78,7 @@ struct SmallLevels {
             (quads[q][1] >> done & mask(bits)) << place;
       }
     }
-    for (int i = 0; i < kStripes + kPlanes; ++i) store(weights + i * stripe, stripes[i]);
+    for (int i = 0; i < kStripes + kPlanes; ++i) store(group.weights + i * group.stripe, stripes[i]);
   }
 
   [[gnu::always_inline]] static Words read(const Stripes& stripes, int quad, int half) {
@@ -84,6 +89,29 @@ struct SmallLevels {
       if (bits) level |= load<Words>(stripes[where]) >> (place - done) & mask(bits) << done;
     }
     return level;
+  }
+};
+
+// Levels of two or three bits. Two quads share a stripe for their lower two, and four a plane for the third.
+template <int kBits>
+struct TinyLevels : PlainLevels {
+  static constexpr int kOwnStripes = kStripes / 2, kPlanes = 2 * (kBits - 2), kQuadBytes = kVectorBytes;
+
+  static void write(const Quads& quads, const Panel& group) {
+    Words stripes[kOwnStripes + 2] = {};
+    FORERUN_UNROLL for (int i = 0; i < 2 * kStripes; ++i) {
+      stripes[i / 4] |= (quads[i / 2][i % 2] & 3 * kEachByte) << i % 4 * 2;
+      stripes[kOwnStripes + i / 8] |= (quads[i / 2][i % 2] >> 2 & kEachByte) << i % 8;
+    }
+    for (int i = 0; i < kOwnStripes + kPlanes; ++i) store(group.weights + i * group.stripe, stripes[i]);
+  }
+
+  [[gnu::always_inline]] static Words read(const Stripes& stripes, int quad, int half) {
+    const int i = 2 * quad + half;
+    const Words lower = load<Words>(stripes[kOwn]) >> i % 4 * 2 & 3 * kEachByte;
+    if (kBits == 2) return lower;
+    const Words plane = load<Words>(stripes[kPlane]);
+    return lower | ((i % 8 < 2 ? plane << (2 - i % 8) : plane >> (i % 8 - 2)) & 4 * kEachByte);
   }
 };
 
@@ -112,8 +140,9 @@ struct PlainSums {
 };
 
 // Signed bytes, with the offset that the instruction set's dot product needs.
+template <int kScales = 1>
 struct ByteSums : PlainSums {
-  static constexpr int kZero = kByteOffset;
+  static constexpr int kZero = kByteOffset, kParts = kScales, kRun = kStripes / kParts;
 #ifdef FORERUN_SHORT_SUMS
   // Without VNNI, x86 saturates the products of whole bytes. Widening them to 16 bits costs less than moving
   // their signs over to the input, since all rows share it. A quad's even inputs go first, and then its odd.
@@ -129,7 +158,7 @@ struct ByteSums : PlainSums {
 template <int kBits, bool kWithBias>
 struct SmallSums : PlainSums {
   static constexpr bool kBiased = kWithBias;
-  static constexpr int kZero = kBiased ? 0 : 1 << (kBits - 1), kParts = kBits == 6 ? 2 : 1;
+  static constexpr int kZero = kBiased ? 0 : 1 << (kBits - 1), kParts = kBits < 4 || kBits == 6 ? 2 : 1;
 #ifdef FORERUN_SHORT_SUMS
   // Without VNNI, x86 adds the products in 16 bits, where each sum takes half the inputs of a run. It
   // may wrap on the way, and ends within 16 * 16 * 127 or 8 * 32 * 127.
@@ -163,7 +192,7 @@ constexpr float kStrandWeightsLength = 181 - 2.1f, kStrandInputsLength = 181 - 2
 #ifdef FORERUN_SHORT_SUMS
 struct BoundedSums : SmallSums<8, false> {
 #else
-struct BoundedSums : ByteSums {
+struct BoundedSums : ByteSums<> {
 #endif
   static constexpr bool kBounded = true;
 };

@@ -72,7 +72,7 @@ void pack_rounded(const StoredMatrix& stored, Panel panel) {
         quads[k / kQuad][half] |= (level & 0xff) << k % kQuad * 8;
       }
     }
-    Levels::write(quads, panel.weights, panel.stripe);
+    Levels::write(quads, panel);
   }
 }
 
@@ -97,7 +97,7 @@ void pack_blocks(const StoredMatrix& stored, Panel panel) {
               load<uint32_t>(own.levels + q * kQuad) ^ offset);
       Scaled::write(panel.scales + group / kSpanGroups * panel.scale_step, group % kSpanGroups, output, own);
     }
-    Levels::write(quads, panel.weights, panel.stripe);
+    Levels::write(quads, panel);
   }
 }
 

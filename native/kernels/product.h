@@ -2,7 +2,8 @@
 // broadcast, so there is no sum across lanes and an extra row costs only its arithmetic.
 //
 // A format gives `multiply<R>` for R rows and one span. It may also give `read_scales`, and
-// `unpack` with the format `Unpacked` that this leaves, for more tiles than `kPackedTiles`.
+// `unpack` with the format `Unpacked` that this leaves, for more tiles than `kPackedTiles`. If that is 0, it
+// needs no `multiply`.
 #pragma once
 
 #include "kernels/vector.h"
@@ -82,6 +83,19 @@ void multiply_span(int rows, Tile tile) {
   }
 }
 
+// False if the span had better be unpacked first.
+template <class Weights>
+[[gnu::always_inline]] inline bool multiply_as_stored(int rows, const Tile& span) {
+  if constexpr (requires { requires Weights::kPackedTiles == 0; }) {
+    return false;
+  } else {
+    if constexpr (requires { Weights::kPackedTiles; })
+      if (rows > Weights::kPackedTiles * Weights::kTileRows) return false;
+    rows <= Weights::kTileRows ? multiply_tile<Weights>(rows, span) : multiply_span<Weights>(rows, span);
+    return true;
+  }
+}
+
 // Adds the products of `rows` of the task's `all_rows`, a span at a time.
 template <class Weights>
 [[gnu::always_inline]] inline void add_spans(int rows, int all_rows, Tile rest) {
@@ -93,18 +107,14 @@ template <class Weights>
       Weights::read_scales(span.panel.scales, span.groups, scales);
       span.panel.scales = reinterpret_cast<char*>(&scales);
     }
-    if (rows <= Weights::kTileRows) {
-      multiply_tile<Weights>(rows, span);
-    } else if constexpr (!requires { typename Weights::Unpacked; }) {
-      multiply_span<Weights>(rows, span);
-    } else if (rows <= Weights::kPackedTiles * Weights::kTileRows) {
-      multiply_span<Weights>(rows, span);
-    } else {
-      constexpr int kBytes = Weights::Unpacked::kQuadBytes;
-      alignas(kCacheLine) char unpacked[kSpanGroups * kStripes * kBytes];
-      Weights::unpack(span, unpacked);
-      span.panel.weights = unpacked, span.panel.stripe = kBytes, span.panel.step = kStripes * kBytes;
-      multiply_span<typename Weights::Unpacked>(rows, span);
+    if (!multiply_as_stored<Weights>(rows, span)) {
+      if constexpr (requires { typename Weights::Unpacked; }) {
+        constexpr int kBytes = Weights::Unpacked::kQuadBytes;
+        alignas(kCacheLine) char unpacked[kSpanGroups * kStripes * kBytes];
+        Weights::unpack(span, unpacked);
+        span.panel.weights = unpacked, span.panel.stripe = kBytes, span.panel.step = kStripes * kBytes;
+        multiply_span<typename Weights::Unpacked>(rows, span);
+      }
     }
     rest.panel.weights += kSpanGroups * rest.panel.step, rest.panel.scales += rest.panel.scale_step;
     rest.input += all_rows * Weights::kInputBytes, rest.fetch.at += kSpanGroups * rest.fetch.step;

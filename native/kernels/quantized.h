@@ -2,7 +2,7 @@
 #pragma once
 
 #include "kernels/levels.h"
-#include "kernels/scales.h"
+#include "kernels/nested.h"
 
 namespace forerun {
 namespace {
@@ -14,20 +14,26 @@ struct Quantized {
   static constexpr int kQuadBytes = Levels::kQuadBytes,
                        kInputBytes = kSpanGroups * sizeof(QuantizedGroup<Sums>);
   static constexpr int kTileRows = kQuantizedTileRows;
+  static constexpr int kSharing = kStripes / Levels::kOwnStripes;  // quads in a stripe
   static constexpr auto pack_span = Scaled::round_span;
   static constexpr auto read_scales = Scaled::read;
 
   static void read_output(Panel panel, int output, int inputs, float* out) {
-    for (int group = 0; group < whole_groups(inputs); ++group, panel.weights += panel.step) {
-      const char* scales = panel.scales + group / kSpanGroups * panel.scale_step;
+    for (int group = 0; group < whole_groups(inputs); ++group, panel.weights += panel.step)
       for (int q = 0; q < kStripes; ++q) {
-        const uint32_t quad = read(panel.weights, panel.weights + q * panel.stripe, panel.stripe, q,
-                                   output / kLanes)[output % kLanes];
-        const Line line = Scaled::line(scales, group % kSpanGroups, q * Sums::kParts / kStripes, output);
-        for (int i = 0, k = group * kGroup + q * kQuad; i < kQuad && k < inputs; ++i, ++k)
-          out[k] = line.scale * int8_t((quad >> 8 * i) - Sums::kZero) + line.bias;
+        const char* own = panel.weights + q / kSharing * panel.stripe;
+        dequantize(panel, output, group, q, read(panel.weights, own, panel.stripe, q, output / kLanes),
+                   inputs, out);
       }
-    }
+  }
+
+  // One output's weights in a quad of the panel's `group`, from the levels of its half.
+  static void dequantize(const Panel& panel, int output, int group, int quad, Words levels, int inputs,
+                         float* out) {
+    const Line line = Scaled::line(panel.scales + group / kSpanGroups * panel.scale_step, group % kSpanGroups,
+                                   quad * Sums::kParts / kStripes, output);
+    for (int i = 0, k = group * kGroup + quad * kQuad; i < kQuad && k < inputs; ++i, ++k)
+      out[k] = line.scale * int8_t((levels[output % kLanes] >> 8 * i) - Sums::kZero) + line.bias;
   }
 
   // The tile's scales have been read.
@@ -40,7 +46,7 @@ struct Quantized {
     for (int group = 0; group < tile.groups; ++group) {
       const char *const start = tile.panel.weights + group * tile.panel.step, *weights = start,
                         *fetch = tile.fetch.at + group * tile.fetch.step;
-      prefetch_planes(fetch, fetch_stripe);
+      prefetch_stripes(Levels::kOwnStripes, fetch, fetch_stripe);
       if (kQuadBytes > kVectorBytes)
         prefetch_next_input<R, kTileRows, kInputBytes>(tile.input, group * kGroup, kGroup);
       FORERUN_UNROLL for (int first = 0; first < kStripes; first += Sums::kRun) {
@@ -49,10 +55,9 @@ struct Quantized {
         FORERUN_EACH_SUM(r, half)
           sums[r][half] =
               Sums::kZero ? Ints(splat_word(&group_input<Sums>(tile, r, group).starts[part])) : Ints{};
-        FORERUN_UNROLL for (int q = first; q < first + Sums::kRun;
-                            ++q, weights += stripe, fetch += fetch_stripe) {
+        FORERUN_UNROLL for (int q = first; q < first + Sums::kRun; ++q) {
           hide(weights, fetch);
-          prefetch(fetch, at_most(kQuadBytes, 2 * kVectorBytes));
+          if (q % kSharing == 0) prefetch(fetch, at_most(kQuadBytes, 2 * kVectorBytes));
           FORERUN_UNROLL for (int step = 0; step < Sums::kSteps; ++step) {
             if (step && R > 3) asm volatile("" : "+r"(weights));  // load the quad again: no register is free
             const Words left = operand(start, weights, stripe, q, step, 0),
@@ -63,6 +68,7 @@ struct Quantized {
           }
           if (R > 3 && Levels::kPlanes)
             asm volatile("" ::: "memory");  // load the planes again: no register is free
+          if ((q + 1) % kSharing == 0) weights += stripe, fetch += fetch_stripe;
         }
         totals.add(tile, group, first, sums);
       }
@@ -73,7 +79,7 @@ struct Quantized {
  protected:
   [[gnu::always_inline]] static Words read(const char* group, const char* own, ptrdiff_t stripe, int quad,
                                            int half) {
-    const char* plane = group + (kStripes + quad * Levels::kPlanes / kStripes) * stripe;
+    const char* plane = group + (Levels::kOwnStripes + quad * Levels::kPlanes / kStripes) * stripe;
     return Levels::read({own, quad ? own - stripe : own, plane}, quad, half);
   }
   [[gnu::always_inline]] static Words operand(const char* group, const char* own, ptrdiff_t stripe, int quad,
@@ -83,9 +89,9 @@ struct Quantized {
     else
       return Sums::step(read(group, own, stripe, quad, half), step);
   }
-  static void prefetch_planes(const char* group, ptrdiff_t stripe) {
-    FORERUN_UNROLL for (int i = 0; i < Levels::kPlanes; ++i)
-        prefetch(group + (kStripes + i) * stripe, kVectorBytes);
+  static void prefetch_stripes(int first, const char* group, ptrdiff_t stripe) {
+    FORERUN_UNROLL for (int i = first; i < Levels::kOwnStripes + Levels::kPlanes; ++i)
+        prefetch(group + i * stripe, kVectorBytes);
   }
 };
 
@@ -98,18 +104,22 @@ struct Unpacking : Quantized<Levels, Sums, Scaling> {
                                       : Levels::kPlanes                          ? 1
                                                                                  : 2;
 
-  static void unpack(const Tile& span, char* to) {
+  // The tiles prefetch eight stripes, and leave the planes to this. Of fewer stripes, they leave all.
+  static void unpack(Tile& span, char* to) {
+    constexpr int kLeftToTiles = Levels::kOwnStripes == kStripes ? kStripes : 0;
     const Panel panel = span.panel;
     for (int group = 0; group < span.groups; ++group) {
       const char *const start = panel.weights + group * panel.step, *weights = start;
-      Unpacking::prefetch_planes(span.fetch.at + group * span.fetch.step, span.fetch.stripe);
-      FORERUN_UNROLL for (int q = 0; q < kStripes; ++q, weights += panel.stripe, to += Unpacked::kQuadBytes) {
+      Unpacking::prefetch_stripes(kLeftToTiles, span.fetch.at + group * span.fetch.step, span.fetch.stripe);
+      FORERUN_UNROLL for (int q = 0; q < kStripes; ++q, to += Unpacked::kQuadBytes) {
         Words operands[2 * Sums::kSteps];
         FORERUN_UNROLL for (int i = 0; i < 2 * Sums::kSteps; ++i) operands[i] =
             Unpacking::operand(start, weights, panel.stripe, q, i / 2, i % 2);
         FORERUN_UNROLL for (int i = 0; i < 2 * Sums::kSteps; ++i) store(to + i * kVectorBytes, operands[i]);
+        if ((q + 1) % Unpacking::kSharing == 0) weights += panel.stripe;
       }
     }
+    if (!kLeftToTiles) span.fetch.stripe = 0;
   }
 };
 

@@ -25,10 +25,14 @@ inline const QuantizedGroup<Sums>& group_input(const Tile& tile, int row, int gr
   return reinterpret_cast<const QuantizedGroup<Sums>*>(tile.input)[row * kSpanGroups + group];
 }
 
-// Fills in all but the sum, which it returns.
+struct PartSums {
+  int of[2];
+};
+
+// Fills in all but the sum.
 template <class Sums>
-[[gnu::always_inline]] inline int round_group(const float* x, float unit, float inverse,
-                                              QuantizedGroup<Sums>& packed) {
+[[gnu::always_inline]] inline PartSums round_group(const float* x, float unit, float inverse,
+                                                   QuantizedGroup<Sums>& packed) {
   Words sums[Sums::kParts] = {};
   FORERUN_UNROLL for (int i = 0; i < kGroup; i += kLanes) {
     const Ints rounded = Ints(Words(load<Floats>(x + i) * inverse + kRounder) << 24) >> 24;
@@ -50,7 +54,7 @@ template <class Sums>
                    high = -Sums::kZero * total(sums[part] & later);
     packed.starts[part] = Sums::kShort ? (low & 0xffff) | high << 16 : low;
   }
-  return total(sums[0]);
+  return {total(sums[0]), total(sums[Sums::kParts - 1])};
 }
 
 inline float inverse_of(float unit) { return unit > 0x1p-126f ? 1 / unit : 0; }
@@ -118,7 +122,7 @@ struct Flat {
          size -= kGroup, x += kGroup, ++own) {
       float unit = peak_of(x, kGroup) / 127;
       if (Sums::kBounded) unit = bounded_unit(x, unit);
-      const int sum = round_group<Sums>(x, unit, inverse_of(unit), *own);
+      const int sum = round_group<Sums>(x, unit, inverse_of(unit), *own).of[0];
       if (Sums::kBiased) store(&own->sum, sum * unit);
     }
   }
@@ -173,102 +177,6 @@ struct PowersOfTwo : Flat<Sums> {
       FORERUN_UNROLL for (int half = 0; half < 2; ++half) scales.numbers[group][0][half] =
           powers(span, group, half);
   }
-};
-
-// A span has a scale, and perhaps a bias, which each group multiplies by small integers. The input is
-// nested too, so all of that stays in integers: a group counts in 1 to 8 times the span's unit. With one unit
-// for all, a single outlier would cost the other groups three bits.
-//
-// The two halves come first, as [number][output]. Then come the bytes, as [number][group][output]. Number 1
-// is the later part's factor or the bias's, and the biases' lie as pairs of groups, ready for `add_pairs`.
-template <class Sums>
-struct Nested {
-  static constexpr int kGroupBytes = 0, kSpanBytes = (2 + kSpanGroups) * kVectorBytes;
-  struct Scales {
-    Floats outer[2][2];
-    Ints factors[kSpanGroups][Sums::kParts][2];
-    Words biases[kSpanGroups / 2][2];
-  };
-
-  static int place(int number, int group, int output) {
-    const int within = number && Sums::kBiased
-                           ? group / 2 * 2 * kPanel + output % kLanes * 4 + group % 2 * 2 + output / kLanes
-                           : group * kPanel + output;
-    return 2 * kVectorBytes + number * kSpanGroups * kPanel + within;
-  }
-
-  static void write(char* span, int group, int output, const StoredGroup& stored) {
-    for (int number = 0; number < 2; ++number) {
-      store(span + 2 * (number * kPanel + output), stored.halves[number]);
-      store(span + place(number, group, output), stored.factors[number]);
-    }
-  }
-
-  static Line line(const char* span, int group, int part, int output) {
-    const auto number = [&](int i) {
-      return read_halves(span, 2 * i + output / kLanes)[output % kLanes] *
-             load<int8_t>(span + place(i, group, output));
-    };
-    return {number(part), Sums::kBiased ? number(1) : 0};
-  }
-
-  static void read(const char* span, int, Scales& scales) {
-    prefetch(span + kScalesAhead, kSpanBytes);
-    FORERUN_UNROLL for (int i = 0; i < 4; ++i) scales.outer[i / 2][i % 2] = read_halves(span, i);
-    FORERUN_UNROLL for (int group = 0; group < kSpanGroups; ++group) {
-      FORERUN_UNROLL for (int i = 0; i < 2 * Sums::kParts; ++i) scales.factors[group][i / 2][i % 2] =
-          Sums::factor(from_bytes(span + place(i / 2, group, i % 2 * kLanes)));
-      if (Sums::kBiased)
-        scales.biases[group / 2][group % 2] =
-            load<Words>(span + place(1, group / 2 * 2, 0)) >> group % 2 * 8 & 0x00ff00ff;
-    }
-  }
-
-  static void round_span(const float* x, int, char* packed) {
-    constexpr int kMostSteps = 8;  // so that a group's sum fits 16 bits
-    const float unit = peak_of(x, kSpan) / (127 * kMostSteps), inverse = inverse_of(unit);
-    auto* groups = reinterpret_cast<QuantizedGroup<Sums>*>(packed);
-    for (int group = 0; group < kSpanGroups; ++group, x += kGroup) {
-      const float peak = peak_of(x, kGroup) * inverse;
-      int steps = 1;
-      FORERUN_UNROLL for (int i = 1; i < kMostSteps; ++i) steps += peak > 127.25f * i;
-      // The upper short multiplies the other short sum's factor, or else a whole factor's sign.
-      groups[group].steps = steps | (Sums::kShort ? steps : 1) << 16;
-      const int16_t sum = steps * round_group<Sums>(x, unit, inverse / steps, groups[group]);
-      if (Sums::kBiased) store(reinterpret_cast<char*>(&groups[group / 2 * 2].sum) + group % 2 * 2, sum);
-    }
-  }
-
-  template <int R>
-  struct Totals {
-    Ints dots[R][2];
-
-    [[gnu::always_inline]] void start(const Tile&) {
-      FORERUN_EACH_SUM(r, half) dots[r][half] = Ints{};
-    }
-    [[gnu::always_inline]] void add(const Tile& tile, int group, int quad, const Ints (&sums)[R][2]) {
-      const auto& factors =
-          reinterpret_cast<const Scales*>(tile.panel.scales)->factors[group][quad * Sums::kParts / kStripes];
-      FORERUN_EACH_SUM(r, half) {
-        const Words steps = splat_word(&group_input<Sums>(tile, r, group).steps);
-        dots[r][half] += Sums::scaled(sums[r][half], Ints(Shorts(factors[half]) * Shorts(steps)));
-      }
-    }
-    [[gnu::always_inline]] void finish(const Tile& tile) {
-      const Scales& scales = *reinterpret_cast<const Scales*>(tile.panel.scales);
-      FORERUN_UNROLL for (int r = 0; r < R; ++r) {
-        Ints biases[2] = {};
-        FORERUN_UNROLL for (int pair = 0; pair < kSpanGroups / 2 && Sums::kBiased; ++pair)
-            add_pairs(biases, scales.biases[pair][0], scales.biases[pair][1],
-                      splat_word(&group_input<Sums>(tile, r, 2 * pair).sum));
-        FORERUN_UNROLL for (int half = 0; half < 2; ++half) {
-          Floats sum = to_floats(dots[r][half]) * scales.outer[0][half];
-          if (Sums::kBiased) sum = fma(to_floats(biases[half]), scales.outer[1][half], sum);
-          tile.totals[r][half] = fma(sum, splat(group_input<Sums>(tile, r, 0).unit), tile.totals[r][half]);
-        }
-      }
-    }
-  };
 };
 
 }  // namespace

@@ -4,6 +4,7 @@
 #include "kernels/attention.h"
 #include "kernels/floating.h"
 #include "kernels/fp8.h"
+#include "kernels/grids.h"
 #include "kernels/packing.h"
 #include "kernels/quantized.h"
 #include "kernels/recurrent.h"
@@ -31,10 +32,10 @@ constexpr FormatKernels widened() {
   return unquantized<Floating<Storage>>(pack_floats<Floating<Storage>>);
 }
 
-template <class Levels, class Sums, template <class> class Scaling>
+template <class Levels, class Sums, template <class> class Scaling,
+          class Weights = Unpacking<Levels, Sums, Scaling>>
 constexpr FormatKernels quantized(decltype(FormatKernels::round_weights) round_weights = nullptr) {
-  using Weights = Unpacking<Levels, Sums, Scaling>;
-  return {.stripes = kStripes + Levels::kPlanes,
+  return {.stripes = Levels::kOwnStripes + Levels::kPlanes,
           .quad_bytes = Levels::kQuadBytes,
           .group_scale_bytes = Scaling<Sums>::kGroupBytes,
           .span_scale_bytes = Scaling<Sums>::kSpanBytes,
@@ -43,7 +44,13 @@ constexpr FormatKernels quantized(decltype(FormatKernels::round_weights) round_w
           .round_weights = round_weights,
           .read_output = Weights::read_output,
           .pack_input = pack_input<Weights::pack_span>,
-          .multiply = multiply<Weights>};
+          .multiply = multiply<Weights>,
+          .grid_entries = Levels::kGridEntries};
+}
+
+template <class Levels, int kParts>
+constexpr FormatKernels in_grid() {
+  return quantized<Levels, ByteSums<kParts>, OddEighths, InGrid<Levels, ByteSums<kParts>>>();
 }
 
 template <int kBits, bool kBiased, template <class> class Scaling>

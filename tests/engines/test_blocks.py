@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.blocks import HALVES, random_blocks
+from support.blocks import block_size, random_blocks, set_scales
 from support.graphs import ending_in
 
 from forerun.decoding.engine import Rows, chain_parents
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.parametrize("dtype", op.BLOCK_TYPES)
 
 def awkward(dtype):
     """Two blocks of inputs, the last panel part empty, and for small blocks the last nest too."""
-    return random_blocks(dtype, 37, 2304 if dtype.endswith(("K", "XS")) else 2144)
+    return random_blocks(dtype, 37, 2304 if block_size(dtype)[0] == 256 else 2144)
 
 
 def run(operations, tokens, bits=None, together=None):
@@ -44,6 +44,16 @@ def test_every_weight_equals_the_gguf_packages(dtype, isa):
     assert np.array_equal(logits.rows, floats(weight))
 
 
+def test_the_weights_take_about_their_stored_size(dtype, isa):
+    weight = random_blocks(dtype, 64, 512)
+    operations = [
+        op.Embed(constant(np.ones((1, 512), np.float32)), "x"),
+        op.Linear("x", [op.Projection(weight, "y")]),
+    ]
+    held = CpuEngine(ending_in("y", operations, 64, 64), start_machine(1)).read_weights()
+    assert 1 <= held / weight.nbytes <= (1.22 if dtype == "IQ3_S" else 1.11)
+
+
 def test_a_product_loses_only_the_rounding_of_its_input(dtype, isa):
     """Whole numbers up to 127, which rounding leaves alone."""
     weight = awkward(dtype)
@@ -57,11 +67,11 @@ def test_a_product_loses_only_the_rounding_of_its_input(dtype, isa):
 def test_the_largest_levels_overflow_no_short_sum(dtype, isa, byte):
     blocks = awkward(dtype).read().copy()
     blocks[:] = byte
-    size = blocks.shape[1] // (9 if dtype.endswith(("K", "XS")) else 67)
+    size = block_size(dtype)[1]
     if dtype == "MXFP4":
         blocks[:, ::size] = 127
     else:
-        blocks.reshape(-1, size).view(np.float16)[:, HALVES.get(dtype, [0])] = 0.5
+        set_scales(blocks.reshape(-1, size), dtype, 0.5)
     weight = replace(awkward(dtype), read=lambda: blocks)
     x = np.array([[127], [-127]], np.float32).repeat(weight.shape[1], 1)
     assert product(x, weight) == pytest.approx(x.astype(float) @ floats(weight).T, rel=1e-5)

@@ -57,7 +57,10 @@ BAD_OPERATIONS = {
     "number of fields": appending(("Scale", "x")),
     "wrong type": appending(("Scale", "x", [1.0, 2.0])),
     "no such activation": appending(("Activate", "mish", "x", "y", None)),
-    "no such format": lambda p: matrix(8, 8, "Q3_K"),
+    "the grid does not fit": lambda p: Matrix(
+        MACHINE, np.zeros((1, 66), np.uint8), "IQ2_XXS", "IQ2_XXS", [0]
+    ),
+    "no such format": lambda p: matrix(8, 8, "TQ1_0"),
     "two inputs": appending(("Input", "y", 8), ("Input", "y", 8)),
     "two outputs": appending(("Output", "x", "logits")),
     "a width": appending(("Input", "y", 0)),

@@ -10,12 +10,11 @@ import math
 from dataclasses import replace
 from pathlib import Path
 
-import gguf
 import ml_dtypes
 import numpy as np
 import pytest
 from support import encoder_decoders, families, fp8, tiny
-from support.blocks import HALVES
+from support.blocks import block_size, scales, set_scales
 from support.table import finish, request
 
 import forerun
@@ -58,18 +57,18 @@ def noise(name, count, dtype):
 
 def tensor(name, shape, dtype):
     if len(shape) > 1 and dtype in BLOCK_TYPES:
-        weights, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]]
+        weights, size = block_size(dtype)
         blocks = noise(name, math.prod(shape) // weights * size, np.uint8).reshape(-1, size)
         if dtype == "MXFP4":
             blocks[:, 0] = blocks[:, 0] % 4 + 119
         else:
-            halves, places = blocks.view(np.uint16), HALVES.get(dtype, [0])
-            halves[:, places] = halves[:, places] & 0x83FF | (0x0400 if weights > 32 else 0x1400)
+            bits = scales(blocks, dtype).view(np.uint16) & 0x83FF | (0x0400 if weights > 32 else 0x1400)
+            set_scales(blocks, dtype, bits.view(np.float16))
         return Derived(shape, blocks.nbytes, lambda: blocks.reshape(shape[0], -1), dtype)
     if len(shape) > 1 and dtype == "FP8":
         codes = noise(name, math.prod(shape), np.uint8).reshape(shape)
-        scales = noise(name, shape[0] * -(-shape[1] // 128), "<u2").reshape(shape[0], -1) / 2**26
-        return fp8.weight(codes - (codes % 128 == 127), scales)
+        factors = noise(name, shape[0] * -(-shape[1] // 128), "<u2").reshape(shape[0], -1) / 2**26
+        return fp8.weight(codes - (codes % 128 == 127), factors)
     values = noise(name, math.prod(shape), "<i4").reshape(shape) / 2**31
     if len(shape) == 1:
         return constant((1 + values / 2).astype(np.float32))

@@ -97,13 +97,15 @@ def test_the_largest_numbers_are_finite_and_a_late_chunk_counts(dtype):
         require_finite([constant(values)], 2)
 
 
-@pytest.mark.parametrize("dtype", [dtype for dtype, halves in BLOCK_TYPES.items() if halves])
+@pytest.mark.parametrize("dtype", [dtype for dtype in BLOCK_TYPES if dtype != "MXFP4"])
 def test_a_block_is_damaged_exactly_if_its_values_are(dtype):
     kind = gguf.GGMLQuantizationType[dtype]
     weights, size = gguf.GGML_QUANT_SIZES[kind]
     for place in range(size // 2):
         block = np.ones((1, size), np.uint8)
-        block.view(np.float16)[0, place] = np.nan
+        block[0, 2 * place : 2 * place + (4 if dtype == "IQ1_M" else 2)] = (
+            255  # its exponent lies in two pairs
+        )
         try:
             require_finite([Derived((1, weights), size, block.copy, dtype)], 1)
             sound = True

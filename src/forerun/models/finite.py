@@ -63,8 +63,10 @@ def _bits(array: NDArray[Any], dtype: str) -> tuple[NDArray[Any], int]:
         import gguf
 
         blocks = halves.reshape(-1, gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[dtype]][1] // 2)
-        places = op.BLOCK_TYPES[dtype]
-        halves = blocks[:, places[0] : places[-1] + 1]
+        if dtype == "IQ1_M":  # whose scale is the top nibbles of the last four pairs
+            halves = blocks[:, -1] & 0xF000 | blocks[:, -2] >> 4 & 0x0F00
+        else:
+            halves = blocks[:, op.BLOCK_TYPES[dtype][0] : op.BLOCK_TYPES[dtype][-1] + 1]
     return halves, _BF16_INFINITY if dtype == "BF16" else _F16_INFINITY
 
 

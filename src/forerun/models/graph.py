@@ -19,7 +19,8 @@ Bits = Literal[4, 5, 8] | None
 
 BLOCK_TYPES = {
     "Q8_0": [0], "Q4_0": [0], "Q4_1": [0, 1], "Q5_0": [0], "Q5_1": [0, 1], "Q4_K": [0, 1], "Q5_K": [0, 1],
-    "Q6_K": [104], "IQ4_NL": [0], "IQ4_XS": [0], "MXFP4": [],
+    "Q6_K": [104], "IQ4_NL": [0], "IQ4_XS": [0], "MXFP4": [], "Q2_K": [40, 41], "Q3_K": [54], "IQ1_S": [0],
+    "IQ1_M": [], "IQ2_XXS": [0], "IQ2_XS": [0], "IQ2_S": [0], "IQ3_XXS": [0], "IQ3_S": [0],
 }  # fmt: skip
 """GGUF's quantized types that a matrix or a table may keep, and which pairs of a block's bytes are floats."""
 FP8 = "FP8"

@@ -199,22 +199,6 @@ def test_rows_are_moved_with_no_change_to_their_values(dtype, tmp_path):
         )
 
 
-def test_q3_k_runs_in_the_layout_of_q6_k_with_the_same_values(tmp_path):
-    kind, rng = gguf.GGMLQuantizationType.Q3_K, np.random.default_rng(0)
-    metadata, tensors = gguf_files.translate(tiny.save(tmp_path, hidden_size=512, num_hidden_layers=1))
-    blocks = rng.integers(0, 256, (108, 2, 110), np.uint8)
-    blocks.view(np.float16)[..., -1] = rng.normal(0, 1e-3, (108, 2))
-    stored, name = blocks.reshape(108, -1), "blk.0.attn_q.weight"
-    widened, expanded = (
-        read_gguf(gguf_files.write(tmp_path / f"{i}.gguf", metadata, tensors | {name: each})).graph.matrices[
-            0
-        ]
-        for i, each in enumerate([(stored, "Q3_K"), gguf.dequantize(stored, kind)])
-    )
-    assert (widened.dtype, widened.nbytes) == ("Q6_K", widened.read().nbytes)
-    np.testing.assert_array_equal(floats(widened), floats(expanded))
-
-
 @pytest.mark.parametrize("name", ["qwen2", "gemma4", "gemma4 moe", "qwen3.5 moe"])
 def test_blocks_pass_through_gates_stacks_and_tables_like_their_floats(name, tmp_path):
     metadata, tensors = translated(name, tmp_path)

@@ -9,6 +9,7 @@ from forerun.engines.cpu import _native
 from forerun.models import graph as op
 from forerun.models.derived import constant, finite_floats, floats
 from forerun.models.finite import is_finite, not_finite
+from forerun.models.gguf.grids import grid
 from forerun.models.graph import Bits
 from forerun.models.weights import FLOAT_TYPES
 
@@ -86,7 +87,7 @@ def _pack(weight: op.Weight, dtype: str, machine: _native.Machine, *, drafts: bo
     if rounded and weight.dtype in op.BLOCK_TYPES:
         weight = constant(floats(weight))
     rows = weight.read()
-    matrix = _native.Matrix(machine, rows.view("uint8"), weight.dtype, dtype)
+    matrix = _native.Matrix(machine, rows.view("uint8"), weight.dtype, dtype, grid(dtype))
     # Rounding turns a NaN into a number, and nothing judges a drafter's logits. MXFP4's NaN is a number too.
     # Packing has just mapped the pages, so the check costs least here.
     if (rounded or drafts or dtype == "MXFP4") and not is_finite(rows, weight.dtype, machine.threads):

@@ -4,6 +4,7 @@ import os
 import warnings
 from collections.abc import Sequence
 from functools import cache
+from itertools import accumulate, pairwise
 
 import numpy as np
 from numpy.typing import DTypeLike
@@ -16,10 +17,12 @@ from forerun.engines.cpu.host import usable_cores
 from forerun.engines.cpu.lowering import BLOCK_SIZES, ROUNDED
 from forerun.errors import ForerunError
 from forerun.models import graph as op
-from forerun.models.derived import Derived, constant, filled
+from forerun.models.derived import constant, filled
+from forerun.models.gguf.grids import GRID_ENTRIES
 
 # Each row count up to a full tile is a function of its own. Together these pass the edge of a KV cache page.
 _TILES = range(1, 17)
+_ALL_TILES = [*_TILES, 17]  # from which nibbles are unpacked first
 # A row of a block sees the later rows of its pass, so both machines run the same passes.
 _PASSES = [1, 2, sum(_TILES) - 3]
 _FLOATS: list[tuple[DTypeLike, op.Bits]] = [
@@ -53,13 +56,15 @@ def kernels_agree(name: str) -> bool:
     chosen, portable = _native.Machine(name, 1), _native.Machine("portable", 1)
     if _float_products(chosen) != _float_products(portable):
         return False
+    if _block_products(chosen, _ALL_TILES) != _block_products(portable, [sum(_ALL_TILES)]):
+        return False
     encoder = _encoder_probe()
     if _logits(CpuEngine(encoder, chosen), _PASSES) != _logits(CpuEngine(encoder, portable), _PASSES):
         return False
     return all(
         _logits(CpuEngine(graph, chosen, bits), _TILES)
         == _logits(CpuEngine(graph, portable, bits), [sum(_TILES)])
-        for graph, bits in [*((_probe(dtype), bits) for dtype, bits in _FLOATS), (_block_probe(), None)]
+        for graph, bits in ((_probe(dtype), bits) for dtype, bits in _FLOATS)
     )
 
 
@@ -111,25 +116,26 @@ def _encoder_probe() -> op.Graph:
     return op.Graph(operations, vocab, context_length=vocab)
 
 
-def _block_probe() -> op.Graph:
-    """Random blocks of the types that rounding does not reach. Every pair of bytes is a small scale."""
-    rng, vocab = np.random.default_rng(0), sum(_TILES) + 1
-    operations: list[op.Operation] = [
-        op.Embed(constant(rng.normal(0, 1, (vocab, 256)).astype(np.float32)), "x")
-    ]
+def _block_products(machine: _native.Machine, chunks: Sequence[int]) -> list[bytes]:
+    """Of the types that rounding does not reach, with random grids. Every pair of bytes is a small scale."""
+    rng, found = np.random.default_rng(0), []
+    x, out = rng.standard_normal((sum(chunks), 256), np.float32), np.empty((sum(chunks), 32), np.float32)
     for dtype, (weights, size) in BLOCK_SIZES.items():
         if weights == 1 or dtype in ROUNDED.values():
             continue
-        blocks = rng.integers(0, 256, (vocab, 256 // weights * size), np.uint8)
+        blocks = rng.integers(0, 256, (32, 256 // weights * size), np.uint8)
         blocks[:, 1::2] = blocks[:, 1::2] & 0x83 | 0x04
         if dtype == "MXFP4":
-            blocks[:, ::size] = blocks[:, ::size] % 8 + 112  # exponents that drown no other type's share
+            blocks[:, ::size] = blocks[:, ::size] % 8 + 112
         if dtype == op.FP8:
             blocks[blocks % 128 == 127] = 0  # NaN
             blocks[:, 3::size] = 0x38  # the upper byte of a float near 2^-14
-        weight = Derived((vocab, 256), blocks.nbytes, blocks.copy, dtype)
-        operations.append(op.Linear("x", [op.Projection(weight, "logits", add=len(operations) > 1)]))
-    return op.Graph([*operations, op.Output("logits", op.LOGITS)], vocab, context_length=vocab)
+        grid = rng.integers(0, 2**32, GRID_ENTRIES.get(dtype, 0)) & 0x77777777
+        matrix = _native.Matrix(machine, blocks, dtype, dtype, grid.tolist())
+        for first, end in pairwise([0, *accumulate(chunks)]):
+            matrix.multiply(x[first:end], out[first:end])
+        found.append(out.tobytes())
+    return found
 
 
 def _float_products(machine: _native.Machine) -> list[bytes]:

@@ -1,4 +1,4 @@
-"""Types that have no kernel. As they are read, Q3_K becomes Q6_K and the others float32."""
+"""Types that have no kernel, such as the ternary ones. As they are read, they become float32."""
 
 import math
 import warnings
@@ -8,15 +8,12 @@ import gguf
 import numpy as np
 
 from forerun.errors import ForerunError
-from forerun.models.derived import Array, Derived
+from forerun.models.derived import Derived
 from forerun.models.graph import BLOCK_TYPES, Weight
 from forerun.models.weights import FLOAT_TYPES
 
-_Q3_K_BYTES, _Q6_K_BYTES = 110, 210  # of a block
-
 
 def expand(tensors: Mapping[str, Weight], origin: str) -> dict[str, Weight]:
-    tensors = {name: _widened(each) if each.dtype == "Q3_K" else each for name, each in tensors.items()}
     foreign = {name: each for name, each in tensors.items() if each.dtype not in (*FLOAT_TYPES, *BLOCK_TYPES)}
     kinds = sorted({each.dtype for each in foreign.values()})
     if unreadable := [kind for kind in kinds if not _expandable(kind)]:
@@ -33,36 +30,6 @@ def expand(tensors: Mapping[str, Weight], origin: str) -> dict[str, Weight]:
             stacklevel=1,
         )
     return {**tensors, **expanded}
-
-
-def _widened(weight: Weight) -> Weight:
-    nbytes = weight.nbytes // _Q3_K_BYTES * _Q6_K_BYTES
-    return Derived(weight.shape, nbytes, lambda: _as_q6_k(weight.read()), "Q6_K")
-
-
-def _as_q6_k(stored: Array) -> Array:
-    """Both types have a scale for 256 weights and a factor for each 16, so no value changes."""
-    third_bits, low_bits, nibbles, tops, scale = np.hsplit(
-        stored.reshape(-1, _Q3_K_BYTES), [32, 96, 104, 108]
-    )
-    # Q3_K stores levels plus 4 and factors plus 32. Q6_K stores levels plus 32, and signed factors.
-    levels = (_unpacked(low_bits, 2, 32) | _unpacked(third_bits, 1, 32) << 2) + 28
-    factors = (_unpacked(nibbles, 4, 8) | _unpacked(tops, 2, 4) << 4) - 32
-    blocks = np.hstack([_packed(levels & 15, 4, 64), _packed(levels >> 4, 2, 32), factors, scale])
-    return blocks.reshape(*stored.shape[:-1], -1)
-
-
-def _unpacked(data: Array, bits: int, run: int) -> Array:
-    """Each `run` of bytes gives that many values from its lowest bits, then as many from the next."""
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    values: Array = data.reshape(len(data), -1, 1, run) >> shifts & (1 << bits) - 1
-    return values.reshape(len(data), -1)
-
-
-def _packed(values: Array, bits: int, run: int) -> Array:
-    shifts = np.arange(0, 8, bits, dtype=np.uint8)[:, None]
-    shifted = values.reshape(len(values), -1, len(shifts), run) << shifts
-    return np.asarray(shifted.sum(2, np.uint8)).reshape(len(values), -1)
 
 
 def _expandable(dtype: str) -> bool:
