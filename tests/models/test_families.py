@@ -70,6 +70,18 @@ def test_other_spellings_of_yarn(tmp_path, inner, outer):
     assert logits(spelled).tobytes() == logits(families.saved("qwen2")).tobytes()
 
 
+def test_olmo_adds_the_older_spelling_of_rope_to_the_newer(tmp_path):
+    config = families.ALL["olmo3"]
+    full = {"rope_theta": 777.0}
+    apart = config | {"rope_parameters": {"full_attention": full}}
+    together = config | {"rope_scaling": config["rope_scaling"] | full}
+    found = [
+        logits(families.edited("olmo3", tmp_path / name, config=each))
+        for name, each in [("a", apart), ("b", together)]
+    ]
+    assert found[0].tobytes() == found[1].tobytes() != logits(families.saved("olmo3")).tobytes()
+
+
 def test_yarn_opens_its_context(tmp_path):
     config = families.ALL["qwen2"] | {"max_position_embeddings": 250}
     assert forerun.load(families.edited("qwen2", tmp_path, config=config)).context_length == 1000

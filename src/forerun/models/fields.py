@@ -38,6 +38,9 @@ class Fields:
     def __bool__(self) -> bool:
         return bool(self._values)
 
+    def __or__(self, other: "Fields") -> "Fields":
+        return Fields(self._values | other._values, self.source, (other or self)._prefix)
+
     def assume(self, **defaults: object) -> None:
         """What transformers' class takes for a field that is left out. A null stays."""
         self._values = defaults | self._values

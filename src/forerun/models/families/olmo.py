@@ -28,7 +28,7 @@ def olmo3(config: Fields, tensors: Tensors) -> op.Graph:
     shape = attention.size, net.context_length, ropes.number("rope_theta", config.number("rope_theta", 5e5))
     near, full = scaled_rope(ropes.group(SLIDING), *shape), ropes.group(FULL)
     # transformers 5.0 saved one set of parameters, which is the full layers'.
-    far = scaled_rope(config.group("rope_scaling") or full or ropes, *shape)
+    far = scaled_rope((full | config.group("rope_scaling")) or ropes, *shape)
     window = config.optional_size("sliding_window")
     layers = with_windows(config, net, attention, window, lambda layer: (layer + 1) % 4 > 0)
     return _stack(config, net, [replace(each, rope=near if each.window else far) for each in layers])
