@@ -47,7 +47,7 @@ class LlamaCpp:
             )
             with tarfile.open(folder / f"{PACKAGE}-{VERSION}.tar.gz") as archive:
                 archive.extractall(folder, filter="data")
-        targets = ["llama-perplexity", "llama-quantize", "llama-server", "llama-tokenize"]
+        targets = ["llama-imatrix", "llama-perplexity", "llama-quantize", "llama-server", "llama-tokenize"]
         if not all((self._programs / target).exists() for target in targets):
             options = [
                 "-DCMAKE_BUILD_TYPE=Release",
@@ -65,8 +65,17 @@ class LlamaCpp:
                 converter = self._source / "convert_hf_to_gguf.py"
                 _run(sys.executable, converter, locate(model), "--outtype", "bf16", "--outfile", partial)
             else:
-                _run(self._programs / "llama-quantize", self.gguf(model, "BF16"), partial, kind)
+                flags = ["--imatrix", self._importance(model)] if kind.startswith("IQ") else []
+                _run(self._programs / "llama-quantize", *flags, self.gguf(model, "BF16"), partial, kind)
             partial.rename(path)
+        return path
+
+    def _importance(self, model: str) -> Path:
+        """The IQ types need it. Without one, even IQ3_S leaves SmolLM2 repeating one word."""
+        path = self._folder / f"{Path(model).name}-imatrix.gguf"
+        if not path.exists():
+            inputs = "-m", self.gguf(model, "BF16"), "-f", Path(__file__).with_name("sentences.txt")
+            _run(self._programs / "llama-imatrix", *inputs, "-c", 256, "-o", path)
         return path
 
     def output(self, program: str, *arguments: object) -> str:
