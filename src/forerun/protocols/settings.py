@@ -32,7 +32,7 @@ _SETTINGS = {
 _NO_JSON = ("choices", "regex", "grammar")
 _PENALTIES = {"repetition_penalty": 1, "presence_penalty": 0, "frequency_penalty": 0}
 # These are fields of some servers, but in a batch's line they are more often a data set's columns.
-_COLUMNS = ("options", "format", "reasoning", "constraints")
+_COLUMNS = ("options", "format", "reasoning", "constraints", "choices", "regex", "grammar", "ebnf")
 
 
 def request_settings(body: Body, place: Place, others: Collection[str] = ()) -> Json:

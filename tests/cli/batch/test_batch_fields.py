@@ -37,7 +37,7 @@ def test_a_setting_in_another_servers_spelling_is_honoured(batch, target, tmp_pa
         ({"n_predict": 4, "repeat_penalty": 1.5}, {"max_tokens": 4, "repetition_penalty": 1.5}),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}, {"schema": schema}),
         ({"guided_json": json.dumps(schema)}, {"schema": schema}),
-        ({"choices": ["ab", "cd"]}, {"choices": ["ab", "cd"]}),
+        ({"guided_choice": ["ab", "cd"]}, {"choices": ["ab", "cd"]}),
         ({"guided_regex": "a+b"}, {"regex": "a+b"}),
         ({"logit_bias": [[70, 100]]}, {"logit_bias": {70: 100}}),
         ({"do_sample": False}, {"temperature": 0}),
@@ -101,6 +101,23 @@ def test_a_users_own_columns_change_nothing(batch, target, tmp_path):
     write(tmp_path / "in", [{"prompt": "a", **own}])
     assert batch(*AS_FLAGS)[0] == 0
     assert read(tmp_path / "out") == generated(target, [{"prompt": "a"}], **FLAGS)
+
+
+@pytest.mark.parametrize(
+    ("own", "flags", "meant"),
+    [
+        ({"choices": ["ab", "cd"]}, [], {}),
+        ({"choices": {"label": ["A"]}, "regex": "a+", "grammar": 4, "ebnf": "a", "Grammar": "good"}, [], {}),
+        ({"choices": ["ab", "cd"]}, ["--choices=x", "--choices=y"], {"choices": ["x", "y"]}),
+    ],
+)
+def test_a_data_sets_column_is_no_constraint(batch, target, tmp_path, own, flags, meant):
+    others = dict.fromkeys([f"column{index}" for index in range(9)], 1)
+    beside = posted("/completions", {"prompt": "a"}, **own)
+    write(tmp_path / "in", [{"prompt": "a", **others, **own}, beside])
+    status, err = batch(*AS_FLAGS, *flags)
+    assert (status, "rename choices to guided_choice" in err) == (0, True)
+    assert read(tmp_path / "out")[:1] == generated(target, [{"prompt": "a", **meant}], **FLAGS)
 
 
 def posted(url, body, **beside):

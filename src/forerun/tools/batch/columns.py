@@ -1,6 +1,6 @@
 """Tells a user's own columns, which are ignored, from settings that are misspelt or misplaced."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
@@ -11,17 +11,28 @@ from forerun.settings.call import SETTINGS
 from forerun.settings.fields import FIELDS
 
 _OURS = ("prompt", "messages", *(name for name in SETTINGS if name in FIELDS))
-# Columns such as choice and choice1 are common, and are no misspelling.
-_MISSPELT = [name for name in _OURS if name != "choices"]
+_MISSPELT = [*filter(is_field, _OURS)]
 # Other servers' one-word fields, such as user or documents, are too likely to be a column's name.
 _COMPOUNDS = [name for name, field in FIELDS.items() if "_" in name and field.verdict != "metadata"]
 _SYSTEM = ("system", "system_prompt", "system_message", "system_instruction")
 # Where other tools keep a line's settings.
 _NESTS = ("options", "parameters", "params", "sampling_params", "generation_config", "extra_body", "body")
+# At the top of a line these are columns, so the settings have vLLM's names there.
+_GUIDED = {"choices": "guided_choice", "regex": "guided_regex", "grammar": "guided_grammar"}
 
 
 def columns(row: Mapping[str, Any]) -> list[str]:
-    return [name for name in row if name != "id" and not is_field(name)]
+    """Any that may be meant as a setting come first."""
+    names = (name for name in row if name != "id" and not is_field(name))
+    return sorted(names, key=lambda name: name not in _GUIDED)
+
+
+def ignored_warning(names: Sequence[str]) -> str:
+    listed = ", ".join(f"{name!r:.40}" for name in names)
+    hints = [
+        f" To constrain the answers, rename {name} to {_GUIDED[name]}." for name in names if name in _GUIDED
+    ]
+    return f"These fields are no settings, and are ignored: {listed}.{''.join(hints)}"
 
 
 def require_no_misplaced_setting(row: Mapping[str, Any]) -> None:
@@ -41,7 +52,7 @@ def require_no_misplaced_setting(row: Mapping[str, Any]) -> None:
 def require_no_setting_beside(row: Mapping[str, Any], body: Mapping[str, Any]) -> None:
     """In a line of an OpenAI batch, settings are read only from the body."""
     for name, value in row.items():
-        if value not in (None, "") and name not in body and _is_setting(name):
+        if value not in (None, "") and name not in body and _is_setting(name) and name not in _GUIDED:
             raise ForerunError(f'{name} is not read beside "body"; move it inside.')
 
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from forerun.errors import ForerunError
 from forerun.tools.batch.asking import Defaults, checked_settings, is_posted, read_request
-from forerun.tools.batch.columns import columns
+from forerun.tools.batch.columns import columns, ignored_warning
 from forerun.tools.batch.lines import DIGEST_BYTES, read_lines, read_object
 
 _NAMED_FIELDS = 8
@@ -60,8 +60,7 @@ class Survey:
             message = f"{bad} of {self.lines} lines will get an error record. {self.first_fault}"
             warnings.warn(message, stacklevel=1)
         if self.ignored:
-            names = ", ".join(f"{name!r:.40}" for name in self.ignored)
-            warnings.warn(f"These fields are no settings, and are ignored: {names}.", stacklevel=1)
+            warnings.warn(ignored_warning(self.ignored), stacklevel=1)
 
 
 def survey(path: Path, defaults: Defaults) -> Survey:
