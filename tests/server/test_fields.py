@@ -189,7 +189,8 @@ def test_a_null_is_no_misspelling(server):
 
 
 def test_no_setting_of_the_library_is_unknown_to_the_server():
-    assert Settings.__annotations__.keys() <= FIELDS.keys()
+    """But for `trace`, which changes no token, and whose name gateways use for their metadata."""
+    assert Settings.__annotations__.keys() - FIELDS.keys() == {"trace"}
 
 
 @pytest.mark.parametrize(
