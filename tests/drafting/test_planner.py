@@ -114,6 +114,35 @@ def test_a_slow_function_is_called_only_while_it_pays(monkeypatch, right, speedu
     assert machine.race(function=source)[0] > speedup
 
 
+def costly_q(machine, truth, seconds):
+    """It is sure of the next token, and right nine times in ten."""
+
+    def q(ids):
+        machine.now += seconds
+        place = len(ids) - len(PROMPT)
+        return {truth[place] if place % 10 else 0: 1.0}
+
+    return q
+
+
+@pytest.mark.parametrize(("ridge", "seconds"), [(1, 0.2), (1, 0.6), (2, 0.6)])
+def test_a_right_function_stands_idle_where_rows_are_too_dear_to_repay_it(monkeypatch, ridge, seconds):
+    machine = Machine(monkeypatch, ridge)
+    assert machine.race(function=lambda truth: costly_q(machine, truth, seconds), temperature=3)[0] > 0.96
+
+
+def test_a_function_is_priced_by_its_share_of_a_batchs_pass(monkeypatch):
+    seconds, truth = [], decode(Machine(monkeypatch).engine(1.0), PROMPT, 100, temperature=3).tokens
+    for draft in (None, DraftSettings()):
+        machine = Machine(monkeypatch, 64)
+        loop = drafting_loop(machine.engine(1.0), function=costly_q(machine, truth, 0.12))
+        finish(
+            loop, *(request(TableModel(VOCAB), PROMPT, 100, draft=draft, temperature=3) for _ in range(16))
+        )
+        seconds.append(machine.now)
+    assert seconds[0] / seconds[1] > 0.95
+
+
 def test_a_prediction_with_edits_gives_long_runs(monkeypatch):
     def edited(truth):
         return [*truth[:60], 1, 2, 3, *truth[62:130], *truth[140:]]

@@ -14,9 +14,10 @@ from forerun.drafting.costs import CostModel, TimedEngine
 from forerun.drafting.draft_model import DraftModel, Passes, source_name
 from forerun.drafting.forced import Forced
 from forerun.drafting.function import Function, Rationed
+from forerun.drafting.ledger import Ledger
 from forerun.drafting.lookup import Lookup
 from forerun.drafting.plan import CONTEXT_GAIN, Plan, horizon
-from forerun.drafting.planner import Planner, seconds_saved
+from forerun.drafting.planner import Planner, seconds_saved, token_seconds
 from forerun.drafting.shared_passes import SharedPasses
 from forerun.drafting.source import DraftSource
 
@@ -37,6 +38,7 @@ class BatchDrafter:
         self._plans: dict[SequenceState, Plan] = {}
         self._chain_sources: dict[SequenceState, tuple[str, DraftSource]] = {}
         self._beams: dict[SequenceState, BeamDraft] = {}
+        self._token_seconds = 0.0  # in the round that is being planned
 
     def prefill(self, sequences: Sequence[SequenceState], company: int) -> None:
         if self.model is not None:
@@ -50,13 +52,17 @@ class BatchDrafter:
         passes = SharedPasses(self.model.engine if self.model else self._target)
         planned = [it for it in sequences if it.search is None and _settings(it).length is None]
         fixed = each([it for it in sequences if it not in planned], lambda it: self._start_fixed(it, passes))
-        plans = list(each(planned, self._begin_plan).values())
         rows = sum(_settings(it).length or it.new_rows(tree) for it, tree in fixed.items())
         others = OtherRows(others.sequences + len(fixed), others.tree_rows + rows, others.prefill_rows)
         if self._target.traits.shares_passes:
-            planners = [Planner(self._costs, plans, others)] if plans else []
+            groups = [planned] if planned else []
         else:
-            planners = [Planner(self._costs, [plan], OtherRows()) for plan in plans]
+            groups, others = [[it] for it in planned], OtherRows()
+        planners = []
+        for group in groups:
+            self._token_seconds = token_seconds(self._costs, len(group), others)
+            if plans := list(each(group, self._begin_plan).values()):
+                planners.append(Planner(self._costs, plans, others))
 
         while level := [item for planner in planners for item in planner.next_level().items()]:
             for it, nodes in level:
@@ -87,14 +93,14 @@ class BatchDrafter:
 
     def _begin_plan(self, sequence: SequenceState) -> Plan:
         if sequence not in self._plans:
-            sampler = sequence.request.sampler
+            sampler, ledger = sequence.request.sampler, Ledger()
             sources: dict[str, DraftSource] = {"lookup": _lookup(sequence)}
             if sampler.can_force:
                 sources["forced"] = Forced(sampler)
             if self._function is not None:
-                sources["function"] = Rationed(self._function, sampler, self._target.costs)
+                sources["function"] = Rationed(self._function, sampler, ledger, lambda: self._token_seconds)
             chains = self._target.traits.draft_shapes == "chains"
-            self._plans[sequence] = Plan(sequence, sources, self.model, chains)
+            self._plans[sequence] = Plan(sequence, sources, self.model, chains, ledger)
         self._plans[sequence].begin(self._costs.target_pass()[0] / self._costs.draft_prefill_row())
         return self._plans[sequence]
 

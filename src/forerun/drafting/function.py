@@ -1,7 +1,7 @@
 """A function of the user's as a draft source."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,11 +12,11 @@ from forerun.decoding.sampling import Sampler
 from forerun.decoding.tree import DraftTree
 from forerun.drafting import priors, suggestions
 from forerun.drafting.answers import DraftFunction, Support, ask
-from forerun.drafting.costs import RETRY_SHARE, PassCosts
+from forerun.drafting.costs import RETRY_SHARE
+from forerun.drafting.ledger import Ledger
 from forerun.drafting.source import Odds
 
-# In plain passes. A right draft token saves less than one, since its row is not quite free.
-_FIRST_CREDIT, _MOST_CREDIT, _SAVED = 2.0, 8.0, 0.8
+_FIRST_CREDIT, _MOST_CREDIT = 1.0, 8.0  # in tokens of plain decoding
 
 
 class Function:
@@ -71,25 +71,30 @@ class Rationed(Function):
     A small allowance for each token lets a function that has lost try again, rarely.
     """
 
-    def __init__(self, function: DraftFunction, sampler: Sampler, costs: PassCosts) -> None:
+    def __init__(
+        self, function: DraftFunction, sampler: Sampler, ledger: Ledger, token_seconds: Callable[[], float]
+    ) -> None:
+        """`token_seconds` gives the most that a draft token can save in the present round."""
         super().__init__(function, sampler)
-        self._costs = costs
-        self._length = 0
+        self._ledger, self._token_seconds = ledger, token_seconds
+        self._length, self._saved = 0, 0.0
         self._credit = _FIRST_CREDIT
 
     def begin(self, tokens: Sequence[int], tree: DraftTree) -> None:
         if self._length:
             new = tokens[self._length :]
             right = len(DraftTree(0, self._chain).walk(new)) - 1
-            self._credit = min(_MOST_CREDIT, self._credit + _SAVED * right + RETRY_SHARE * len(new))
-        self._length = len(tokens)
+            # A right token may have got no row, or a dear one.
+            saved = min(right, self._ledger.saved - self._saved) if self._chain else 0
+            self._credit = min(_MOST_CREDIT, self._credit + saved + RETRY_SHARE * len(new))
+        self._length, self._saved = len(tokens), self._ledger.saved
         super().begin(tokens, tree)
 
     def odds(self, node: int) -> Odds:
-        self.asking &= self._credit > 0
+        self.asking &= self._credit > 0 and self._token_seconds() > 0
         if not self.asking:
             return super().odds(node)
         started = time.perf_counter()
         odds = super().odds(node)
-        self._credit -= (time.perf_counter() - started) / float(self._costs.seconds()[0])
+        self._credit -= (time.perf_counter() - started) / self._token_seconds()
         return odds

@@ -17,9 +17,13 @@ class Ledger:
         return max(1.0, self._expected_tokens / self._recent_passes)
 
     @property
+    def saved(self) -> float:
+        return self._tokens - self._passes
+
+    @property
     def credit(self) -> float:
         """What its next round may cost beyond a plain pass, even if every draft token is rejected."""
-        return _FIRST_CREDIT + (1 + _TOLERANCE) * self._tokens - self._passes
+        return _FIRST_CREDIT + _TOLERANCE * self._tokens + self.saved
 
     def spend(self, passes: float, prefill: float, expected_tokens: float, used_model: bool) -> None:
         """A round's cost. The draft model's `prefill` among it will not come again."""

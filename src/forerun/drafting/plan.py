@@ -35,9 +35,10 @@ class Plan:
         sources: Mapping[str, DraftSource],
         model: DraftModel | None,
         chains: bool,
+        ledger: Ledger,
     ) -> None:
         """With `chains`, the target cannot run a tree."""
-        self.sequence, self.ledger = sequence, Ledger()
+        self.sequence, self.ledger = sequence, ledger
         self.hit_rates = list(model.hit_rates[: 1 if chains else None]) if model else []
         self._round: DraftRound | None = None
         self._sources, self._model, self._chains = sources, model, chains

@@ -29,6 +29,14 @@ def seconds_saved(costs: CostModel, hit_rates: Sequence[float], company: int) ->
     return float(passes[company - 1] - (rounds / np.cumsum(hit_rates[0] ** lengths)).min()) / company
 
 
+def token_seconds(costs: CostModel, plans: int, others: OtherRows) -> float:
+    """A token's share of a plain pass, which a draft token can save, or 0 if the round must be plain."""
+    company = plans + others.sequences
+    if costs.needs_timing(company) and not any(others):  # Every price is counted from a plain round.
+        return 0.0
+    return float(costs.target_pass()[company - 1]) / company
+
+
 class _Budget(NamedTuple):
     rows: int
     value: float  # their expected tokens less their price
@@ -47,8 +55,8 @@ class Planner:
         # A block's pass is paid whole even for a miss. Without this, one early miss could idle it for long.
         if plans[0].slots > 1:
             self._credit += min(self._plain, _BLOCKS_STAKED * costs.draft_pass()[plans[0].slots - 1])
-        if costs.needs_timing(len(plans) + others.sequences) and not any(others):
-            self._credit = -math.inf  # every price is counted from a plain round, so this one is plain
+        if not token_seconds(costs, len(plans), others):
+            self._credit = -math.inf
         rows = min(len(plans) + others.tree_rows + others.prefill_rows, len(seconds) - _MAX_BUDGET)
         # What 0, 1, 2 and more draft tokens add to the pass.
         self._row_seconds = seconds[rows - 1 :][: _MAX_BUDGET + 1] - seconds[rows - 1]
