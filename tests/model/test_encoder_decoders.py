@@ -85,6 +85,18 @@ def test_the_generation_config_holds(tmp_path, beams):
     assert [model.generate(TEXT, draft_tokens=n).token_ids for n in (0, 3)] == [expected] * 2
 
 
+@pytest.mark.parametrize(
+    "constraint", [{"choices": ["ab", "cd"]}, {"regex": "ab|cd"}, {"schema": {"const": 1}}]
+)
+def test_a_constrained_answer_follows_the_forced_first_token(tmp_path, constraint):
+    path = encoder_decoders.edited("bart", tmp_path) / "generation_config.json"
+    path.write_text(json.dumps({"decoder_start_token_id": 2, "eos_token_id": 2, "forced_bos_token_id": 0}))
+    model = forerun.load(tmp_path, engine="cpu", draft="lookup", threads=1)
+    reply = model.generate(TEXT, logprobs=True, **constraint)
+    assert reply.text.strip() in ("ab", "cd", "1")
+    assert reply.logprobs == model.score(TEXT, [0, *reply.token_ids])[1:]
+
+
 @pytest.mark.parametrize("beams", [1, 3])
 @pytest.mark.parametrize("engines", [("cpu", "transformers"), ("transformers", "cpu")], ids="-".join)
 def test_an_encoder_decoder_drafts_for_one_on_the_other_engine(engines, beams):
