@@ -106,3 +106,10 @@ def test_offsets_leave_out_a_token_that_the_tokenizer_puts_first(tmp_path):
     with serving(tmp_path, "--max-queue", 2) as server:
         [choice] = complete(server, "abc", echo=True, logprobs=0, max_tokens=1).choices
     assert (choice.logprobs.tokens[0], choice.logprobs.text_offset) == ("<end>", [0, 0, 1, 2, 3])
+
+
+@pytest.mark.parametrize(("choice", "offsets"), [("ab", [2, 2, 3]), (" ab", [2, 3, 4])])
+def test_offsets_leave_out_the_space_that_a_choice_was_scored_with(server, library, choice, offsets):
+    own = {"guided_choice": [choice], "logit_bias": {library.tokenize(" ", raw=True)[0]: 100}}
+    answer = complete(server, "Hi", logprobs=0, extra_body=own).choices[0]
+    assert (answer.text, answer.logprobs.text_offset) == (choice, offsets)

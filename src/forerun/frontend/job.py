@@ -54,6 +54,12 @@ class Job:
             return self.max_tokens
         return min(self.max_tokens, self.options.min_tokens or 1)
 
+    @property
+    def spaceless_starts(self) -> Set[int]:
+        """Under `choices`, the first tokens whose leading space, if they have one, is no part of the text."""
+        texts, spellings = self.options.choices or (), self.shape.choices or {}
+        return {path[0] for path, index in spellings.items() if not texts[index][0].isspace()}
+
     def shown_tokens(self, special_tokens: Set[int]) -> Set[int]:
         """The special tokens that count as text."""
         return self.shape.markers if self.options.skip_special_tokens else special_tokens

@@ -1,8 +1,9 @@
 """Log-probabilities in OpenAI's two forms."""
 
-from collections.abc import Iterator, Sequence, Set
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, starmap
 
+from forerun.frontend.job import Job
 from forerun.frontend.reply import TokenLogprob, top_pairs
 from forerun.protocols.bodies import Json
 from forerun.text.tokenizer.detokenizer import Detokenizer, bytes_in_text
@@ -14,12 +15,12 @@ _LEAST = -9999.0  # JSON has no infinity
 class Offsets:
     """Where each token of a choice starts in the prompt's text and the reply's, taken together."""
 
-    def __init__(
-        self, tokenizer: Tokenizer, text: str, ids: Sequence[int], silent: Set[int], echoed: Sequence[int]
-    ) -> None:
-        """The `silent` tokens add nothing to the reply's text. The `echoed` offsets come first."""
+    def __init__(self, tokenizer: Tokenizer, text: str, job: Job | None, echoed: Sequence[int]) -> None:
+        """The `echoed` offsets come first. Without a `job`, no reply follows them."""
+        silent = job.silent_tokens(tokenizer.special_token_ids) if job else frozenset()
         self._echoed = iter(echoed)
-        self._detokenizer = Detokenizer(tokenizer, ids, silent)
+        self._detokenizer = Detokenizer(tokenizer, job.text_before if job else (), silent)
+        self._spaceless = job.spaceless_starts if job else frozenset()
         self._length = len(text)
 
     def of(self, token: int) -> int:
@@ -27,7 +28,9 @@ class Offsets:
         if (offset := next(self._echoed, None)) is not None:
             return offset
         offset = self._length + self._detokenizer.pending
-        self._length += len(self._detokenizer.push(token))
+        text = self._detokenizer.push(token)
+        self._length += len(text.removeprefix(" " * (token in self._spaceless)))
+        self._spaceless = frozenset()
         return offset
 
 

@@ -142,10 +142,8 @@ class Completions:
     def _start_offsets(self, prompt: _Prompt) -> None:
         if self._logprobs is not None:
             job = self.jobs[prompt.jobs[0]] if prompt.jobs else None
-            silent = job.silent_tokens(self._tokenizer.special_token_ids) if job else frozenset()
-            before = job.text_before if job else ()
             for index in prompt.choices:
-                self._offsets[index] = Offsets(self._tokenizer, prompt.text, before, silent, prompt.offsets)
+                self._offsets[index] = Offsets(self._tokenizer, prompt.text, job, prompt.offsets)
 
     def _echoed(self, prompt: _Prompt, score: Reply | None) -> tuple[str, list[TokenLogprob | int]]:
         records = [] if score is None else score.logprobs or []
