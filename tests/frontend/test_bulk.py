@@ -128,3 +128,13 @@ def test_the_bar_counts_replies_on_stderr_and_only_if_asked(model, capsys):
     model.generate_many(list("abc"), n=2, max_tokens=2, progress=True)
     out, err = capsys.readouterr()
     assert (out, "6/6" in err) == ("", True)
+
+
+def test_ctrl_c_during_the_checks_has_replies_too(model):
+    def prompts():
+        yield "a"
+        raise KeyboardInterrupt
+
+    with pytest.raises(KeyboardInterrupt) as raised:
+        model.generate_many(prompts())
+    assert raised.value.replies == []

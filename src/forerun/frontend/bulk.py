@@ -26,7 +26,7 @@ def prepare_many(frontend: Frontend, prompts: Iterable[Prompt | None], many: Man
         prepared = (frontend.prepare(prompt, _over(own, many.shared), many.n) for prompt, own in pairs)
     jobs: list[Job] = []
     for index in count():
-        with blaming(f"prompts[{index}]"):
+        with _keeping({}, ()), blaming(f"prompts[{index}]"):
             if (samples := next(prepared, None)) is None:
                 break
         jobs += samples
@@ -51,21 +51,26 @@ def _over(own: object, shared: Mapping[str, object]) -> dict[str, object]:
 
 
 def run_many(frontend: Frontend, jobs: Sequence[Job], many: Many) -> list[Reply]:
-    """Whatever ends the call early gets `replies`, with None for each that had not finished."""
     handle, n = Handle(), many.n
+    with _keeping(handle.finished, jobs), _bar(len(jobs), many.progress) as advance, handle:
+        frontend.submit(jobs, handle)
+        with blaming(lambda: None if handle.at_fault is None else f"prompts[{handle.at_fault // n}]"):
+            while not handle.ended:
+                advance(len(handle.wait()))
+        return handle.replies
+
+
+@contextmanager
+def _keeping(finished: Mapping[int, Reply], jobs: Sequence[Job]) -> Iterator[None]:
+    """Whatever ends the call early gets `replies`, with None for each that had not finished."""
     try:
-        with _bar(len(jobs), many.progress) as advance, handle:
-            frontend.submit(jobs, handle)
-            with blaming(lambda: None if handle.at_fault is None else f"prompts[{handle.at_fault // n}]"):
-                while not handle.ended:
-                    advance(len(handle.wait()))
-            return handle.replies
+        yield
     except BaseException as error:
         # The exception stays the same object: Python exits with status 130 only for KeyboardInterrupt itself.
-        vars(error)["replies"] = replies = [handle.finished.get(index) for index in range(len(jobs))]
-        if finished := sum(reply is not None for reply in replies):
+        vars(error)["replies"] = replies = [finished.get(index) for index in range(len(jobs))]
+        if done := sum(reply is not None for reply in replies):
             error.add_note(
-                f"{finished} of {len(jobs)} replies had finished. They are in this exception's .replies, "
+                f"{done} of {len(jobs)} replies had finished. They are in this exception's .replies, "
                 "which a notebook has as sys.last_value.replies."
             )
         raise
