@@ -51,6 +51,17 @@ def test_more_choices_than_one_pass_holds(model):
     assert reply.stats.target_passes > 0
 
 
+def test_long_choices_run_in_small_batches_since_each_holds_many_logits(monkeypatch):
+    with forerun.load(encoder_decoders.saved("bart"), draft="lookup", threads=1) as model:
+        rows, engine = [], model._frontend.engine
+        run = engine.run
+        monkeypatch.setattr(
+            engine, "run", lambda batch: rows.append(sum(it.wanted for it in batch)) or run(batch)
+        )
+        model.generate_many(["a"], n=24, choices=["ab" * 30])
+    assert 60 < max(rows) <= 16 * 61
+
+
 def test_samples_follow_the_scores(model):
     choices, temperature = ["ab", "ac", "ba", "cc"], 0.7
     found = scores(model, "Hi", choices)

@@ -45,6 +45,7 @@ class ChoiceSearch:
     ) -> None:
         """`is_due` tells whether a token, after a reply, would begin the answer. Without it, any would."""
         self.is_due = is_due or (lambda reply, token: True)
+        self.held_logits = max(map(len, spellings))  # A pass holds at least one spelling whole.
         self.chosen: Chosen | None = None
         self.steps: list[tuple[int, NDArray[np.float32]]] = []  # its tokens, each with its logits
         self._spellings, self._sampling, self._runs_trees = spellings, sampling, runs_trees

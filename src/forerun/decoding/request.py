@@ -97,4 +97,5 @@ class Request:
             return self.search.held_logits
         if self.score_tree is not None:
             return self.score_tree.rows
-        return 1 + (self.draft.length or 0 if isinstance(self.draft, DraftSettings) else 0)
+        chain = 1 + (self.draft.length or 0 if isinstance(self.draft, DraftSettings) else 0)
+        return max(chain, self.choices.held_logits if self.choices else 0)
