@@ -135,7 +135,7 @@ def test_a_budget_closes_the_thinking_and_a_limit_cuts_no_choice_in_two(thinker)
         ({"choices": ["a"], "schema": {}}, "choices cannot be combined with schema"),
         ({"choices": ["a"], "tools": [WEATHER]}, "choices cannot be combined with tools"),
         ({"choices": ["a"], "min_tokens": 1}, "choices cannot be combined with min_tokens"),
-        ({"choices": ["a"], "trace": True}, "choices cannot be combined with trace"),
+        ({"choices": ["a"], "trace": True}, "choices cannot be combined with trace.*as a regex"),
         ({"choices": ["a"], "num_beams": 2}, "Beam search cannot be combined with choices"),
     ],
 )

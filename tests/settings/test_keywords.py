@@ -9,7 +9,7 @@ import transformers
 
 import forerun
 from forerun import ForerunError
-from forerun.settings.call import SETTINGS
+from forerun.settings.call import SETTINGS, checked
 from forerun.settings.many import ManySettings
 
 PAGE = (Path(__file__).parents[2] / "docs/porting.md").read_text()
@@ -43,6 +43,12 @@ def test_each_of_their_keywords_gets_an_error_that_names_ours(target):
             assert not re.search("did you mean|the settings are", str(caught.value))
             tried += 1
     assert tried > 30
+
+
+@pytest.mark.parametrize("name", ["length_penalty", "early_stopping", "forced_bos_token_id"])
+def test_a_field_of_the_checkpoint_alone_is_not_taken_for_a_misspelling(name):
+    with pytest.raises(ForerunError, match="only the checkpoint's generation config"):
+        checked({name: 1})
 
 
 @pytest.mark.parametrize(

@@ -57,4 +57,5 @@ def require_one_constraint(given: Mapping[str, Any]) -> None:
     others += ["tools"] * bool(given.get("tools") and given.get("tool_choice") != "none")
     others += [each for each in ("ignore_eos", *_AGAINST_CHOICES * (name == "choices")) if given.get(each)]
     for other in others:
-        raise ForerunError(f"{name} cannot be combined with {other}; drop one of them.")
+        instead = ", or give the choices as a regex such as yes|no" * (other in _AGAINST_CHOICES)
+        raise ForerunError(f"{name} cannot be combined with {other}; drop one of them{instead}.")

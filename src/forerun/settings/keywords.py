@@ -32,6 +32,9 @@ _WAYS_OUT = {
     "min_length": "pass min_tokens=, which counts only the reply",
     "do_sample": "pass temperature=, which is 0 for greedy decoding and above 0 for sampling",
     "beam_width use_beam_search": "pass num_beams=",
+    "length_penalty early_stopping forced_bos_token_id forced_eos_token_id begin_suppress_tokens": (
+        "only the checkpoint's generation config sets it"
+    ),
     "eos_token_id": "pass a list as stop_token_ids=, which adds to the model's end tokens",
     "stopping_criteria max_time": "pass a test of the reply so far as stop_when=",
     "suppress_tokens sequence_bias": "pass logit_bias=, or bad_words_ids= to ban several tokens in a row",
