@@ -12,10 +12,8 @@ from forerun import numerics
 from forerun.decoding.engine import EncoderInput
 from forerun.decoding.noise import gumbel, noisy_argmax, request_key
 from forerun.decoding.processors import Budget, Grammar, LogitsProcessors
-from forerun.decoding.user_processors import UserProcessor, apply_processors
+from forerun.decoding.user_processors import Floats, UserProcessor, apply_processors
 from forerun.errors import EngineError, ForerunError
-
-Floats = NDArray[np.float64]
 
 _BARELY_POSSIBLE = -1e9  # the score of a token that a bias bans and the budget forces
 _NO_TOKENS = np.empty(0, np.intp)
@@ -107,7 +105,7 @@ class Sampler:
     ) -> None:
         self.settings = settings
         self.vocab_size = vocab_size
-        self._key = request_key(seed, prompt, choice, encoder_input)
+        self.key = request_key(seed, prompt, choice, encoder_input)
         self.prompt_length = len(prompt)
         self._processors = processors
         self._grammar = grammar
@@ -117,7 +115,7 @@ class Sampler:
     @cached_property
     def rng(self) -> np.random.Generator:
         """Only the rejection rule draws from this, and it uses each number once."""
-        return np.random.default_rng(self._key)
+        return np.random.default_rng(self.key)
 
     @property
     def can_force(self) -> bool:
@@ -138,7 +136,7 @@ class Sampler:
         scores = self.walk(logits, history)
         if self.settings.temperature == 0:
             return int(scores.argmax())
-        return noisy_argmax(filtered(scores, self.settings), self._key, len(history))
+        return noisy_argmax(filtered(scores, self.settings), self.key, len(history))
 
     def walk(self, logits: NDArray[np.float32], history: Sequence[int]) -> Floats:
         """The scores of the reply's next token: `adjusted`, and then through the user's processors."""
@@ -173,14 +171,12 @@ class Sampler:
         if len(banned := self._banned(history)):
             scores[(ids[:, None] == banned).any(1)] = -np.inf
         with suppress(ForerunError):
-            if (
-                self._draft_grammar
-                and (allowed := self._draft_grammar.allowed(history[self.prompt_length :])) is not None
-            ):
+            grammar = self._draft_grammar
+            if grammar and (allowed := grammar.allowed(history[self.prompt_length :])) is not None:
                 scores[~allowed[ids]] = -np.inf
         if self.settings.temperature == 0 or not np.isfinite(scores.max()):
             return scores
-        noisy = filtered(scores.copy(), self.settings) + gumbel(self._key, len(history), ids)
+        noisy = filtered(scores.copy(), self.settings) + gumbel(self.key, len(history), ids)
         moved: Floats = scores.max() + self.settings.temperature * noisy
         return moved
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from forerun.decoding.engine import EncoderInput
-from forerun.text.tokenizer.detokenizer import token_bytes
+from forerun.text.tokenizer.detokenizer import bytes_in_text
 from forerun.text.tokenizer.tokenizer import Tokenizer
 
 NO_TOKEN = -1
@@ -56,10 +56,8 @@ class _Spellings:
         self.special = {
             token: tokenizer.spelling(token) for token in tokenizer.special_token_ids if token < size
         }
-        before = tokenizer.encode("a", add_special_tokens=False)
-        self.bytes = {
-            token: token_bytes(tokenizer, token, before) for token in sorted(ids) if token not in self.special
-        }
+        data = bytes_in_text(tokenizer)
+        self.bytes = {token: data(token) for token in sorted(ids) if token not in self.special}
         self.ends = sorted(token for token in tokenizer.end_token_ids if token < size)
         self._by_name = {name: token for token, name in self.special.items()}
         self._by_bytes = {text: token for token, text in self.bytes.items()}
@@ -111,9 +109,8 @@ class ThroughText:
                 tokens += [self.token(token)[0] for token in run]
             else:
                 tokens += self._encode(self._target.decode(run, skip_special_tokens=True))
-        return encoder_input and (
-            EncoderInput(samples=encoder_input.samples) if encoder_input.samples else None
-        ), tokens
+        sound = encoder_input.samples if encoder_input else b""
+        return (EncoderInput(samples=sound) if sound else None), tokens
 
     def token(self, token: int) -> Sequence[int]:
         text, tokens = self._theirs.bytes.get(token, b""), []

@@ -1,8 +1,5 @@
 """`bad_words`, from text to the tokens that are banned."""
 
-from dataclasses import replace
-
-from forerun.decoding.processors import ProcessorConfig
 from forerun.settings.call import Options
 from forerun.text.tokenizer.pieces import encode_pieces
 from forerun.text.tokenizer.tokenizer import Tokenizer
@@ -15,11 +12,8 @@ def without_bad_words(options: Options, tokenizer: Tokenizer, vocab_size: int) -
     bare = [word.lstrip(" ") or word for word in options.bad_words]
     spelled = (encode_pieces(tokenizer, [space + word]) for word in bare for space in ("", " "))
     words = [ids for ids in spelled if ids and max(ids) < vocab_size]
-    config = options.processor_config or ProcessorConfig()
-    config = replace(
-        config,
-        bad_words_ids=[*config.bad_words_ids, *(ids for ids in words if len(ids) > 1)],
+    return options.banning(
+        bad_words_ids=[ids for ids in words if len(ids) > 1],
         # Unlike bad_words_ids, this can ban an end token.
-        suppress_tokens=[*config.suppress_tokens, *(ids[0] for ids in words if len(ids) == 1)],
+        suppress_tokens=[ids[0] for ids in words if len(ids) == 1],
     )
-    return replace(options, processor_config=config)

@@ -17,8 +17,8 @@ from forerun.decoding.trace import Tracer
 from forerun.errors import ForerunError, users_function
 from forerun.frontend.job import Job
 from forerun.frontend.reply import (
+    DraftMarks,
     Event,
-    Guesses,
     PackedTop,
     Piece,
     Reply,
@@ -60,7 +60,7 @@ class ReplyBuilder:
         self._gap, self._choices = shape.gap, choices
         self._tokens: list[int] = []
         self._logprobs: list[TokenLogprob] = []
-        self._guesses = Guesses()
+        self._marks = DraftMarks()
         self.tracer: Tracer | None = None
         self._stopped = False
         # Of the thinking's tokens: all, those up to its last word, and those whose text has been sent.
@@ -73,7 +73,7 @@ class ReplyBuilder:
         chosen = self._choices and self._choices.chosen
         new = self._read_choice(chosen) if chosen else self._read(token)
         logprobs = self._logprobs[-1:] or None
-        self._guesses.add(piece := Piece(new.text, [token], drafted, new.reasoning, new.tool_calls, logprobs))
+        self._marks.add(piece := Piece(new.text, [token], drafted, new.reasoning, new.tool_calls, logprobs))
         self._send(piece)
         return self._stopped
 
@@ -178,7 +178,7 @@ class ReplyBuilder:
             (parser.stops.match if parser else None) or self._text.stops.match,
             None if self.tracer is None else list(self.tracer.rounds),
         )
-        return self._guesses.mark(reply)
+        return self._marks.mark(reply)
 
     def _record(self, token: int, logits: NDArray[np.float32], data: Callable[[int], bytes]) -> TokenLogprob:
         logprobs = log_softmax(logits)

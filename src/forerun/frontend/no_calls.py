@@ -5,7 +5,6 @@ Later they stay in the prompt, for the prefix cache, and a note tells the model 
 """
 
 from collections.abc import Mapping
-from dataclasses import replace
 from functools import partial
 
 from forerun.decoding.processors import ProcessorConfig
@@ -62,16 +61,3 @@ def call_bans(form: ResponseFormat, tokenizer: Tokenizer, thinks: bool) -> Proce
     if form.call_starts:
         markers = [encode(before) + encode(start)[:1] for before, start in form.call_starts]
     return ProcessorConfig(bad_words_ids=markers, begin_suppress_tokens=[*firsts])
-
-
-def without_calls(options: Options, bans: ProcessorConfig) -> Options:
-    config = options.processor_config or ProcessorConfig()
-    config = replace(
-        config,
-        bad_words_ids=[*config.bad_words_ids, *bans.bad_words_ids],
-        begin_suppress_tokens=[
-            *config.begin_suppress_tokens,
-            *(() if options.continue_final_message else bans.begin_suppress_tokens),
-        ],
-    )
-    return replace(options, processor_config=config)

@@ -10,7 +10,7 @@ from forerun.decoding.request import Request, Stats
 from forerun.decoding.trace import Round, Tracer
 from forerun.errors import ForerunError
 from forerun.frontend.job import Job
-from forerun.frontend.reply import Guesses, Piece, Reply
+from forerun.frontend.reply import DraftMarks, Piece, Reply
 
 
 class PartialReply:
@@ -49,7 +49,7 @@ class PartialReply:
             job.exact,
             trace=self._rounds_within(len(pieces)),
         )
-        return Guesses(pieces).mark(reply)
+        return DraftMarks(pieces).mark(reply)
 
     def _rounds_within(self, count: int) -> list[Round] | None:
         if self._tracer is None:

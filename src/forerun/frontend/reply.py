@@ -83,17 +83,17 @@ class Reply:
 
     def _repr_html_(self) -> str:
         """What a notebook shows."""
-        stats, guessed = self.stats, vars(self).get("_guesses", Guesses())
+        stats, marks = self.stats, vars(self).get("_draft_marks", DraftMarks())
         calls = "\n".join(json.dumps(call, ensure_ascii=False) for call in self.tool_calls)
         summary = (
             f"{stats.new_tokens} tokens, of which {stats.accepted} are accepted draft tokens (green); "
             f"{stats.target_passes} target passes; finish reason: {self.finish_reason}"
         )
-        thinking, answer = block(self.reasoning, guessed.reasoning, dim=True), block(self.text, guessed.text)
+        thinking, answer = block(self.reasoning, marks.reasoning, dim=True), block(self.text, marks.text)
         return thinking + answer + block(calls) + block(summary + "; not exact" * (not self.exact), dim=True)
 
 
-class Guesses:
+class DraftMarks:
     """For each character of a reply, whether it came with an accepted draft token."""
 
     def __init__(self, pieces: Iterable[Piece] = ()) -> None:
@@ -107,7 +107,7 @@ class Guesses:
 
     def mark(self, reply: Reply) -> Reply:
         """They are no field of it, since only a notebook reads them."""
-        vars(reply)["_guesses"] = self
+        vars(reply)["_draft_marks"] = self
         return reply
 
 

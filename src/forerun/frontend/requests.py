@@ -7,7 +7,7 @@ from forerun.decoding.beam import Beams, BeamSearch
 from forerun.decoding.choices import ChoiceSearch
 from forerun.decoding.noise import request_key
 from forerun.decoding.privacy import Privacy
-from forerun.decoding.processors import Grammar, LogitsProcessors
+from forerun.decoding.processors import LogitsProcessors
 from forerun.decoding.request import Request
 from forerun.decoding.sampling import Sampler
 from forerun.decoding.scoring import Script
@@ -29,7 +29,8 @@ class Requests:
 
     def __init__(self, target: Started) -> None:
         self._tokenizer, self._turn_ends = target.tokenizer, target.end_tokens
-        self._vocab_size, self._draft_shapes = target.engine.vocab_size, target.engine.traits.draft_shapes
+        self._vocab_size = target.engine.vocab_size
+        self._runs_trees = target.engine.traits.draft_shapes == "trees"
         # Harmony ends a message with a token that ends no reply.
         if harmony.is_harmony(self._tokenizer.chat_template) and harmony.END in self._tokenizer.added_tokens:
             self._turn_ends |= {self._tokenizer.added_tokens[harmony.END]}
@@ -46,8 +47,6 @@ class Requests:
         grammar = shape.grammar(budget) if shape.grammar else None
         parser = shape.parser(request_key(options.seed, ids, job.choice)) if shape.parser else None
         token_bytes = self._token_bytes if job.logprobs_per_token else None
-        choices = self._choices(job, grammar)
-        builder = ReplyBuilder(job, self._tokenizer, token_bytes, parser, grammar, choices, send)
         sampler = Sampler(
             options.sampling,
             options.seed,
@@ -60,6 +59,11 @@ class Requests:
             budget,
             [*map(on_arrays, options.logits_processors)],
         )
+        choices = None
+        if shape.choices is not None:
+            is_due = grammar.begins_with if isinstance(grammar, Answer) else None
+            choices = ChoiceSearch(shape.choices, options.sampling, sampler.key, self._runs_trees, is_due)
+        builder = ReplyBuilder(job, self._tokenizer, token_bytes, parser, grammar, choices, send)
         request = Request(ids, job.max_tokens, sampler, builder, job.draft, rule(options))
         request.encoder_input, request.blank, request.end_tokens = encoder_input, given.blank, job.end_tokens
         request.choices = choices
@@ -80,15 +84,6 @@ class Requests:
             opens_turn = given.is_chat and not options.template_variables.get("continue_final_message")
             request.privacy = Privacy(options.salt, self._turn_ends, len(ids), opens_turn)
         return request
-
-    def _choices(self, job: Job, grammar: Grammar | None) -> ChoiceSearch | None:
-        if job.shape.choices is None:
-            return None
-        key = request_key(job.options.seed, job.input.prompt, job.choice, job.input.encoder_input)
-        is_due = grammar.begins_with if isinstance(grammar, Answer) else None
-        return ChoiceSearch(
-            job.shape.choices, job.options.sampling, key, self._draft_shapes == "trees", is_due
-        )
 
     def _processors(self, job: Job) -> LogitsProcessors | None:
         given, config = job.input, job.options.processor_config

@@ -10,7 +10,7 @@ from forerun.errors import ForerunError
 from forerun.frontend.choices import MAX_CHOICE_TOKENS, spellings
 from forerun.frontend.grammars import Grammars
 from forerun.frontend.inputs import Input
-from forerun.frontend.no_calls import call_bans, without_calls
+from forerun.frontend.no_calls import call_bans
 from forerun.frontend.restarting import Restarting
 from forerun.frontend.thinking import Thinking
 from forerun.settings.call import Options
@@ -94,7 +94,8 @@ class Structure:
         if not lazy or any(function.get("strict") for function in functions):
             begun = given.begun
             start = form.parser(opening=opening)
-            if form.enforces_whole_turn:
+            # Harmony's grammar starts with the turn, since a continued message may differ even in its header.
+            if form.is_harmony:
                 begun, start = opening + begun, form.parser()
             # Whatever the prompt has said so far, a call can follow it.
             elif required and parser.parts.has_answered and parser.inside is None:
@@ -171,8 +172,10 @@ class Structure:
         if not given.bans_calls:
             return options
         thinks = self._thinking.is_trained and options.thinking is not False
-        bans = self._call_bans(thinks)
-        return options if bans is None else without_calls(options, bans)
+        if (bans := self._call_bans(thinks)) is None:
+            return options
+        firsts = () if options.continue_final_message else bans.begin_suppress_tokens
+        return options.banning(bad_words_ids=bans.bad_words_ids, begin_suppress_tokens=firsts)
 
     def _opening(self, form: ResponseFormat, given: Input) -> str:
         """What the template has written of the reply, before any message that it continues."""

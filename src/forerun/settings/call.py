@@ -3,10 +3,10 @@
 import math
 import os
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import Annotated, Any, Literal, TypeAlias, TypedDict
+from typing import Annotated, Any, Literal, Self, TypeAlias, TypedDict
 
 from numpy.typing import ArrayLike
 
@@ -314,6 +314,12 @@ class Options:
             **{name: value for name, value in own.items() if value},
         }
 
+    def banning(self, **bans: Iterable[object]) -> Self:
+        """A copy with more entries in these lists of its `processor_config`."""
+        config = self.processor_config or ProcessorConfig()
+        longer: dict[str, Any] = {name: [*getattr(config, name), *more] for name, more in bans.items()}
+        return replace(self, processor_config=replace(config, **longer))
+
 
 def checked(settings: Mapping[str, object], vocab_size: int = ANY_VOCABULARY) -> dict[str, Any]:
     """Each setting in a plain type, without those that are None."""
@@ -335,10 +341,8 @@ def checked(settings: Mapping[str, object], vocab_size: int = ANY_VOCABULARY) ->
 
 
 def _against_beams(settings: Mapping[str, Any]) -> list[str]:
-    clashes = [name for name in ("temperature", "stop", "tools") if settings.get(name)]
-    clashes += ["logits_processors"] * bool(settings.get("logits_processors"))
-    clashes += ["stop_when"] * (settings.get("stop_when") is not None)
-    clashes += [name for name in CONSTRAINTS if settings.get(name) is not None]
+    clashes = [name for name in ("temperature", "stop", "tools", "logits_processors") if settings.get(name)]
+    clashes += [name for name in ("stop_when", *CONSTRAINTS) if settings.get(name) is not None]
     return clashes + ["rule='rejection'"] * (settings.get("rule") == "rejection")
 
 

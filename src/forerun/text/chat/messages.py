@@ -4,14 +4,15 @@ import json
 from collections import deque
 from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import Any
 
 from forerun.errors import ForerunError, must_be
 
 Message = dict[str, Any]
 
-_ROLES = ("system", "developer", "user", "assistant", "tool")
+INSTRUCTING = ("system", "developer")
+_ROLES = (*INSTRUCTING, "user", "assistant", "tool")
 
 
 def read_messages(given: Sequence[Mapping[str, Any]], other_roles: Container[str]) -> list[Message]:
@@ -29,6 +30,10 @@ def read_messages(given: Sequence[Mapping[str, Any]], other_roles: Container[str
             calls = run[-1].get("tool_calls", [])
             names |= {c["id"]: c["function"]["name"] for each in run for c in each.get("tool_calls", ())}
     return paired
+
+
+def leading_instructions(messages: list[Message]) -> list[Message]:
+    return list(takewhile(lambda message: message["role"] in INSTRUCTING, messages))
 
 
 def as_json(value: object) -> str:

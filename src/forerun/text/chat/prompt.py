@@ -3,8 +3,7 @@
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from itertools import dropwhile, takewhile
-from operator import eq
+from itertools import dropwhile
 from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
@@ -17,6 +16,7 @@ from forerun.text.chat.messages import read_messages
 from forerun.text.template.chat_template import ChatTemplate
 from forerun.text.tokenizer.pieces import LEADS, encode_pieces
 from forerun.text.tokenizer.tokenizer import Tokenizer
+from forerun.text.tokenizer.windows import common_prefix_length
 
 Prompt: TypeAlias = str | Sequence[Mapping[str, Any]] | Sequence[int]
 
@@ -93,7 +93,7 @@ def encode_plain(tokenizer: Tokenizer, text: str, limit: float, *, continues: bo
 def special_tokens_around(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     """Those that the tokenizer puts before a document, and after it."""
     around, ids = (tokenizer.encode(text, add_special_tokens=True) for text in ("", "a"))
-    starts = sum(takewhile(bool, map(eq, around, ids)))
+    starts = common_prefix_length(around, ids)
     return around[:starts], around[starts:]
 
 

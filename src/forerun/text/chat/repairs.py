@@ -6,10 +6,10 @@ written in the Hermes format.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import groupby, takewhile
+from itertools import groupby
 from typing import Any
 
-from forerun.text.chat.messages import Message, as_json
+from forerun.text.chat.messages import INSTRUCTING, Message, as_json, leading_instructions
 
 _TOOLS = """You can call functions to answer the user. Each line between these tags describes one:
 <tools>
@@ -20,8 +20,6 @@ To call a function, write its name and its arguments as JSON, in exactly this fo
 <tool_call>
 {{"name": <the function's name>, "arguments": <a JSON object>}}
 </tool_call>"""
-
-_INSTRUCTING = ("system", "developer")
 
 
 @dataclass(frozen=True)
@@ -90,15 +88,15 @@ def developer_as_system(chat: Chat) -> Chat:
 
 
 def one_system(chat: Chat) -> Chat:
-    leading = list(takewhile(lambda message: message["role"] in _INSTRUCTING, chat.messages))
+    leading = leading_instructions(chat.messages)
     first = [_joined(leading) | {"role": "system"}] if leading else []
     return replace(chat, messages=first + chat.messages[len(leading) :])
 
 
 def late_system_as_user(chat: Chat) -> Chat:
     """Each keeps its place, so that the prompt before it is still in the prefix cache."""
-    start = len(list(takewhile(lambda message: message["role"] in _INSTRUCTING, chat.messages)))
-    rest = [each | {"role": "user"} if each["role"] in _INSTRUCTING else each for each in chat.messages]
+    start = len(leading_instructions(chat.messages))
+    rest = [each | {"role": "user"} if each["role"] in INSTRUCTING else each for each in chat.messages]
     return replace(chat, messages=chat.messages[:start] + rest[start:])
 
 
@@ -160,13 +158,10 @@ def results_as_text(chat: Chat) -> Chat:
 
 
 def calls_as_text(chat: Chat) -> Chat:
-    messages = list(map(dict, chat.messages))
-    for message in messages:
-        if calls := message.pop("tool_calls", None):
-            bodies = ({key: call["function"][key] for key in ("name", "arguments")} for call in calls)
-            tagged = [f"<tool_call>\n{as_json(body)}\n</tool_call>" for body in bodies]
-            message["content"] = "\n".join(filter(None, [message["content"], *tagged]))
-    return replace(chat, messages=messages)
+    def tagged(functions: list[Message]) -> str:
+        return "\n".join(f"<tool_call>\n{as_json(each)}\n</tool_call>" for each in functions)
+
+    return replace(chat, messages=_with_calls_in_text(chat.messages, tagged, gap="\n"))
 
 
 def tools_as_text(chat: Chat) -> Chat:
@@ -174,7 +169,7 @@ def tools_as_text(chat: Chat) -> Chat:
         return chat
     described = {"role": "system", "content": _TOOLS.format("\n".join(map(as_json, chat.tools)))}
     first, *rest = chat.messages
-    if first["role"] in _INSTRUCTING:
+    if first["role"] in INSTRUCTING:
         return Chat([_joined([first, described]), *rest])
     return Chat([described, first, *rest])
 
@@ -247,12 +242,14 @@ def _with_listed_calls(given: list[Message], closing: str) -> list[Message]:
     return _with_calls_in_text(given, lambda functions: f"<|tool_call|>{as_json(functions)}{closing}")
 
 
-def _with_calls_in_text(given: list[Message], spell: Callable[[list[Message]], str]) -> list[Message]:
+def _with_calls_in_text(
+    given: list[Message], spell: Callable[[list[Message]], str], gap: str = ""
+) -> list[Message]:
     messages = list(map(dict, given))
     for message in messages:
         if calls := message.pop("tool_calls", None):
             bodies = [{key: call["function"][key] for key in ("name", "arguments")} for call in calls]
-            message["content"] += spell(bodies)
+            message["content"] = gap.join(filter(None, [message["content"], spell(bodies)]))
     return messages
 
 

@@ -12,7 +12,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, TokenizerWrapper
 from numpy.typing import NDArray
 
 from forerun.errors import ForerunError
-from forerun.text.tokenizer.detokenizer import token_bytes
+from forerun.text.tokenizer.detokenizer import bytes_in_text
 from forerun.text.tokenizer.tokenizer import Tokenizer
 
 T = TypeVar("T")
@@ -35,8 +35,8 @@ class _Spellings:
     def __init__(self, tokenizer: Tokenizer, size: int, hidden: Set[int]) -> None:
         self._tokenizer = tokenizer
         self._lead = tokenizer.encode("\n", add_special_tokens=False)
-        before = tokenizer.encode("a", add_special_tokens=False)
-        self.tokens = [b"" if i in hidden else token_bytes(tokenizer, i, before) for i in range(size)]
+        data = bytes_in_text(tokenizer)
+        self.tokens = [b"" if i in hidden else data(i) for i in range(size)]
         self._ids = {text: token for token, text in enumerate(self.tokens) if text}
         self._longest = max(map(len, self.tokens))
         self.tokens.append(b"<end>")

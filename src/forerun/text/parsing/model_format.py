@@ -39,7 +39,6 @@ def response_format(template: Any, chat: ChatTemplate | None) -> ResponseFormat:
             parser_type=HarmonyParser,
             anchor=Marker.read({"anchor": harmony.TURN}, "anchor"),
             call_starts=harmony.CALL_STARTS,
-            enforces_whole_turn=True,
             is_harmony=True,
         )
     if template is not None:

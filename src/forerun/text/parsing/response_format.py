@@ -74,8 +74,6 @@ class ResponseFormat:
     answer_tags: Region | None = None  # may enclose an answer that follows the thinking
     # Each is a text, and what would go on from it to a call, where the calls' marker alone does not tell.
     call_starts: Sequence[tuple[str, str]] = ()
-    # Its grammar starts with the turn, since a continued message may part from an empty one in a header.
-    enforces_whole_turn: bool = False
     is_harmony: bool = False  # which has a grammar of its own
 
     def parser(self, parts: ReplyParts | None = None, opening: str = "") -> Parser:

@@ -38,7 +38,6 @@ INFILL_FORMS = (
     InfillForm("<|code_prefix|>", "<|code_suffix|>", "<|code_middle|>", (_END,)),  # GLM-4.5
     InfillForm("<|prefix|>", "<|suffix|>", "<|middle|>"),  # Falcon-H1's coder
     InfillForm("<[fim-prefix]>", "<[fim-suffix]>", "<[fim-middle]>", suffix_first=True),  # Seed-Coder
-    InfillForm(
-        "[PREFIX]", "[SUFFIX]", None, suffix_first=True
-    ),  # Codestral, which has a [MIDDLE] and skips it
+    # Codestral, which has a [MIDDLE] and skips it
+    InfillForm("[PREFIX]", "[SUFFIX]", None, suffix_first=True),
 )

@@ -15,6 +15,7 @@ from forerun.errors import UnsupportedError
 METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
 
 _MAX_BYTES = 1 << 26  # mT5's file, with 250,000 pieces, has 4 MiB
+_NOT_WHOLE = "it is not a whole SentencePiece model"
 # The numbers of fields and of values in sentencepiece_model.proto.
 _PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
 _TEXT, _SCORE, _PIECE_TYPE = 1, 2, 3
@@ -32,7 +33,7 @@ def describe_unigram(path: Path) -> dict[str, Any]:
     sections = dict(fields)
     # The normalizer is written after the pieces, so a file that was cut between two pieces lacks it.
     if not {_PIECES, _TRAINER, _NORMALIZER} <= sections.keys():
-        raise ValueError("it is not a whole SentencePiece model")
+        raise ValueError(_NOT_WHOLE)
     if dict(_fields(sections[_TRAINER])).get(_MODEL_TYPE, _UNIGRAM) != _UNIGRAM:
         raise UnsupportedError(f"{path} is not a Unigram model, so the cpu engine needs a tokenizer.json")
 
@@ -69,7 +70,7 @@ def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
             continue
         size, place = _varint(message, place) if wire_type == _SIZED else (_FIXED_SIZES.get(wire_type), place)
         if size is None or place + size > len(message):
-            raise ValueError("it is not a whole SentencePiece model")
+            raise ValueError(_NOT_WHOLE)
         yield number, message[place : place + size]
         place += size
 
@@ -81,4 +82,4 @@ def _varint(message: bytes, place: int) -> tuple[int, int]:
         value |= (byte & 0x7F) << 7 * index
         if byte < 0x80:
             return value, place + index + 1
-    raise ValueError("it is not a whole SentencePiece model")
+    raise ValueError(_NOT_WHOLE)

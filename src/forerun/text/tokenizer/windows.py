@@ -57,8 +57,8 @@ def encode_in_windows(encode: Callable[[str], list[int]], text: str, limit: floa
         seam = end - 2 * _OVERLAP
         overlap = window(seam, end)
         following, next_end = to_a_word_end(seam, seam + _WINDOW)
-        agreed = _common(reversed(current[taken:]), reversed(overlap))
-        if _common(overlap, following) > len(overlap) - agreed:
+        agreed = common_prefix_length(reversed(current[taken:]), reversed(overlap))
+        if common_prefix_length(overlap, following) > len(overlap) - agreed:
             final = current[taken : len(current) - agreed]
             ids += map(shared.setdefault, final, final)
             require_within(limit, [len(ids)])
@@ -74,6 +74,5 @@ def require_within(limit: float, counts: Iterable[int]) -> None:
         raise ContextError(f"The text has over {limit:,} tokens, which is too many; shorten it.")
 
 
-def _common(first: Iterable[int], second: Iterable[int]) -> int:
-    """The length of their common prefix."""
+def common_prefix_length(first: Iterable[int], second: Iterable[int]) -> int:
     return sum(takewhile(bool, map(eq, first, second)))

@@ -5,7 +5,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from forerun.errors import ForerunError
+from forerun.errors import ForerunError, blaming
 from forerun.protocols.bodies import Json, optional
 from forerun.tools.batch.lines import read_lines, read_object
 
@@ -30,10 +30,8 @@ def read_cases(path: Path, limit: int | None = None) -> list[Case]:
     """Each line has "prompt", "messages" or "audio", and may have "task" and "prediction"."""
     cases = []
     for line in islice(read_lines(path), min(limit or _MAX_CASES + 1, _MAX_CASES + 1)):
-        try:
+        with blaming(f"Line {line.place.number} of {path}"):
             cases.append(_case(line.place.number, read_object(line), path.parent))
-        except ForerunError as error:
-            raise ForerunError(f"Line {line.place.number} of {path}: {error}") from error
     if not cases:
         raise ForerunError(f'{path} has no prompts; write one {{"prompt": "..."}} on each line.')
     if len(cases) > _MAX_CASES:

@@ -9,7 +9,7 @@ from forerun.decoding.engine import Engine, Output, Rows
 from forerun.decoding.prefix import PrefixCache
 from forerun.decoding.trace import Round
 from forerun.drafting.costs import TimedEngine
-from forerun.errors import ForerunError
+from forerun.errors import blaming
 from forerun.frontend.frontend import Frontend
 from forerun.frontend.handle import Handle
 from forerun.loaded import Draft
@@ -62,10 +62,8 @@ class _Logged(TimedEngine):
 def check_cases(frontend: Frontend, settings: Settings, cases: Sequence[Case]) -> None:
     """So that no run is lost to a bad line after it."""
     for case in cases:
-        try:
+        with blaming(f"Line {case.line} of the prompts"):
             frontend.prepare(case.prompt, settings | {"audio": case.audio})
-        except ForerunError as error:
-            raise ForerunError(f"Line {case.line} of the prompts: {error}") from error
 
 
 def own_columns(

@@ -14,6 +14,7 @@ from forerun.tools.bench.runs import Timing
 
 _TIMEOUT = 600
 _OURS_ALONE = ("rule", "draft_tokens", "prediction")
+_NO_REPLY = (OSError, http.client.HTTPException, ValueError, LookupError, TypeError, AttributeError)
 
 
 @dataclass(frozen=True)
@@ -39,14 +40,7 @@ class Server:
                 if chunk["choices"] and (piece := chunk["choices"][0]["delta"].get("content")):
                     first = first or time.perf_counter()
                     text += piece
-        except (
-            OSError,
-            http.client.HTTPException,
-            ValueError,
-            LookupError,
-            TypeError,
-            AttributeError,
-        ) as error:
+        except _NO_REPLY as error:
             raise ForerunError(
                 f"The server at {self.url} gave no reply ({error}); check its URL, model and key."
             ) from error
