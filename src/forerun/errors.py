@@ -65,6 +65,11 @@ def must_be(name: str, value: object, expected: str) -> ForerunError:
     return ForerunError(f"{name} is {brief(value)}, but must be {expected}.")
 
 
+def unsupported(name: str, value: object, where: str = "", instead: str | None = None) -> ForerunError:
+    way_out = f"send {instead} instead" if instead else "leave it out"
+    return ForerunError(f"Forerun does not support {name:.60}={brief(value, 40)}{where}; {way_out}.")
+
+
 def no_model(name: object, head: str) -> HeadError:
     return HeadError(
         f"{name} is a draft head ({head}), and no model; load the model that it was trained for, "

@@ -13,9 +13,9 @@ COMPLETIONS = "/v1/completions"
 HELD = """
 import os, sys, time
 from forerun.frontend.frontend import Frontend
-from forerun.protocols.completions import choices
+from forerun.protocols import routes
 from forerun.server import exchange
-choices.MAX_LOGPROBS = exchange.MAX_LOGPROBS = 100_000
+routes.MAX_LOGPROBS = exchange.MAX_LOGPROBS = 100_000
 read = Frontend._input
 def held(self, prompt, options):
     if (prompt if isinstance(prompt, str) else repr(prompt[0])).count("held", 0, 40):

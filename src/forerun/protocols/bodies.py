@@ -6,7 +6,7 @@ from typing import Any, NoReturn, TypeAlias, TypeVar
 
 import numpy as np
 
-from forerun.errors import ForerunError, must_be, one_line
+from forerun.errors import ForerunError, must_be, one_line, unsupported
 
 Json: TypeAlias = dict[str, Any]
 Body: TypeAlias = Mapping[str, Any]
@@ -67,3 +67,9 @@ def required(body: Body, name: str, kind: type[_T]) -> _T:
     if (value := optional(body, name, kind)) is None:
         raise ForerunError(f"{name} is missing; give it as {_KINDS[kind]}.")
     return value
+
+
+def require_only(members: Body, place: str, *known: str) -> None:
+    for name, value in members.items():
+        if name not in known and value is not None:
+            raise unsupported(f"{place}.{name}", value)

@@ -19,34 +19,6 @@ class Sse(NamedTuple):
     name: str | None = None
 
 
-class Call(Protocol):
-    """`replies` are in the order of the jobs.
-
-    Its JSON may have iterators in the place of long arrays, for `json_text` to write a part at a time.
-    """
-
-    @property
-    def jobs(self) -> Sequence[Job]: ...
-
-    @property
-    def stream(self) -> "Stream | None":
-        """If the client asked for one. It then gets no `response`."""
-
-    def response(self, replies: Sequence[Reply]) -> Json: ...
-
-
-@dataclass(frozen=True)
-class Answered:
-    """A call that has no jobs."""
-
-    body: Json
-    jobs: Sequence[Job] = ()
-    stream: None = None
-
-    def response(self, replies: Sequence[Reply]) -> Json:
-        return self.body
-
-
 class Stream(Protocol):
     def opening(self) -> Iterable[Sse]:
         """The events that wait for no job."""
@@ -59,9 +31,15 @@ class Stream(Protocol):
 
 
 @dataclass(frozen=True)
-class PlainCall:
-    """Its parts need not refer to it. A cycle would keep the prompt in memory until the next collection."""
+class Call:
+    """Its parts must not refer to it. A cycle would keep the prompt in memory until the next collection."""
 
     jobs: Sequence[Job]
-    stream: Stream | None
+    stream: Stream | None  # if the client asked for one. It then gets no `response`
+    # From the jobs' replies, in order. An iterator may stand for a long array, which `json_text` then writes.
     response: Callable[[Sequence[Reply]], Json]
+
+
+def answered(body: Json) -> Call:
+    """A call that has no jobs."""
+    return Call((), None, lambda replies: body)

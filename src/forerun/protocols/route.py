@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,7 +10,9 @@ from forerun.frontend.frontend import Frontend
 from forerun.protocols.bodies import Body, Json, optional
 from forerun.protocols.call import Call
 from forerun.protocols.errors import Failure
+from forerun.protocols.settings import over_defaults, request_settings
 from forerun.protocols.store import Store
+from forerun.settings.declaration import Place
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,9 @@ class Service:
     defaults: Mapping[str, Any]  # the library's settings, for what a body leaves unset
     shared: bool = False  # it has several clients, who must learn nothing from its prefix cache
     store: Store | None = None
+
+    def settings(self, body: Body, place: Place, others: Collection[str] = ()) -> Json:
+        return over_defaults(request_settings(body, place, others), self.defaults)
 
     def salt(self, body: Body) -> str | None:
         if optional(body, "cache_prompt", bool) is False:

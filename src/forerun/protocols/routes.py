@@ -3,9 +3,10 @@
 from collections.abc import Callable, Container
 
 from forerun.errors import must_be
+from forerun.frontend.handle import require_few_logprobs
 from forerun.protocols import tokens
 from forerun.protocols.bodies import Body, plain_number
-from forerun.protocols.call import Call
+from forerun.protocols.call import MAX_LOGPROBS, Call
 from forerun.protocols.completions import chat, text
 from forerun.protocols.errors import HttpError
 from forerun.protocols.messages import routes as messages
@@ -41,7 +42,10 @@ def count_choices(url: str, body: object) -> int:
 
 def prepare_call(service: Service, url: str, body: object, check: Callable[[], None] = lambda: None) -> Call:
     fields = _checked(url, body)
-    return ROUTES[url].prepare(service, fields, check)
+    call = ROUTES[url].prepare(service, fields, check)
+    # Most replies end long before max_tokens, so the handle counts the rest as they come.
+    require_few_logprobs(sum(job.min_tokens * job.logprobs_per_token for job in call.jobs), MAX_LOGPROBS)
+    return call
 
 
 def _checked(url: str, body: object) -> Body:

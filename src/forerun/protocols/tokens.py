@@ -5,11 +5,10 @@ from collections.abc import Callable
 from forerun.errors import ForerunError, must_be
 from forerun.frontend.frontend import Frontend
 from forerun.protocols.bodies import Body, Json, optional, required
-from forerun.protocols.call import Answered, Call
+from forerun.protocols.call import Call, answered
 from forerun.protocols.completions.chat import read_messages
 from forerun.protocols.openai import OPENAI
 from forerun.protocols.route import Route, Service
-from forerun.protocols.settings import over_defaults, request_settings
 from forerun.text.chat.prompt import encode_plain, special_tokens_around
 from forerun.text.tokenizer.detokenizer import bytes_in_text
 from forerun.text.tokenizer.windows import require_within
@@ -32,7 +31,7 @@ def _tokenize(service: Service, body: Body, check: Callable[[], None]) -> Call:
             raise ForerunError("Send exactly one of prompt, content and messages.")
     require_within(MAX_TOKENS, [len(ids)])
     data = bytes_in_text(frontend.tokenizer)
-    return Answered(
+    return answered(
         {
             "count": len(ids),
             "max_model_len": frontend.context_length,
@@ -46,7 +45,7 @@ def _of_chat(service: Service, body: Body) -> list[int]:
     """The tokens that a chat would prefill."""
     if optional(body, "add_special", bool) or optional(body, "parse_special", bool) is False:
         raise ForerunError("add_special and parse_special are only for a text; leave them out.")
-    settings = over_defaults(request_settings(body, "chat"), service.defaults)
+    settings = service.settings(body, "chat")
     return service.frontend.tokenize(read_messages(body), settings, must_fit=False, limit=MAX_TOKENS)
 
 
@@ -80,7 +79,7 @@ def _detokenize(service: Service, body: Body, check: Callable[[], None]) -> Call
             raise must_be("A token id", token, f"a whole number from 0 to {size - 1}")
     # They differ where a tokenizer puts a space before a text: llama.cpp keeps it, and vLLM does not.
     content = b"".join(map(bytes_in_text(tokenizer), ids)).decode(errors="replace")
-    return Answered({"prompt": tokenizer.decode(ids, skip_special_tokens=False), "content": content})
+    return answered({"prompt": tokenizer.decode(ids, skip_special_tokens=False), "content": content})
 
 
 TOKENIZE, DETOKENIZE = Route(OPENAI, _tokenize), Route(OPENAI, _detokenize)

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Set
 from dataclasses import dataclass
 from typing import Literal
 
-from forerun.errors import ForerunError, brief
+from forerun.errors import unsupported
 from forerun.settings.call import SETTINGS
 from forerun.settings.declaration import ANYWHERE, CHATS, EMPTY, REQUESTS, Place
 
@@ -154,6 +154,4 @@ def unmet(fields: Mapping[str, object], place: Place) -> list[str]:
 def require_met(fields: Mapping[str, object], place: Place) -> None:
     for name in unmet(fields, place):
         field = FIELDS[name]
-        where = f" {_PLACES[place]}" if field.places else ""
-        way_out = f"send {field.instead} instead" if field.instead else "leave it out"
-        raise ForerunError(f"Forerun does not support {name}={brief(fields[name], 40)}{where}; {way_out}.")
+        raise unsupported(name, fields[name], f" {_PLACES[place]}" if field.places else "", field.instead)

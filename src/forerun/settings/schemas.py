@@ -41,7 +41,7 @@ def checked_tools(name: str, value: object, vocab_size: int) -> list[dict[str, A
 
 def checked_tool_choice(name: str, value: object, vocab_size: int) -> object:
     if called := named(value):
-        return {"type": "function", "function": {"name": called}}
+        return function_of(called)
     if not isinstance(value, str) or value not in ("auto", "none", "required"):
         raise must_be(
             name, value, "'auto', 'none', 'required' or {'type': 'function', 'function': {'name': ...}}"
@@ -54,6 +54,12 @@ def require_chosen_tool(tools: list[dict[str, Any]], choice: object) -> None:
         raise ForerunError("tool_choice is 'required', but there are no tools; pass some.")
     if named(choice) and named(choice) not in map(named, tools):
         raise ForerunError(f"tool_choice names {named(choice)!r:.60}, which is not among the tools; add it.")
+
+
+def function_of(name: str, **members: object) -> dict[str, Any]:
+    """A chat's tool, `tool_choice` or call, without the members that are None."""
+    given = {key: value for key, value in members.items() if value is not None}
+    return {"type": "function", "function": {"name": name, **given}}
 
 
 def named(tool: object) -> str | None:

@@ -7,11 +7,11 @@ from forerun.frontend.frontend import Frontend
 from forerun.frontend.reply import Piece, Reply
 from forerun.protocols.bodies import Body, Json, required
 from forerun.protocols.call import Call
-from forerun.protocols.completions.choices import ChoicesCall, streaming
+from forerun.protocols.completions.choices import choices_call, streaming
 from forerun.protocols.completions.logprobs import Logprobs
 from forerun.protocols.openai import OPENAI
 from forerun.protocols.route import Route, Service
-from forerun.protocols.settings import choice_count, over_defaults, request_settings
+from forerun.protocols.settings import choice_count
 
 
 class Chat:
@@ -74,10 +74,9 @@ def _content(part: Piece | Reply) -> Json:
 
 
 def _prepare(service: Service, body: Body, check: Callable[[], None]) -> Call:
-    settings = over_defaults(request_settings(body, "chat"), service.defaults)
-    stream = streaming(body, may_draft=True)
+    settings, stream = service.settings(body, "chat"), streaming(body, may_draft=True)
     chat = Chat(service.frontend, body, settings, service.salt(body), bool(stream and stream.drafts))
-    return ChoicesCall(chat, service, stream)
+    return choices_call(chat, service, stream)
 
 
 ROUTE = Route(OPENAI, _prepare, choice_count)

@@ -6,11 +6,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from typing import Protocol
 
-from forerun.frontend.handle import require_few_logprobs
 from forerun.frontend.job import Job
 from forerun.frontend.reply import Piece, Reply
 from forerun.protocols.bodies import Body, Json, optional
-from forerun.protocols.call import MAX_LOGPROBS, Sse
+from forerun.protocols.call import Call, Sse
 from forerun.protocols.errors import Failure
 from forerun.protocols.openai import OPENAI
 from forerun.protocols.replay import replay_fields
@@ -50,22 +49,19 @@ def streaming(body: Body, *, may_draft: bool) -> Streaming | None:
     return Streaming(usage, drafts and may_draft) if optional(body, "stream", bool) else None
 
 
-class ChoicesCall:
-    def __init__(self, choices: Choices, service: Service, wanted: Streaming | None) -> None:
-        self.jobs, self._choices = choices.jobs, choices
-        # Most replies end long before max_tokens, so the handle counts the rest as they come.
-        require_few_logprobs(sum(job.min_tokens * job.logprobs_per_token for job in self.jobs), MAX_LOGPROBS)
-        self._head = {
-            "id": f"{choices.prefix}-{secrets.token_hex(12)}",
-            "created": int(time.time()),
-            "model": service.frontend.name,
-            **replay_fields(service, self.jobs),
-        }
-        self.stream = None if wanted is None else _Chunks(choices, self._head, wanted)
+def choices_call(choices: Choices, service: Service, wanted: Streaming | None) -> Call:
+    head = {
+        "id": f"{choices.prefix}-{secrets.token_hex(12)}",
+        "created": int(time.time()),
+        "model": service.frontend.name,
+        **replay_fields(service, choices.jobs),
+    }
 
-    def response(self, replies: Sequence[Reply]) -> Json:
-        choices, usage = self._choices.choices(replies), _usage(self._choices, replies)
-        return {**self._head, "object": self._choices.kind, "choices": choices, "usage": usage}
+    def response(replies: Sequence[Reply]) -> Json:
+        each, usage = choices.choices(replies), _usage(choices, replies)
+        return {**head, "object": choices.kind, "choices": each, "usage": usage}
+
+    return Call(choices.jobs, None if wanted is None else _Chunks(choices, head, wanted), response)
 
 
 @dataclass(frozen=True)

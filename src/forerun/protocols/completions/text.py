@@ -10,11 +10,11 @@ from forerun.frontend.job import Job
 from forerun.frontend.reply import Piece, Reply, TokenLogprob
 from forerun.protocols.bodies import MAX_BODY_BYTES, Body, Json, optional
 from forerun.protocols.call import Call
-from forerun.protocols.completions.choices import ChoicesCall, streaming
+from forerun.protocols.completions.choices import choices_call, streaming
 from forerun.protocols.completions.logprobs import Logprobs, Offsets
 from forerun.protocols.openai import OPENAI
 from forerun.protocols.route import Route, Service
-from forerun.protocols.settings import choice_count, over_defaults, request_settings
+from forerun.protocols.settings import choice_count
 from forerun.settings.call import new_seed
 from forerun.settings.checks import whole_number
 
@@ -189,10 +189,9 @@ def _is_prompt(value: object) -> bool:
 
 
 def _prepare(service: Service, body: Body, check: Callable[[], None]) -> Call:
-    settings = over_defaults(request_settings(body, "completions"), service.defaults)
-    stream = streaming(body, may_draft=False)
+    settings, stream = service.settings(body, "completions"), streaming(body, may_draft=False)
     completions = Completions(service.frontend, body, settings, service.salt(body), check)
-    return ChoicesCall(completions, service, stream)
+    return choices_call(completions, service, stream)
 
 
 ROUTE = Route(OPENAI, _prepare, lambda body: choice_count(body) * len(read_prompts(body)))

@@ -3,13 +3,13 @@
 import re
 from collections.abc import Iterator
 
-from forerun.errors import ForerunError, must_be
-from forerun.protocols.bodies import Body, Json, optional, required
+from forerun.errors import ForerunError, must_be, unsupported
+from forerun.protocols.bodies import Body, Json, optional, require_only, required
 from forerun.protocols.completions.chat import read_messages
 from forerun.protocols.left_out import note_for
-from forerun.protocols.messages.blocks import blocks_of, require_only, unsupported
 from forerun.protocols.messages.tools import Tools
 from forerun.protocols.opaque import thinking_in
+from forerun.settings.schemas import function_of
 
 # Claude Code starts its system prompt with a line that changes from one conversation to the next.
 _BILLING = re.compile(r"\Ax-anthropic-billing-header:.*\n*")
@@ -30,9 +30,9 @@ class Conversation:
             place = f"messages[{index}].content"
             match message.get("role"):
                 case "user":
-                    self.messages += self._user(blocks_of(message.get("content"), place), place)
+                    self.messages += self._user(_blocks(message.get("content"), place), place)
                 case "assistant":
-                    self.messages.append(_assistant(blocks_of(message.get("content"), place), place))
+                    self.messages.append(_assistant(_blocks(message.get("content"), place), place))
                 case "system":
                     self.messages += self._system(message, place, is_past=index < last_user)
                 case role:
@@ -51,7 +51,7 @@ class Conversation:
 
     def _instructions(self, content: object, place: str) -> list[str]:
         texts = []
-        for block in blocks_of(content, place):
+        for block in _blocks(content, place):
             if block["type"] in ("tool_addition", "tool_removal"):
                 self._tools.change(required(block, "tool", dict), on=block["type"] == "tool_addition")
             else:
@@ -72,7 +72,7 @@ class Conversation:
     def _result(self, result: Body, place: str) -> str:
         if (status := result.get("status")) not in (None, "completed", "failed"):
             raise unsupported("tool_result.status", status)
-        blocks = blocks_of(result.get("content") or "", f"A tool_result in {place}")
+        blocks = _blocks(result.get("content") or "", f"A tool_result in {place}")
         text = "\n".join(self._read(block, place, from_a_tool=True) for block in blocks)
         return f"Error: {text}" if optional(result, "is_error", bool) or status == "failed" else text
 
@@ -86,7 +86,7 @@ class Conversation:
                 "type": "search_result",
                 "content": content,
             }:
-                parts = blocks_of(content, f"A {block['type']} in {place}")
+                parts = _blocks(content, f"A {block['type']} in {place}")
                 texts = (self._read(part, place, from_a_tool=from_a_tool) for part in parts)
                 return _quoted(block, "\n".join(texts))
             case {"type": "tool_reference", "tool_name": str(name)}:
@@ -102,6 +102,17 @@ class Conversation:
         return _text(block, place)
 
 
+def _blocks(content: object, place: str) -> list[Json]:
+    if isinstance(content, str):
+        return [{"type": "text", "text": content}]
+    if not isinstance(content, list):
+        raise must_be(place, content, "a string or an array of blocks")
+    for block in content:
+        if not isinstance(block, dict) or not isinstance(block.get("type"), str):
+            raise must_be(f"A block in {place}", block, "an object with a type")
+    return content
+
+
 def _assistant(blocks: list[Json], place: str) -> Json:
     thoughts, texts, calls = [], [], []
     for block in blocks:
@@ -110,8 +121,8 @@ def _assistant(blocks: list[Json], place: str) -> Json:
                 shown, signature = (optional(block, name, str) for name in ("thinking", "signature"))
                 thoughts.append(shown or thinking_in(signature, "A thinking block's signature"))
             case "tool_use":
-                function = {"name": required(block, "name", str), "arguments": required(block, "input", dict)}
-                calls.append({"id": required(block, "id", str), "type": "function", "function": function})
+                call = function_of(required(block, "name", str), arguments=required(block, "input", dict))
+                calls.append({"id": required(block, "id", str), **call})
             case "redacted_thinking":  # only Anthropic can read it
                 pass
             case _:

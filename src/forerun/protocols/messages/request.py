@@ -3,9 +3,8 @@
 import re
 from contextlib import suppress
 
-from forerun.errors import ForerunError, must_be
-from forerun.protocols.bodies import Body, Json, optional, parse_json, plain_number
-from forerun.protocols.messages.blocks import require_only, unsupported
+from forerun.errors import ForerunError, must_be, unsupported
+from forerun.protocols.bodies import Body, Json, optional, parse_json, plain_number, require_only
 from forerun.protocols.messages.conversation import Conversation
 from forerun.protocols.messages.tools import Tools
 from forerun.settings.checks import whole_number
@@ -16,14 +15,8 @@ TRANSLATED = {
 }
 METADATA = {
     *("model", "betas", "billing_policy", "cache_control", "diagnostics", "inference_geo", "service_tier"),
-    *(
-        "fallback_credit_token",
-        "fallbacks",
-        "server_timeout_minutes",
-        "speed",
-        "user_profile_id",
-        "workspace_id",
-    ),
+    *("fallback_credit_token", "fallbacks", "server_timeout_minutes", "speed"),
+    *("user_profile_id", "workspace_id"),
 }
 _KEEP = [{"edits": [{"type": "clear_thinking_20251015", "keep": keep}]} for keep in ("all", {"type": "all"})]
 # Each with the values that ask for nothing. The last ones are a chat's, for which a message has no place.

@@ -5,34 +5,29 @@ from collections.abc import Callable
 from forerun.errors import ContextError
 from forerun.frontend.frontend import Frontend
 from forerun.protocols.bodies import Body, Json, optional
-from forerun.protocols.call import Answered, Call, PlainCall
+from forerun.protocols.call import Call, answered
 from forerun.protocols.messages.api import ANTHROPIC
 from forerun.protocols.messages.reply import Events, Message
 from forerun.protocols.messages.request import TRANSLATED, as_chat, shows_thinking
 from forerun.protocols.replay import replay_fields
 from forerun.protocols.route import Route, Service
-from forerun.protocols.settings import over_defaults, request_settings
 from forerun.settings.checks import whole_number
 
 _COUNTED = 32  # characters for each token of the context; a longer prompt is refused without its count
-
-
-def _settings(service: Service, chat: Body) -> Json:
-    return over_defaults(request_settings(chat, "chat", TRANSLATED), service.defaults)
 
 
 def _create(service: Service, body: Body, check: Callable[[], None]) -> Call:
     frontend, streams = service.frontend, bool(optional(body, "stream", bool))
     max_tokens = whole_number("max_tokens", body.get("max_tokens"), int(streams))
     chat: Json = as_chat(body) | {"max_tokens": max_tokens or 1}
-    settings = _settings(service, chat)
+    settings = service.settings(chat, "chat", TRANSLATED)
     try:
         [job] = frontend.prepare(chat["messages"], settings, salt=service.salt(chat))
     except ContextError as error:
         raise _too_long(frontend, chat["messages"], settings, error) from error
     head = {"model": frontend.name, **replay_fields(service, [job])}
     message = Message(job, head, max_tokens and settings["max_tokens"], shows_thinking=shows_thinking(body))
-    return PlainCall([job], Events(message) if streams else None, message.whole)
+    return Call([job], Events(message) if streams else None, message.whole)
 
 
 def _too_long(frontend: Frontend, messages: list[Json], settings: Json, error: ContextError) -> ContextError:
@@ -47,8 +42,9 @@ def _too_long(frontend: Frontend, messages: list[Json], settings: Json, error: C
 
 def _count(service: Service, body: Body, check: Callable[[], None]) -> Call:
     chat = as_chat(body)
-    ids = service.frontend.tokenize(chat["messages"], _settings(service, chat), must_fit=False)
-    return Answered({"input_tokens": len(ids)})
+    settings = service.settings(chat, "chat", TRANSLATED)
+    ids = service.frontend.tokenize(chat["messages"], settings, must_fit=False)
+    return answered({"input_tokens": len(ids)})
 
 
 CREATE, COUNT = Route(ANTHROPIC, _create), Route(ANTHROPIC, _count)

@@ -3,9 +3,9 @@
 import json
 
 from forerun.errors import ForerunError, must_be
-from forerun.protocols.bodies import Body, Json, optional, required
+from forerun.protocols.bodies import Body, Json, optional, require_only, required
 from forerun.protocols.left_out import report_built_in_tools
-from forerun.protocols.messages.blocks import require_only
+from forerun.settings.schemas import function_of
 
 _CHOICES = {"auto": "auto", "any": "required", "none": "none"}
 
@@ -48,7 +48,7 @@ class Tools:
             match choice:
                 case {"type": "tool", "name": str(name)}:
                     self.change({"type": "tool_reference", "name": name}, on=True)
-                    fields["tool_choice"] = {"type": "function", "function": {"name": name}}
+                    fields["tool_choice"] = function_of(name)
                 case {"type": str(kind)} if kind in _CHOICES and choice.get("name") is None:
                     fields["tool_choice"] = _CHOICES[kind]
                 case _:
@@ -73,12 +73,6 @@ class Tools:
         if examples := optional(tool, "input_examples", list):
             lines = (f"Example input: {json.dumps(each, ensure_ascii=False)}" for each in examples)
             description = "\n".join(filter(None, [description, *lines]))
-        members = {
-            "name": name,
-            "description": description,
-            "parameters": required(tool, "input_schema", dict),
-            "strict": optional(tool, "strict", bool),
-        }
-        function = {key: value for key, value in members.items() if value is not None}
-        self._defined[name] = {"type": "function", "function": function}
+        parameters, strict = required(tool, "input_schema", dict), optional(tool, "strict", bool)
+        self._defined[name] = function_of(name, description=description, parameters=parameters, strict=strict)
         return name

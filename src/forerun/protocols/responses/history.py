@@ -7,12 +7,13 @@ import json
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from forerun.errors import ContextError, ForerunError, brief, must_be
+from forerun.errors import ContextError, ForerunError, blaming, brief, must_be
 from forerun.protocols.bodies import Body, Json, optional, required
 from forerun.protocols.left_out import note_for
 from forerun.protocols.opaque import thinking_in
 from forerun.protocols.responses.stored import OwnResponses, packed
 from forerun.protocols.responses.tools import Callee, custom_arguments
+from forerun.settings.schemas import function_of
 
 MAX_ITEMS = 50_000
 MAX_HISTORY_BYTES = 48 * 2**20  # a body's text may triple in ASCII
@@ -41,10 +42,8 @@ def read_history(body: Body, responses: OwnResponses) -> list[bytes]:
 def entry(item: object, place: str) -> bytes:
     if not isinstance(item, dict):
         raise must_be(place, item, "an object")
-    try:
+    with blaming(f"In {place}"):
         return packed(_entry(item))
-    except ForerunError as error:
-        raise ForerunError(f"In {place}: {error}") from error
 
 
 def conversation(history: Iterable[bytes], *, past_reasoning: bool) -> tuple[list[Json], list[object]]:
@@ -91,9 +90,8 @@ def _entry(item: Body) -> Json:
 
 
 def _call(item: Body, arguments: str) -> Json:
-    function = {"name": Callee.of(item).function, "arguments": arguments}
-    call = {"id": required(item, "call_id", str), "type": "function", "function": function}
-    return {"role": "assistant", "tool_calls": [call]}
+    call = function_of(Callee.of(item).function, arguments=arguments)
+    return {"role": "assistant", "tool_calls": [{"id": required(item, "call_id", str), **call}]}
 
 
 def _text(item: Body, name: str) -> str:

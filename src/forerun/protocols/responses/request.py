@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from forerun.errors import ForerunError, brief, must_be
-from forerun.protocols.bodies import Body, Json, optional
+from forerun.errors import ForerunError, must_be, unsupported
+from forerun.protocols.bodies import Body, Json, optional, require_only
 from forerun.protocols.responses.history import conversation, read_history
 from forerun.protocols.responses.stored import OwnResponses, packed
 from forerun.protocols.responses.tools import Tools, chat_tool_choice
@@ -102,19 +102,15 @@ def _require_supported(body: Body) -> None:
     refused = {name: body.get(name) for name in REFUSED} | {"prompt_cache_options.prewarm": prewarm}
     for name, value in refused.items():
         if value:
-            way_out = "send input instead" if name in ("prompt", "messages") else "leave it out"
-            raise ForerunError(
-                f"Forerun does not support {name}={brief(value, 40)} in a response; {way_out}."
-            )
+            instead = "input" if name in ("prompt", "messages") else None
+            raise unsupported(name, value, " in a response", instead)
     if choice_count(body) > 1:
         raise ForerunError("A response holds one reply; leave out n.")
 
 
 def _text_fields(body: Body, text: Body) -> Json:
     fields: Json = {}
-    for name, value in text.items():
-        if value is not None and name not in ("format", "verbosity"):
-            raise ForerunError(f"Forerun does not support text.{name:.40}; leave it out.")
+    require_only(text, "text", "format", "verbosity")
     if form := optional(text, "format", dict):
         if body.get("response_format") is not None:
             raise ForerunError("text.format and response_format mean the same; send only one.")

@@ -4,11 +4,10 @@ import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import chain, count
 
-from forerun.frontend.handle import require_few_logprobs
 from forerun.frontend.job import Job
 from forerun.frontend.reply import Piece, Reply
 from forerun.protocols.bodies import Body, Json, optional
-from forerun.protocols.call import MAX_LOGPROBS, Call, PlainCall, Sse
+from forerun.protocols.call import Call, Sse
 from forerun.protocols.completions.logprobs import Logprobs
 from forerun.protocols.errors import Failure
 from forerun.protocols.left_out import report_built_in_tools
@@ -122,10 +121,9 @@ def _prepare(service: Service, body: Body, check: Callable[[], None]) -> Call:
         judge = frontend if service.shared else frontend.with_whole_context()
         messages = truncated(judge, messages, asked.settings, check)
     [job] = frontend.prepare(messages, asked.settings, salt=service.salt(across_sessions(body)))
-    require_few_logprobs(job.min_tokens * job.logprobs_per_token, MAX_LOGPROBS)
     report_built_in_tools(asked.tools.left_out)
     response = _Response(service, job, asked, responses if asked.echo["store"] and service.store else None)
-    return PlainCall([job], _Events(response) if streams else None, response.whole)
+    return Call([job], _Events(response) if streams else None, response.whole)
 
 
 ROUTE = Route(OPENAI, _prepare)

@@ -8,7 +8,7 @@ from typing import Any
 
 from forerun.errors import ForerunError, must_be
 from forerun.protocols.bodies import Body, Json, optional, required
-from forerun.settings.schemas import MAX_TOOLS
+from forerun.settings.schemas import MAX_TOOLS, function_of
 from forerun.text.chat.messages import as_json
 
 _MAX_NAMESPACE = 256  # characters, which each of its tools repeats
@@ -113,22 +113,18 @@ def _is_own(tool: object) -> bool:
 
 
 def _chosen(tool: Body) -> Json:
-    return {"type": "function", "function": {"name": Callee.of(tool).function}}
+    return function_of(Callee.of(tool).function)
 
 
 def _function(callee: Callee, tool: Body, preface: str) -> Json:
     description = optional(tool, "description", str)
-    members = {
-        "name": callee.function,
-        "description": f"{preface}\n\n{description or ''}".strip() if preface else description,
-        "parameters": _custom_parameters(tool) if callee.is_custom else optional(tool, "parameters", dict),
+    return function_of(
+        callee.function,
+        description=f"{preface}\n\n{description or ''}".strip() if preface else description,
+        parameters=_custom_parameters(tool) if callee.is_custom else optional(tool, "parameters", dict),
         # Left out, it means "where the server can". Enforcing nothing then gives a chat's tokens.
-        "strict": callee.is_custom or optional(tool, "strict", bool),
-    }
-    return {
-        "type": "function",
-        "function": {key: value for key, value in members.items() if value is not None},
-    }
+        strict=callee.is_custom or optional(tool, "strict", bool),
+    )
 
 
 def _custom_parameters(tool: Body) -> Json:

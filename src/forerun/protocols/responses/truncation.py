@@ -2,12 +2,12 @@
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterator
-from itertools import takewhile
 
 from forerun.errors import ContextError
 from forerun.frontend.frontend import Frontend
 from forerun.protocols.bodies import Json
 from forerun.protocols.responses.stored import packed
+from forerun.text.chat.messages import leading_instructions
 
 
 def truncated(
@@ -16,7 +16,7 @@ def truncated(
     """The leading system messages stay, and so does the last turn, even if those alone are too long."""
     context = frontend.context_length
     reply = min(frontend.options(settings).max_tokens or context, context // 4)
-    system = list(takewhile(lambda message: message["role"] in ("system", "developer"), messages))
+    system = leading_instructions(messages)
     rest = messages[len(system) :]
 
     def fits(cut: int) -> bool:
