@@ -2,6 +2,7 @@ import math
 import random
 from collections import Counter
 
+import numpy as np
 import pytest
 from scipy.stats import chisquare
 from support import encoder_decoders, families, scripted, tiny
@@ -122,6 +123,7 @@ def test_a_budget_closes_the_thinking_and_a_limit_cuts_no_choice_in_two(thinker)
     [
         ({"choices": "yes"}, "a list of strings"),
         ({"choices": {"a", "b"}}, "a list of strings"),
+        ({"choices": np.array("yes")}, "a list of strings"),
         ({"choices": []}, "from 1 to 2,000"),
         ({"choices": ["a"] * 2001}, "from 1 to 2,000"),
         ({"choices": ["a", ""]}, "none of them empty"),

@@ -1,9 +1,10 @@
 """Checks of `choices`, `regex` and `grammar`, and of what cannot go with them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, KeysView, Mapping
 from typing import Any
 
 from forerun.errors import ForerunError, must_be
+from forerun.settings.checks import is_list
 
 CONSTRAINTS = ("schema", "choices", "regex", "grammar")
 MAX_CHOICES, MAX_CHOICES_BYTES = 2_000, 256_000
@@ -23,7 +24,7 @@ _AGAINST_CHOICES = [
 
 def checked_choices(name: str, value: object, vocab_size: int) -> tuple[str, ...]:
     """A set is refused, since its order would decide a tie, and which choice a seed gives."""
-    if not isinstance(value, Collection) or isinstance(value, str | Mapping | set | frozenset):
+    if not (is_list(value) or isinstance(value, KeysView)):
         raise must_be(name, value, "a list of strings")
     if not 0 < len(value) <= MAX_CHOICES:
         raise ForerunError(f"{name} has {len(value):,} strings; give from 1 to {MAX_CHOICES:,}.")
