@@ -73,7 +73,7 @@ class ChoiceSearch:
         if not self._ends:
             raise ForerunError("logit_bias bans a token of every choice; ban fewer.")
         self._learn(ROOT, logits)
-        self._settle(None)
+        self._narrow(None)
 
     def tree(self, root: int, most_rows: int) -> DraftTree:
         """The best open spellings. Once none is left, the chosen one, for its logits."""
@@ -99,7 +99,7 @@ class ChoiceSearch:
         for row, path in enumerate(self._tree.paths[1:]):
             if (node := self._trie.walk(path)[-1]) not in self._stops:
                 self._learn(node, logits.row(row))
-        self._settle(logits)
+        self._narrow(logits)
         if self._fork is not None:
             self._fork.close()
 
@@ -118,7 +118,7 @@ class ChoiceSearch:
             return bias + (self._scores[known] + min(self._stops[known], 0.0)), True
         return bias + self._scores[known], known == nodes[-1] and not self._trie.children[known]
 
-    def _settle(self, logits: Logits | None) -> None:
+    def _narrow(self, logits: Logits | None) -> None:
         bounds = {path: self._bound(path) for path in self._ends}
         best = max((score for score, is_exact in bounds.values() if is_exact), default=-np.inf)
         floor = best - _NEGLIGIBLE * self._sampling.temperature

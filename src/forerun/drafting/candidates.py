@@ -6,7 +6,7 @@ from forerun.decoding.tree import ROOT, DraftTree, Proposal
 from forerun.drafting import priors
 from forerun.drafting.calibration import Calibration, Origin, Tally
 from forerun.drafting.priors import JointEvidence, log_odds
-from forerun.drafting.source import DraftSource, Odds, claims
+from forerun.drafting.source import DraftSource, Odds, claims, likeliest
 
 # No machine has rows so cheap that a draft token below this earns one.
 _LEAST_WORTH = 0.02
@@ -114,7 +114,7 @@ class Candidates:
         scores = {token: odds for token, (odds, _) in suggested.items()}
         if model:
             scores = model | {token: _joined(odds, model.get(token)) for token, odds in scores.items()}
-        children, first = {}, max(model, key=model.__getitem__) if model else None
+        children, first = {}, likeliest(model) if model else None
         for token, claim in claims(scores).items():
             watched = token == first and not self._calibration.fitted  # its claim may be far too low
             if watched or claim * self.worths[node] >= _LEAST_WORTH or token in self.tree.children[node]:

@@ -12,7 +12,7 @@ from forerun.decoding.sampling import Sampler
 from forerun.decoding.tree import DraftTree, Proposal
 from forerun.drafting.draft_model import DraftRound, Passes
 from forerun.drafting.function import Function
-from forerun.drafting.source import DraftSource, Odds, claims
+from forerun.drafting.source import DraftSource, Odds, claims, likeliest
 
 
 def source_chain(
@@ -47,5 +47,5 @@ def _add_drawn(name: str, chain: DraftTree, node: int, q: NDArray[np.float64], s
 
 def _add_best(name: str, chain: DraftTree, node: int, odds: Odds) -> None:
     if odds:
-        token = max(odds, key=odds.__getitem__)
+        token = likeliest(odds)
         chain.proposals[chain.add(node, token)] = Proposal(name, claims(odds)[token])

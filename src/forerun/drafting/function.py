@@ -14,7 +14,7 @@ from forerun.drafting import priors, suggestions
 from forerun.drafting.answers import DraftFunction, Support, ask
 from forerun.drafting.costs import RETRY_SHARE
 from forerun.drafting.ledger import Ledger
-from forerun.drafting.source import Odds
+from forerun.drafting.source import Odds, likeliest
 
 _FIRST_CREDIT, _MOST_CREDIT = 1.0, 8.0  # in tokens of plain decoding
 
@@ -46,7 +46,7 @@ class Function:
         top = Top(best, q.logprobs[best], 0.0)
         found = suggestions.evidence(top, q.ids, self._sampler, [*self._tokens, *path])
         odds = {token: priors.log_odds(priors.SEPARATE_MODEL, evidence) for token, evidence in found.items()}
-        self._chain += (max(odds, key=odds.__getitem__),) if odds else ()
+        self._chain += (likeliest(odds),) if odds else ()
         return odds
 
     def distribution(self, node: int) -> NDArray[np.float64] | None:

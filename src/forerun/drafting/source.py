@@ -10,6 +10,10 @@ Odds = dict[int, float]
 """Tokens that may come next, each with its log-odds against none of them being right."""
 
 
+def likeliest(odds: Odds) -> int:
+    return max(odds, key=odds.__getitem__)
+
+
 def claims(odds: Odds) -> dict[int, float]:
     """The chance that the odds give each token."""
     peak = max([0.0, *odds.values()])

@@ -14,7 +14,6 @@ from forerun.frontend.no_calls import forbids_calls, with_note
 from forerun.loaded import Started
 from forerun.settings.call import Options
 from forerun.settings.checks import whole_number
-from forerun.settings.constraints import CONSTRAINTS
 from forerun.text.chat.messages import read_messages
 from forerun.text.chat.prompt import Prompt, read_prompt
 from forerun.text.chat.transcript import transcript_opening
@@ -100,7 +99,7 @@ def _encoded(
     if len(ids) > most:
         raise ContextError(f"The prompt has {len(ids)} tokens, and the encoder reads {most}; shorten it.")
     # A constraint starts at the reply's first token, so one that is forced there must come before it.
-    if options.processor_config and any(getattr(options, name) is not None for name in CONSTRAINTS):
+    if options.processor_config and options.is_constrained:
         start = [*start, *options.processor_config.forced_bos_token_id[:1]]
     return Input(start, EncoderInput(tuple(ids)))
 

@@ -9,7 +9,6 @@ from functools import partial
 
 from forerun.decoding.processors import ProcessorConfig
 from forerun.settings.call import Options
-from forerun.settings.constraints import CONSTRAINTS
 from forerun.text.chat.prompt import Prompt
 from forerun.text.parsing.response_format import TAG, ResponseFormat
 from forerun.text.tokenizer.pieces import encode_pieces
@@ -21,8 +20,7 @@ _NOTE = "\n\nTools are switched off for this reply. Answer without calling one."
 
 def forbids_calls(options: Options) -> bool:
     """A constraint leaves no room for a call anyway."""
-    is_free = all(getattr(options, name) is None for name in CONSTRAINTS)
-    return options.tool_choice == "none" and bool(options.tools) and is_free
+    return options.tool_choice == "none" and bool(options.tools) and not options.is_constrained
 
 
 def with_note(prompt: Prompt | None) -> Prompt | None:

@@ -295,6 +295,10 @@ class Options:
     early_stopping: bool | Literal["never"] = False
 
     @property
+    def is_constrained(self) -> bool:
+        return any(getattr(self, name) is not None for name in CONSTRAINTS)
+
+    @property
     def offered_tools(self) -> Sequence[Mapping[str, Any]]:
         """Those that the reply may call."""
         return () if self.tool_choice == "none" else self.tools

@@ -25,7 +25,7 @@ from forerun.drafting.draft_model import DraftModel
 from forerun.drafting.function import Function
 from forerun.drafting.lookup import Lookup
 from forerun.drafting.shared_passes import SharedPasses
-from forerun.drafting.source import Odds
+from forerun.drafting.source import Odds, likeliest
 from forerun.frontend.frontend import Frontend
 from forerun.frontend.reply import Event
 from forerun.settings.call import Settings
@@ -149,7 +149,7 @@ class _Observer:
 
     def _certain(self, odds: Odds) -> _Q:
         size = self._sequence.request.sampler.vocab_size
-        return np.eye(1, size, max(odds, key=odds.__getitem__)).ravel() if odds else None
+        return np.eye(1, size, likeliest(odds)).ravel() if odds else None
 
 
 def _is_followed(frontend: Frontend) -> bool:
