@@ -105,6 +105,9 @@ def folder(tmp_path_factory):
         Path("questions.jsonl").write_text(
             next(text for kind, text in blocks("docs/batches.md") if kind == "json")
         )
+        Path("reviews.csv").write_text(
+            next(text for kind, text in blocks("docs/batches.md") if kind == "text")
+        )
         for name in ("talk.mp3", "rede.wav"):
             soundfile.write(name, np.sin(np.arange(8000) / 9) / 2, 16_000)
         return Path.cwd()

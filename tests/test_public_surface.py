@@ -136,11 +136,19 @@ def outputs(path, folder):
     }
     run("batch", saved("in.jsonl", *lines.values()), "-o", folder / "out.jsonl", status=1)
     records = map(json.loads, (folder / "out.jsonl").read_text().splitlines())
+    (folder / "in.csv").write_text("id,text\na,Rain?\nb,\n")
+    table = "--prompt-template", "{text}", "--schema", '{"const": 1}', "--no-thinking"
+    run("batch", folder / "in.csv", "-o", folder / "rows.jsonl", *table, status=1)
+    row, failed = map(json.loads, (folder / "rows.jsonl").read_text().splitlines())
+    header = json.loads((folder / "rows.jsonl.job").read_text().splitlines()[0])
     return {
         "generate --json": fields(json.loads(reply)),
         "bench --json": fields(json.loads(run("bench", *timing))),
         "analyze --json": fields(json.loads(run("analyze", *timing))),
         **{f"batch: {name}": fields(record) for name, record in zip(lines, records, strict=True)},
+        "batch: a row's reply, under a schema": fields(row),
+        "batch: a row's error": fields(failed),
+        f"batch: the job file's header, version {header['forerun_batch']}": fields(header),
     }
 
 

@@ -19,7 +19,7 @@ from forerun.protocols.routes import COMPLETIONS, prepare_call
 from forerun.text.template import chat_template
 from forerun.tools.batch.answering import answer
 from forerun.tools.batch.asking import Defaults
-from forerun.tools.batch.lines import Line, Place
+from forerun.tools.batch.lines import Line
 
 SAMPLED = {"temperature": 1, "max_tokens": 12, "n": 2}
 BODIES = {
@@ -68,7 +68,7 @@ def test_a_request_that_only_scores_has_no_seed(server):
 
 def test_a_server_replays_a_batch_s_record(server, library):
     line = json.dumps({"custom_id": "a", "url": CHAT, "body": BODIES[CHAT]}).encode()
-    [answered] = answer(library._frontend, [Line(Place(0, 1), "", line)], Defaults())
+    [answered] = answer(library._frontend, [Line(1, "", line)], Defaults())
     body = json.loads(answered.records[0].data)["response"]["body"]
     texts = {choice["index"]: choice["message"]["content"] for choice in body["choices"]}
     replayed = ask(server, CHAT, BODIES[CHAT] | {"seed": body["seed"]})

@@ -41,7 +41,10 @@ def generated(model, rows, **flags):
             settings = flags | row
             own = {"id": settings.pop("id")} if "id" in row else {}
             prompt = settings.pop("prompt", None) or settings.pop("messages")
-            found.append(_steady(own | asdict(loaded.generate(prompt, **settings))))
+            reply = loaded.generate(prompt, **settings)
+            if "schema" in settings:
+                own["parsed"] = json.loads(reply.text) if reply.finish_reason == "stop" else None
+            found.append(_steady(own | asdict(reply)))
     return found
 
 

@@ -14,14 +14,17 @@ import click
 
 from forerun.cli import terminal
 from forerun.cli.flags import Command, ModelFlags, read_settings
+from forerun.cli.values import READERS
 from forerun.errors import ForerunError
 from forerun.tools.batch.answering import Answered, answer, require_context
 from forerun.tools.batch.asking import Defaults
 from forerun.tools.batch.identity import find_target, identify
-from forerun.tools.batch.lines import Span, read_spans
+from forerun.tools.batch.lines import Line
 from forerun.tools.batch.output import Output, hold_files
 from forerun.tools.batch.ray_job import LOCAL, RayJob, answer_on_ray, require_ray
+from forerun.tools.batch.source import Cursor
 from forerun.tools.batch.survey import survey
+from forerun.tools.batch.tables.template import Template
 
 _ADDRESS = re.compile(rf"{LOCAL}|auto|[^-].*:\d+")
 _SECONDS_BETWEEN_NOTES = 30
@@ -40,13 +43,23 @@ class _BatchCommand(Command):
 
 @click.command(cls=_BatchCommand)
 @click.argument(
-    "input_path", metavar="IN", type=Path, help="A JSONL file of prompts, or an OpenAI batch file."
+    "input_path", metavar="IN", type=Path, help="A JSONL, CSV, TSV or Parquet file, or an OpenAI batch file."
 )
 @click.option("--output", "-o", "path", type=Path, required=True, help="The JSONL file to write or resume.")
+@click.option(
+    "--prompt-template", metavar="TEXT|FILE", help='Makes the prompts from columns, as in "Shorten: {text}".'
+)
 @click.option("--system", help="A system message, for chats that have none.")
 @click.option("--ray", metavar="[ADDRESS]", help="Run on the Ray at HOST:PORT, or else start a local one.")
-def batch(input_path: Path, path: Path, system: str | None, ray: str | None, **flags: Any) -> None:
-    """Answer each line of a file, in order. After an interruption, the same command resumes.
+def batch(
+    input_path: Path,
+    path: Path,
+    prompt_template: str | None,
+    system: str | None,
+    ray: str | None,
+    **flags: Any,
+) -> None:
+    """Answer each line or row of a file, in order. After an interruption, the same command resumes.
 
     The flags apply to what a line leaves unset. The exit status is 1 if any line got an error record.
     """
@@ -55,7 +68,10 @@ def batch(input_path: Path, path: Path, system: str | None, ray: str | None, **f
         if loading.engine == "cuda":
             raise ForerunError("Ray's actors get no GPU; leave out --ray, or --engine cuda.")
         require_ray(ray)
-    defaults = Defaults(settings, system, input_path.absolute().parent)
+    template = None
+    if prompt_template is not None:
+        template = Template.parse(str(READERS["TEXT|FILE"]("--prompt-template", prompt_template)))
+    defaults = Defaults(settings, system, input_path.absolute().parent, template)
     found = survey(input_path, defaults)
     if not (path.is_file() and path.stat().st_size):
         found.require_a_good_line()
@@ -65,7 +81,7 @@ def batch(input_path: Path, path: Path, system: str | None, ray: str | None, **f
             target = find_target(asdict(loading), progress, runs_here=ray is None)
         identity = identify(target, asdict(loading), defaults, rejection=found.rejection)
         output = Output(*files, found, identity)
-        if spans := output.left():
+        if left := output.left():
             found.require_a_good_line()
             if output.done:
                 again = f", and trying again {output.retries} that failed" if output.retries else ""
@@ -75,9 +91,9 @@ def batch(input_path: Path, path: Path, system: str | None, ray: str | None, **f
             # Free memory differs from run to run, so without the flag only the lines that need more fail.
             context = None if loading.cache_gb is None else output.context
             if ray is None:
-                answers = _answer_here(input_path, spans, defaults, loading, context)
+                answers = _answer_here(Cursor(found.source).read(left), defaults, loading, context)
             else:
-                job = RayJob(ray, input_path, spans, defaults, asdict(loading), target, context)
+                job = RayJob(ray, found.source, left, defaults, asdict(loading), target, context)
                 answers = answer_on_ray(job, terminal.note)
             try:
                 with closing(answers):
@@ -92,18 +108,18 @@ def batch(input_path: Path, path: Path, system: str | None, ray: str | None, **f
         replies = "1 reply was" if cut == 1 else f"{cut} replies were"
         terminal.note(f"{replies} cut off by max_tokens or the context, or ended inside a tool call.")
     errors = f", {output.failed} of them with an error" if output.failed else ""
-    terminal.note(f"{path} {'has' if spans else 'already has'} all {output.done} lines{errors}.")
+    terminal.note(f"{path} {'has' if left else 'already has'} all {output.done} lines{errors}.")
     if output.failed:
         raise click.exceptions.Exit(1)
 
 
 def _answer_here(
-    input_path: Path, spans: Iterable[Span], defaults: Defaults, loading: ModelFlags, context: int | None
+    lines: Iterable[Line], defaults: Defaults, loading: ModelFlags, context: int | None
 ) -> Generator[Answered]:
     frontend = loading.load()
     with closing(frontend):
         require_context(frontend, context)
-        yield from answer(frontend, read_spans(input_path, spans), defaults)
+        yield from answer(frontend, lines, defaults)
 
 
 def _write(answers: Iterable[Answered], output: Output, total: int) -> None:

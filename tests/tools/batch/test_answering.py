@@ -7,7 +7,7 @@ import pytest
 import forerun
 from forerun.tools.batch import answering
 from forerun.tools.batch.asking import Defaults
-from forerun.tools.batch.lines import Line, Place
+from forerun.tools.batch.lines import Line
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def lines(count, taken=None):
     for index in range(count):
         if taken is not None:
             taken.append(index)
-        yield Line(Place(0, index + 1), "", json.dumps({"id": index, "prompt": "a"}).encode())
+        yield Line(index + 1, "", json.dumps({"id": index, "prompt": "a"}).encode())
 
 
 def submitting(frontend, submit):
@@ -61,7 +61,7 @@ def test_records_behind_a_slow_line_take_bounded_memory(frontend, monkeypatch):
         yield from lines(1)
         for index in range(10_000):
             taken.append(index)
-            yield Line(Place(0, index + 2), "", b"bad")
+            yield Line(index + 2, "", b"bad")
 
     first = next(answer(frontend, given())).records
     assert 2 < len(first) == 1 + len(taken) < 20

@@ -6,6 +6,7 @@ from forerun.errors import ForerunError
 from forerun.tools.batch import lines
 from forerun.tools.batch.asking import Defaults, Posted, Prompted, read_request
 from forerun.tools.batch.lines import read_lines
+from forerun.tools.batch.source import Cursor, Source
 
 ROWS = ['{"prompt": "é\u2028\x85à"}'.encode(), b'{"prompt": "b"}', b'{"prompt": "c"}']
 USER, OURS = {"role": "user", "content": "a"}, {"role": "system", "content": "ours"}
@@ -23,9 +24,10 @@ USER, OURS = {"role": "user", "content": "a"}, {"role": "system", "content": "ou
 def test_a_file_saved_otherwise_has_the_same_lines_and_can_be_read_from_each(tmp_path, data, numbers):
     (tmp_path / "in").write_bytes(data)
     found = list(read_lines(tmp_path / "in"))
-    assert [(line.place.number, line.data) for line in found] == list(zip(numbers, ROWS, strict=True))
-    for index, line in enumerate(found):
-        assert list(read_lines(tmp_path / "in", line.place)) == found[index:]
+    assert [(line.number, line.data) for line in found] == list(zip(numbers, ROWS, strict=True))
+    cursor = Cursor(Source(tmp_path / "in"))
+    for indices in ([1], [2], [0, 2], [2, 1, 1]):
+        assert list(cursor.read([*indices, 3])) == [found[index] for index in indices]
 
 
 @pytest.mark.parametrize("end", [b"\n", b"\r\n"])
@@ -35,7 +37,7 @@ def test_a_line_past_the_limit_is_one_line_and_is_not_held(tmp_path, monkeypatch
         (tmp_path / "in").write_bytes(b"x" * size + end + b"next" + end)
         first, second = read_lines(tmp_path / "in")
         assert first.data == (b"x" * size if size <= 20 else None)
-        assert (second.place.number, second.place.offset, second.data) == (2, size + len(end), b"next")
+        assert (second.number, second.data) == (2, b"next")
 
 
 @pytest.mark.parametrize(

@@ -12,10 +12,12 @@ from forerun.errors import ForerunError
 from forerun.frontend.reply import Reply
 from forerun.tools.batch.asking import Defaults
 from forerun.tools.batch.identity import Identity, Target, digest_model, identify
-from forerun.tools.batch.lines import read_lines, read_spans
+from forerun.tools.batch.lines import read_lines
 from forerun.tools.batch.output import Output, hold_files
 from forerun.tools.batch.records import error_record, reply_record, response_record, starts_a_record
+from forerun.tools.batch.source import Cursor, Source
 from forerun.tools.batch.survey import survey
+from forerun.tools.batch.tables.template import Template
 
 JOB = Identity(Target("abc", "cpu", "avx2"), {"seed": 1}, None)
 INPUT = '{"prompt": "a"}\n{"id": -1.5e-9, "prompt": "b"}\n{"id": [null, "é"], "prompt": "c"}\n'
@@ -43,7 +45,7 @@ def record(line, failing):
 def run(source, identity=JOB, failing=""):
     """Answers what is left by repeating it. Returns how many lines that was."""
     with opened(source, identity) as output:
-        lines = list(read_spans(source, output.left()))
+        lines = list(Cursor(Source(source)).read(output.left()))
         for line in lines:
             output.add([record(line, failing)], context=64)
         output.finish()
@@ -100,7 +102,7 @@ def test_the_input_may_be_saved_again_and_grow(source, tmp_path):
         ("out", "my notes", "Line 1 of"),
         ("out", '{"my": "notes"}', "Line 1 of"),
         ("out.job", "my notes", "is damaged"),
-        ("out.job", '{"forerun_batch": 2}\n', "a later Forerun"),
+        ("out.job", '{"forerun_batch": 3}\n', "a later Forerun"),
     ],
 )
 def test_files_that_do_not_belong_together_are_refused_and_left_alone(source, tmp_path, name, text, cause):
@@ -182,7 +184,7 @@ def test_a_replaced_output_keeps_its_link_its_mode_and_its_lock(source, tmp_path
     (tmp_path / "out").symlink_to("real")
     run(source, failing="b")
     with opened(source) as output:
-        output.add([record(line, "") for line in read_spans(source, output.left())], context=64)
+        output.add([record(line, "") for line in Cursor(Source(source)).read(output.left())], context=64)
         assert "Another run" in refusal(source)
     assert (said(tmp_path), (tmp_path / "out").is_symlink()) == ("abc", True)
     assert [(tmp_path / name).stat().st_mode & 0o777 for name in ("real", "out.job")] == [0o640] * 2
@@ -280,7 +282,7 @@ def test_format_1_is_still_resumed(tmp_path):
         rejection=True,
     )
     with opened(folder / "in.jsonl", identity, "out.jsonl") as output:
-        assert [(span.start.number, span.count) for span in output.left()] == [(5, 1)]
+        assert [line.number for line in Cursor(Source(folder / "in.jsonl")).read(output.left())] == [5]
         assert (output.done, output.failed) == (3, 1)
     assert len([json.loads(line) for line in (folder / "out.jsonl").read_text().splitlines()]) == 3
 
@@ -294,3 +296,17 @@ def test_format_1_is_still_resumed_after_a_kill_while_a_record_was_replaced(sour
     with opened(source) as output:
         assert (output.done, output.failed, output.context) == (3, 1, 64)
     assert (run(source), said(tmp_path)) == (1, "abc")
+
+
+@pytest.mark.parametrize("name", ["in.csv", "in.parquet"])
+def test_format_2_is_still_resumed(tmp_path, name):
+    """Its input is a table. Never write these files again."""
+    folder = shutil.copytree(Path(__file__).with_name("format_2"), tmp_path / "job")
+    schema = {"type": "array", "maxItems": 1, "items": {"type": "integer"}}
+    template = Template.parse("Shorten: {Review text}")
+    defaults = Defaults({"max_tokens": 24, "seed": 1, "schema": schema}, template=template)
+    loading = {"draft": "lookup", "context_length": None, "quantize": None}
+    identity = identify(Target("bab82151dde0580d", "cpu", None), loading, defaults, rejection=False)
+    with hold_files(folder / "out.jsonl", folder / name) as held:
+        output = Output(*held, survey(folder / name, defaults), identity)
+        assert (output.done, output.failed, list(output.left())) == (3, 1, [3])

@@ -90,6 +90,18 @@ def encode_plain(tokenizer: Tokenizer, text: str, limit: float, *, continues: bo
     return encode_pieces(tokenizer, pieces, limit) if continues else _starting(tokenizer, pieces, limit)
 
 
+def filled_document(tokenizer: Tokenizer, parts: Sequence[str], limit: float) -> str | list[int]:
+    """A raw prompt of the user's own texts and others' in turns. The others' control tokens stay text."""
+    pieces = [""]
+    for index, part in enumerate(parts):
+        first, *rest = _control_tokens(tokenizer).text_pieces(part) if index % 2 else [part]
+        pieces[-1:] = pieces[-1] + first, *rest
+    if len(pieces) == 1:
+        return pieces[0]
+    (before, after), ids = special_tokens_around(tokenizer), _starting(tokenizer, pieces, limit)
+    return [*([] if ids[: len(before)] == before else before), *ids, *after]
+
+
 def special_tokens_around(tokenizer: Tokenizer) -> tuple[list[int], list[int]]:
     """Those that the tokenizer puts before a document, and after it."""
     around, ids = (tokenizer.encode(text, add_special_tokens=True) for text in ("", "a"))

@@ -13,7 +13,8 @@ from forerun.frontend.reply import Reply
 from forerun.protocols.call import MAX_LOGPROBS, Call
 from forerun.protocols.route import Service
 from forerun.protocols.routes import prepare_call
-from forerun.tools.batch.asking import Defaults, Posted, Prompted, read_request
+from forerun.text.chat.prompt import filled_document
+from forerun.tools.batch.asking import Defaults, Posted, Prompted, read_line
 from forerun.tools.batch.lines import Line, read_object
 from forerun.tools.batch.records import Record, error_record, reply_record, response_record
 
@@ -104,12 +105,12 @@ def _submit(
             if any(whole[place].max_tokens > jobs[place].max_tokens for place in full):
                 raise _short_of_memory(frontend, "the reply")
         if call is None:
-            return reply_record(line, row, replies[0])
+            return reply_record(line, row, replies[0], is_json=jobs[0].options.schema is not None)
         return response_record(line, row, 200, call.response(replies))
 
     try:
         row = read_object(line)
-        asked = read_request(row, defaults)
+        asked = read_line(line, row, defaults)
         try:
             call, jobs = _prepare(frontend, asked, defaults)
         except ContextError as error:
@@ -141,7 +142,11 @@ def _prepare(
     if isinstance(asked, Prompted):
         if asked.has_system and frontend.tokenizer.chat_template is None:
             raise ForerunError('The model has no chat template for "system"; put that text in the prompt.')
-        return None, frontend.prepare(asked.prompt, asked.settings)
+        prompt, tokenizer = asked.prompt, frontend.tokenizer
+        is_raw = isinstance(prompt, str) and (asked.settings.get("raw") or tokenizer.chat_template is None)
+        if asked.parts and is_raw:
+            prompt = filled_document(tokenizer, asked.parts, frontend.context_length)
+        return None, frontend.prepare(prompt, asked.settings)
     call = prepare_call(Service(frontend, defaults.settings), asked.url, asked.body)
     return call, call.jobs
 

@@ -1,8 +1,8 @@
 """What a line asks for. Nothing here needs the model."""
 
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,10 @@ from forerun.protocols.routes import CHAT, COMPLETIONS, RESPONSES, count_choices
 from forerun.protocols.settings import choice_count, line_settings, over_defaults, request_settings
 from forerun.settings.call import SETTINGS, checked
 from forerun.text.chat.messages import read_messages
-from forerun.tools.batch.columns import require_no_misplaced_setting, require_no_setting_beside
+from forerun.tools.batch.columns import like_settings, require_no_misplaced_setting, require_no_setting_beside
+from forerun.tools.batch.lines import Line
+from forerun.tools.batch.tables.names import folded
+from forerun.tools.batch.tables.template import Template, prompt_column
 
 _BAD_MESSAGES = '"messages" is not a list of messages; give objects with "role" and "content".'
 # Azure leaves out the version, and some tools write the whole address.
@@ -32,6 +35,7 @@ class Defaults:
     settings: Mapping[str, Any] = field(default_factory=dict)
     system: str | None = None
     folder: Path = Path()  # relative paths of audio files start here
+    template: Template | None = None
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,7 @@ class Prompted:
     prompt: Any
     settings: Mapping[str, Any]
     has_system: bool = False  # the line has its own system message
+    parts: Sequence[str] = ()  # of a prompt that a template made: its own texts and the cells, in turns
 
 
 @dataclass(frozen=True)
@@ -54,6 +59,25 @@ class Posted:
 def is_posted(row: Mapping[str, Any]) -> bool:
     """A row of a data set may have a column called url or body beside its prompt."""
     return not {"prompt", "messages", "audio"} & row.keys() and bool({"custom_id", "method"} & row.keys())
+
+
+def read_line(line: Line, row: Mapping[str, Any], defaults: Defaults) -> Prompted | Posted:
+    """`row` is the line's object."""
+    if not (line.is_row and line.data):
+        return read_request(row, defaults)
+    if defaults.template is not None:
+        parts = defaults.template.fill(line.data)
+        return replace(_prompted({"prompt": "".join(parts)}, defaults), parts=parts)
+    column = prompt_column(row, "The row")
+    # With no template, such a column may be meant either way.
+    for name in like_settings(row, but=[column]):
+        raise ForerunError(
+            f"The column {name!r:.60} is named like a setting, and a table sets none; rename it, "
+            f'give --prompt-template "{{{column}}}" to keep it as data, or write the settings in JSONL.'
+        )
+    if row[column] is None or not str(row[column]).strip():
+        raise ForerunError(f"The row's {column!r} is empty; fill it in, or delete the row.")
+    return _prompted({folded(column): row[column]}, defaults)
 
 
 def read_request(row: Mapping[str, Any], defaults: Defaults) -> Prompted | Posted:

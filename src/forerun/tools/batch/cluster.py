@@ -3,12 +3,9 @@
 import os
 import pickle
 import socket
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
-from itertools import groupby, islice
-from operator import itemgetter
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -20,10 +17,9 @@ from ray.exceptions import RayError
 from forerun.engines.cpu.host import usable_cores
 from forerun.errors import ForerunError, one_line
 from forerun.tools.batch.answering import Answered
-from forerun.tools.batch.lines import Span, read_spans, span
 from forerun.tools.batch.nodes import check_nodes, share_out, this_node
 from forerun.tools.batch.ray_job import LOCAL, RayJob
-from forerun.tools.batch.worker import Worker, read_chunk
+from forerun.tools.batch.worker import Reader, Worker
 
 # An actor's chunks hold twice the lines that its loop runs, so that a chunk's last line idles nothing.
 _CHUNK_LINES, _CHUNKS_AT_ONCE = 8, 4
@@ -36,9 +32,9 @@ _NODE = "ray.io/node-id"
 
 def answer_on_cluster(job: RayJob, say: Callable[[str], None]) -> Generator[Answered]:
     """Runs in the driver."""
-    input_path, loading = job.input_path, job.loading
-    if not (chunks := [{"spans": pickle.dumps(chunk)} for chunk in _chunks(input_path, job.spans)]):
-        return  # The input has been emptied, which the output's last check tells.
+    left, loading = job.left, job.loading
+    size = max(_CHUNK_LINES, -(-len(left) // _MAX_CHUNKS))
+    chunks = [{"indices": pickle.dumps(left[start : start + size])} for start in range(0, len(left), size)]
     with _connected(job.address, loading["threads"]):
         nodes = ray.nodes()  # type: ignore[no-untyped-call]
         cpus = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]}
@@ -49,7 +45,7 @@ def answer_on_cluster(job: RayJob, say: Callable[[str], None]) -> Generator[Answ
         say(f"Ray runs {actors} of the model, each with --threads {threads}.")
 
         paths = {name: _absolute(loading[name]) for name in ("model", "draft", "adapter") if loading[name]}
-        actor_job = replace(job, loading={**loading, **paths, "threads": threads})
+        actor_job = replace(job, left=(), loading={**loading, **paths, "threads": threads})
         pool = ray.data.ActorPoolStrategy(
             size=actors,
             max_tasks_in_flight_per_actor=_CHUNKS_AT_ONCE,
@@ -60,8 +56,9 @@ def answer_on_cluster(job: RayJob, say: Callable[[str], None]) -> Generator[Answ
             ray.data.from_items(chunks, override_num_blocks=len(chunks))
             # Only this node need see the file. The actors hold every CPU.
             .map(
-                partial(read_chunk, input_path=input_path.absolute()),
-                compute=ray.data.TaskPoolStrategy(size=1),
+                Reader,
+                fn_constructor_args=[replace(job.source, path=job.source.path.absolute())],
+                compute=ray.data.ActorPoolStrategy(size=1, max_tasks_in_flight_per_actor=1),
                 num_cpus=0,
                 label_selector={_NODE: ray.get_runtime_context().get_node_id()},
             )
@@ -79,13 +76,6 @@ def answer_on_cluster(job: RayJob, say: Callable[[str], None]) -> Generator[Answ
             if isinstance(outcome, ForerunError):
                 raise outcome
             yield outcome
-
-
-def _chunks(input_path: Path, spans: Sequence[Span]) -> Iterator[list[Span]]:
-    size = max(_CHUNK_LINES, -(-sum(each.count for each in spans) // _MAX_CHUNKS))
-    lines = ((each, line) for each in spans for line in read_spans(input_path, [each]))
-    while chunk := [span(line for _, line in run) for _, run in groupby(islice(lines, size), itemgetter(0))]:
-        yield chunk
 
 
 @contextmanager

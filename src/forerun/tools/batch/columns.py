@@ -1,6 +1,7 @@
 """Tells a user's own columns, which are ignored, from settings that are misspelt or misplaced."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from difflib import get_close_matches
 from functools import lru_cache
 from typing import Any
@@ -9,6 +10,7 @@ from forerun.errors import ForerunError
 from forerun.protocols.settings import is_field
 from forerun.settings.call import SETTINGS
 from forerun.settings.fields import FIELDS
+from forerun.tools.batch.tables.names import folded
 
 _OURS = ("prompt", "messages", *(name for name in SETTINGS if name in FIELDS))
 _MISSPELT = [*filter(is_field, _OURS)]
@@ -33,6 +35,14 @@ def ignored_warning(names: Sequence[str]) -> str:
         f" To constrain the answers, rename {name} to {_GUIDED[name]}." for name in names if name in _GUIDED
     ]
     return f"These fields are no settings, and are ignored: {listed}.{''.join(hints)}"
+
+
+def like_settings(names: Iterable[str], but: Iterable[str]) -> list[str]:
+    """A table's columns that a plain line would read, as a header spells them."""
+    used = {*map(folded, but), *_GUIDED}
+    return [
+        name for name in names if folded(name) not in used and _is_setting(re.sub("[- ]", "_", folded(name)))
+    ]
 
 
 def require_no_misplaced_setting(row: Mapping[str, Any]) -> None:

@@ -78,6 +78,7 @@ class Identity:
 def identify(target: Target, loading: Mapping[str, Any], defaults: Defaults, *, rejection: bool) -> Identity:
     """Only what was given is stored, so that a later release may add settings."""
     given = {**defaults.settings, "system": defaults.system}
+    given["prompt_template"] = defaults.template and defaults.template.text
     given |= {name: loading[name] for name in ("context_length", "quantize")}
     if (template := loading.get("chat_template")) is not None:
         given["chat_template"] = f"sha256:{_digest(template.encode(), [])}"

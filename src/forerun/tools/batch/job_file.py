@@ -17,7 +17,7 @@ from forerun.tools.batch.identity import Identity, Target
 from forerun.tools.batch.lines import digest
 from forerun.tools.batch.records import Record, starts_a_record
 
-FORMAT = 1
+FORMAT = 2
 OTHERWISE = "give another -o, or delete it to start over"
 _SIGNATURE = b'{"forerun_batch":'
 _OPENING_BYTES = 256
@@ -105,7 +105,7 @@ class Reader:
             case {"forerun_batch": int(version)} if version > FORMAT:
                 raise ForerunError(f"{self._records.name} was made by a later Forerun; upgrade to resume it.")
             case {
-                "forerun_batch": 1,
+                "forerun_batch": 1 | 2,  # which only adds to the first
                 "target": {"model": model, "engine": engine, "instruction_set": instruction_set},
                 "settings": dict(settings),
                 "drafting": dict() | None as drafting,

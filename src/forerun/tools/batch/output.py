@@ -5,11 +5,12 @@ since no run can tell for sure whether the line or the machine was at fault.
 """
 
 import time
+from array import array
 from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,7 +18,7 @@ from forerun.errors import ForerunError
 from forerun.tools.batch.held import HeldFile
 from forerun.tools.batch.identity import Identity
 from forerun.tools.batch.job_file import OTHERWISE, Header, Reader, entry, opening, require_ours
-from forerun.tools.batch.lines import Span, digest, read_lines, spans_of
+from forerun.tools.batch.lines import digest
 from forerun.tools.batch.records import Record, cut_replies, gist
 from forerun.tools.batch.survey import Survey
 
@@ -61,13 +62,9 @@ class Output:
     def retries(self) -> int:
         return len(self._retries)
 
-    def left(self) -> list[Span]:
-        """The lines whose records `add` expects, in order."""
-        again = {retry.line for retry in self._retries}
-        if not again and self.done == self._input.lines:
-            return []
-        lines = islice(read_lines(self._input.path), self._input.lines)
-        return spans_of(lines, lambda index: index in again or index >= self.done)
+    def left(self) -> Sequence[int]:
+        """The indices of the lines whose records `add` expects, in order."""
+        return array("I", chain((retry.line for retry in self._retries), range(self.done, self._input.lines)))
 
     def add(self, records: Sequence[Record], context: int) -> None:
         """`context` is the context length of the model that made them."""
@@ -129,8 +126,8 @@ class Output:
             self._header, self._ends = reader.header, (reader.records_end, reader.job_end)
 
     def _another_input(self, index: int) -> ForerunError:
-        line = next(islice(read_lines(self._input.path), index, None), None)
-        what = "it has fewer lines" if line is None else f"line {line.place.number} differs"
+        line = next(islice(self._input.source.lines(), index, None), None)
+        what = "it has fewer lines" if line is None else f"line {line.number} differs"
         return ForerunError(
             f"{self._records.path} answers another input than {self._input.path} ({what}); {OTHERWISE}."
         )

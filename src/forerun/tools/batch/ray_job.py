@@ -11,14 +11,13 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Pipe
-from pathlib import Path
 from typing import Any
 
 from forerun.errors import ForerunError, needs_extra
 from forerun.tools.batch.answering import Answered
 from forerun.tools.batch.asking import Defaults
 from forerun.tools.batch.identity import Target
-from forerun.tools.batch.lines import Span
+from forerun.tools.batch.source import Source
 
 LOCAL = "local"
 _SECONDS_TO_END = 30
@@ -27,8 +26,8 @@ _SECONDS_TO_END = 30
 @dataclass(frozen=True)
 class RayJob:
     address: str
-    input_path: Path
-    spans: Sequence[Span]
+    source: Source
+    left: Sequence[int]  # the indices of the lines to answer
     defaults: Defaults
     loading: Mapping[str, Any]
     target: Target

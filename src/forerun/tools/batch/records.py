@@ -7,7 +7,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
+from forerun.errors import ForerunError
 from forerun.frontend.reply import Reply
+from forerun.protocols.bodies import parse_json
 from forerun.protocols.errors import failure_of
 from forerun.protocols.openai import OPENAI
 from forerun.tools.batch.asking import is_posted
@@ -31,27 +33,28 @@ class Record:
     failed: bool
 
 
-def reply_record(line: Line, row: Mapping[str, Any], reply: Reply) -> Record:
+def reply_record(line: Line, row: Mapping[str, Any], reply: Reply, *, is_json: bool = False) -> Record:
     fields = {name: value for name, value in asdict(reply).items() if name != "trace"}  # no line has one
-    return _record(line, {**_own_id(row), **fields}, failed=False)
+    parsed = {"parsed": _answer(reply)} if is_json else {}
+    return _record(line, {**_own_id(row), **fields}, parsed | _columns(line, row), failed=False)
 
 
 def response_record(line: Line, row: Mapping[str, Any], status: int, body: Mapping[str, Any]) -> Record:
     key = uuid.uuid4().hex
     response = {"status_code": status, "request_id": f"req_{key}", "body": body}
     result = {"id": f"batch_req_{key}", "custom_id": row.get("custom_id"), "response": response}
-    return _record(line, {**result, "error": None}, failed=status != 200)
+    return _record(line, {**result, "error": None}, {}, failed=status != 200)
 
 
 def error_record(line: Line, row: Mapping[str, Any], error: BaseException) -> Record:
     """`row` is empty where the line could not be read."""
     failure = failure_of(error)
-    number, details = line.place.number, OPENAI.error(failure)["error"]
-    if is_posted(row):
+    number, details = line.number, OPENAI.error(failure)["error"]
+    if not line.is_row and is_posted(row):
         numbered = {**details, "message": f"Line {number}: {details['message']}"}
         return response_record(line, row, failure.status, {"error": numbered})
     brief = {"code": details["code"] or details["type"], "message": details["message"]}
-    return _record(line, {**_own_id(row), "line": number, "error": brief}, failed=True)
+    return _record(line, {**_own_id(row), "line": number, "error": brief}, _columns(line, row), failed=True)
 
 
 def gist(record: Record) -> str:
@@ -100,5 +103,25 @@ def _own_id(row: Mapping[str, Any]) -> dict[str, Any]:
     return {"id": row["id"]} if "id" in row else {}
 
 
-def _record(line: Line, fields: Mapping[str, Any], *, failed: bool) -> Record:
-    return Record(line.digest, json.dumps(fields, default=list).encode(), failed)
+def _columns(line: Line, row: Mapping[str, Any]) -> dict[str, str]:
+    return {"columns": line.data.decode("utf-8-sig")} if line.is_row and line.data and row else {}
+
+
+def _answer(reply: Reply) -> str:
+    """A reply that was cut off may be JSON all the same, as the start of a number is."""
+    try:
+        parse_json(reply.text.encode())
+    except ForerunError:
+        return "null"
+    return reply.text.strip() if reply.finish_reason == "stop" else "null"
+
+
+def _record(line: Line, fields: Mapping[str, Any], written: Mapping[str, str], *, failed: bool) -> Record:
+    """`written` has fields that are JSON already. Parsing them would round their numbers."""
+    more = "".join(f', "{name}": {_one_ascii_line(text)}' for name, text in written.items())
+    return Record(line.digest, f"{json.dumps(fields, default=list)[:-1]}{more}}}".encode(), failed)
+
+
+def _one_ascii_line(text: str) -> str:
+    """In valid JSON, line breaks and tabs lie outside the strings, and all other such characters inside."""
+    return re.sub("[^ -~]+", lambda found: json.dumps(found[0])[1:-1], re.sub(r"[\t\r\n]", " ", text))

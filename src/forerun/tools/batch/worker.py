@@ -3,7 +3,6 @@
 import pickle
 import socket
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from forerun.errors import ForerunError
@@ -12,15 +11,22 @@ from forerun.loading.load import load_pairs
 from forerun.loading.progress import Progress
 from forerun.tools.batch.answering import Answered, answer, require_context
 from forerun.tools.batch.identity import Target, find_target, load_options
-from forerun.tools.batch.lines import Line, read_spans
+from forerun.tools.batch.lines import Line
 from forerun.tools.batch.ray_job import RayJob
+from forerun.tools.batch.source import Cursor, Source
 
 
-def read_chunk(row: Mapping[str, bytes], input_path: Path) -> dict[str, bytes]:
-    try:
-        return {"lines": pickle.dumps(list(read_spans(input_path, pickle.loads(row["spans"]))))}
-    except ForerunError as error:
-        return {"lines": pickle.dumps(error)}
+class Reader:
+    """The actor that has the input open. It is given one chunk at a time, in order."""
+
+    def __init__(self, source: Source) -> None:
+        self._cursor = Cursor(source)
+
+    def __call__(self, row: Mapping[str, bytes]) -> dict[str, bytes]:
+        try:
+            return {"lines": pickle.dumps(list(self._cursor.read(pickle.loads(row["indices"]))))}
+        except ForerunError as error:
+            return {"lines": pickle.dumps(error)}
 
 
 class Worker:

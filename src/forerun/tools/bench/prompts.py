@@ -30,8 +30,8 @@ def read_cases(path: Path, limit: int | None = None) -> list[Case]:
     """Each line has "prompt", "messages" or "audio", and may have "task" and "prediction"."""
     cases = []
     for line in islice(read_lines(path), min(limit or _MAX_CASES + 1, _MAX_CASES + 1)):
-        with blaming(f"Line {line.place.number} of {path}"):
-            cases.append(_case(line.place.number, read_object(line), path.parent))
+        with blaming(f"Line {line.number} of {path}"):
+            cases.append(_case(line.number, read_object(line), path.parent))
     if not cases:
         raise ForerunError(f'{path} has no prompts; write one {{"prompt": "..."}} on each line.')
     if len(cases) > _MAX_CASES:
