@@ -5,11 +5,10 @@ llguidance's own converter loses the leading zeros of an escape, and its dot mat
 
 import re
 from collections.abc import Iterator
-from contextlib import suppress
-from graphlib import CycleError, TopologicalSorter
 
 from forerun.errors import ForerunError
 from forerun.text.grammar.patterns import quoted
+from forerun.text.grammar.rule_order import without_recursion
 
 _CHARACTER = r"""\\(?:x[0-9A-Fa-f]{2}|u[0-9A-Fa-f]{4}|U[0-9A-Fa-f]{8}|[trn\\"\[\]-])|[^\\]"""
 _PART = re.compile(
@@ -36,12 +35,7 @@ def as_lark(gbnf: str) -> str:
     for name in sorted({"root"}.union(*uses.values()) - rules.keys()):
         raise ForerunError(f"The grammar has no rule {name!r:.60}; define it.")
     names = {name: f"rule{index}" for index, name in enumerate(rules)}
-    order = TopologicalSorter(uses)
-    with suppress(CycleError):  # It still gives all that no cycle blocks.
-        order.prepare()
-    while ready := order.get_ready():
-        names |= {name: names[name].upper() for name in ready}
-        order.done(*ready)
+    names |= {name: names[name].upper() for name in without_recursion(uses)}
     lines = [f"{names[name]}: {' '.join(_body(parts, names))}" for name, parts in rules.items()]
     return "\n".join([f"start: {names['root']}", *lines])
 

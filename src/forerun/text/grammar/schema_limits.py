@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from forerun.errors import ForerunError
+from forerun.text.grammar.pattern_limits import require_quick_patterns
 
 _CONSTRAINTS = {"properties", "required", "additionalProperties", "items", "prefixItems", "pattern"}
 
@@ -43,6 +44,8 @@ def require_bounded(schema: Mapping[str, Any]) -> None:
     ):
         if count > most:
             raise ForerunError(f"The schema has {count} {what}, and the limit is {most}; simplify it.")
+    keys = (each.get("patternProperties") for each, _, _ in objects)
+    require_quick_patterns("schema", sorted(patterns.union(*(it for it in keys if isinstance(it, dict)))))
 
 
 def joins(schema: Mapping[str, Any]) -> bool:

@@ -7,11 +7,10 @@ from llguidance import regex_to_lark
 
 from forerun.errors import ForerunError
 from forerun.text.grammar.gbnf import as_lark, is_gbnf
+from forerun.text.grammar.pattern_limits import require_quick_lark
 
 # llguidance recurses along rules and their brackets, where a full stack would end the process.
 _MAX_LEVELS = 1500
-_MAX_OPTIONAL = 500  # in one line, since its time grows with the square of a run of them
-_OPTIONAL = re.compile(r"\\.|\(\?|([?*{])")
 # The first three alternatives only skip comments, strings and regexes.
 _LARK_PARTS = re.compile(
     r"""(?://|\#).*|"(?:\\.|[^"\\\n])*+"?|/(?:\\[\s\S]|[^/\\])*+/?
@@ -48,11 +47,10 @@ def _bounded(subject: str, lark: str) -> str:
         depth = max(0, depth + bool(part["open"]) - bool(part["close"]))
         deepest += [0] * bool(part["rule"])
         deepest[-1] = max(deepest[-1], depth + 1)
-    optional = max(len("".join(_OPTIONAL.findall(line))) for line in lark.split("\n"))
-    for count, most, what in (
-        (sum(deepest), _MAX_LEVELS, "rules and levels of brackets in them"),
-        (optional, _MAX_OPTIONAL, "optional or counted parts in one rule"),
-    ):
-        if count > most:
-            raise ForerunError(f"The {subject} has {count} {what}, and the limit is {most}; simplify it.")
+    if (count := sum(deepest)) > _MAX_LEVELS:
+        raise ForerunError(
+            f"The {subject} has {count} rules and levels of brackets in them, "
+            f"and the limit is {_MAX_LEVELS}; simplify it."
+        )
+    require_quick_lark(subject, lark)
     return lark
