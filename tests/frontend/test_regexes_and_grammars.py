@@ -127,6 +127,7 @@ def test_the_longest_chain_of_rules_fits_the_stack(babbler):
         ({"grammar": "root ::= " + "b " * 4001 + '\nb ::= "a"?'}, "The grammar has 4001 optional"),
         ({"schema": {"items": {"pattern": "a?" * 4001}}}, "schema has 4001 optional"),
         ({"schema": {"patternProperties": {"a?" * 4001: {}}}}, "schema has 4001 optional"),
+        ({"grammar": "start: A\nA: /&/" + " & /a/" * 101}, "101 uses of &"),
         ({"regex": "a\\"}, "lone backslash"),
         ({"grammar": chained(3000, "{}", "::=")}, "rules and levels"),
         ({"grammar": chained(100, "(" * 20 + "{}" + ")" * 20, ":")}, "rules and levels"),

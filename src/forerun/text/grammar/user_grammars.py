@@ -11,11 +11,12 @@ from forerun.text.grammar.pattern_limits import require_quick_lark
 
 # llguidance recurses along rules and their brackets, where a full stack would end the process.
 _MAX_LEVELS = 1500
+_MAX_ANDS = 100  # since its time grows with the cube of an intersection's size
 # The first three alternatives only skip comments, strings and regexes.
 _LARK_PARTS = re.compile(
     r"""(?://|\#).*|"(?:\\.|[^"\\\n])*+"?|/(?:\\[\s\S]|[^/\\])*+/?
     |(?P<refused>[\[,]\s*+(?:max_tokens|stop|temperature)\s*+=|<[^\s<>]++>|%json|%lark)
-    |(?P<rule>:)|(?P<open>[(\[])|(?P<close>[)\]])""",
+    |(?P<rule>:)|(?P<and>&)|(?P<open>[(\[])|(?P<close>[)\]])""",
     re.VERBOSE,
 )
 _WAYS_OUT = {"<": "write its text in quotes", "%": "write its rules, or use schema"}
@@ -39,18 +40,20 @@ def alone(lark: str, *, after_space: bool) -> str:
 
 def _bounded(subject: str, lark: str) -> str:
     """llguidance can neither roll back a rule with a refused option, nor know our special tokens."""
-    deepest, depth = [0], 0  # the first is of each rule, and counts the rule itself
+    deepest, depth, ands = [0], 0, 0  # the first is of each rule, and counts the rule itself
     for part in _LARK_PARTS.finditer(lark):
         if found := part["refused"]:
             way_out = _WAYS_OUT.get(found[0], "drop it, or use lazy or suffix=")
             raise ForerunError(f"Forerun does not support {found.lstrip('[, '):.40} in a grammar; {way_out}.")
         depth = max(0, depth + bool(part["open"]) - bool(part["close"]))
+        ands += bool(part["and"])
         deepest += [0] * bool(part["rule"])
         deepest[-1] = max(deepest[-1], depth + 1)
-    if (count := sum(deepest)) > _MAX_LEVELS:
-        raise ForerunError(
-            f"The {subject} has {count} rules and levels of brackets in them, "
-            f"and the limit is {_MAX_LEVELS}; simplify it."
-        )
+    for count, most, what in (
+        (sum(deepest), _MAX_LEVELS, "rules and levels of brackets in them"),
+        (ands, _MAX_ANDS, "uses of &"),
+    ):
+        if count > most:
+            raise ForerunError(f"The {subject} has {count} {what}, and the limit is {most}; simplify it.")
     require_quick_lark(subject, lark)
     return lark
