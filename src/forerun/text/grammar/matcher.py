@@ -93,6 +93,9 @@ def _cause(matcher: LLMatcher) -> str | None:
         return None
     # The rest of the message quotes the grammar, which is not what the user wrote.
     cause = re.split(r"\n\s*\d* *\|", matcher.get_error())[0]
+    # A long regex would push its own fault out of the message.
+    if found := re.search(r"regex parse error:\n(.*)\n( *)\^+\nerror: (.*)", cause):
+        cause = f'{found[3]}, in the regex at "{found[1][len(found[2]) :]:.40}"'
     cause = " ".join(re.sub(r"^at \d+\(\d+\): |failed to compile JSON schema: ", "", cause).split())
     return cause.removesuffix(" <non-verbose/>").replace("NoExtensionBias", "no token can go on with it")
 
