@@ -38,7 +38,7 @@ from forerun.frontend.frontend import Frontend
 from forerun.models.families import build_graph, expected_tensors
 from forerun.models.fields import Tensors
 from forerun.models.heads.dflash import dflash
-from forerun.models.heads.mtp import expected_mtp_tensors
+from forerun.models.heads.mtp import mtp
 from forerun.tools.bench.passes import prefill
 
 QWEN3 = {
@@ -58,12 +58,13 @@ CHAIN, PROMPT, REPLY, PLAIN_REPLY, PREFILLS = 7, 128, 96, 12, 5
 
 def checkpoints(folder: Path, kind: str) -> tuple[str, str]:
     """The model and its draft."""
-    target, head = folder / f"{kind}-target", folder / kind
+    target, head, tensors = folder / f"{kind}-target", folder / kind, Tensors(None)
     if kind == "mtp":
         config = SHAPES["qwen3.5-4b"] | {"mtp_num_hidden_layers": 1}
-        wanted = {target: (config, expected_tensors(config) | expected_mtp_tensors(config))}
+        mtp(config, tensors, build_graph(config, Tensors(None)))
+        wanted = {target: (config, expected_tensors(config) | tensors.taken)}
     else:
-        dflash(DSPARK, tensors := Tensors(None), build_graph(QWEN3, Tensors(None)))
+        dflash(DSPARK, tensors, build_graph(QWEN3, Tensors(None)))
         wanted = {target: (QWEN3, expected_tensors(QWEN3)), head: (DSPARK, tensors.taken)}
     for place, (config, shapes) in wanted.items():
         if not (place / "config.json").exists():

@@ -87,7 +87,7 @@ class LlamaCpp:
     def server(
         self, model: Path, threads: int, flags: Sequence[object] = (), clients: int = 0
     ) -> Iterator[str]:
-        """The base URL of a server on loopback. Unless it is for `clients`, it remembers no prompt."""
+        """The base URL of a server on loopback. Unless it is for `clients`, it has no prefix cache."""
         with socket.create_server(("127.0.0.1", 0)) as probe:
             port = probe.getsockname()[1]
         command = [self._programs / "llama-server", "-m", model, "-t", threads]

@@ -4,7 +4,7 @@
     python benchmarks/shapes.py FOLDER
 
 The folder gets the checkpoints, of up to 16 GB, each for as long as it is measured. Random weights
-cost what real ones do, though they tell nothing of guesses. The floor only reads the weights that a
+cost what real ones do, though they tell nothing of acceptance. The floor only reads the weights that a
 row reads, so it is their bytes over the memory bandwidth.
 """
 
@@ -19,6 +19,7 @@ from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from multiprocessing import get_context
 from pathlib import Path
+from timeit import timeit
 
 import ml_dtypes
 import numpy as np
@@ -76,7 +77,7 @@ def save(folder: Path, config: dict, tensors: dict[str, tuple[int, ...]]) -> int
 
 
 def measure(folder: str, size: int) -> str:
-    """In a process of its own, whose peak memory is then that of loading and of reading a prompt."""
+    """In a process of its own, whose peak memory is then that of loading and of a prefill."""
     started = time.perf_counter()
     frontend = ModelFlags(folder, draft="lookup").load()
     loading, engine, rng = time.perf_counter() - started, frontend.engine, np.random.default_rng(0)
@@ -87,14 +88,9 @@ def measure(folder: str, size: int) -> str:
         engine.run([Rows(cache, tokens, chain_parents(rows), wanted)])
         cache.keep(range(rows))
 
-    def seconds(job: partial) -> float:
-        started = time.perf_counter()
-        job()
-        return time.perf_counter() - started
-
-    reading = sum(seconds(partial(run, CONTEXT // 2, 0)) for _ in range(2))
-    jobs = [partial(engine.read_weights), *(partial(run, rows, rows) for rows in ROWS)]
-    floors, *passes = np.array([list(map(seconds, jobs)) for _ in range(REPEATS)]).T
+    prefill = timeit(partial(run, CONTEXT // 2, 0), number=2)
+    jobs = [engine.read_weights, *(partial(run, rows, rows) for rows in ROWS)]
+    floors, *passes = np.array([[timeit(job, number=1) for job in jobs] for _ in range(REPEATS)]).T
     floor, median = statistics.median(floors), statistics.median
     peak = 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
     more = [f"{rows} rows {median(each / passes[0]):.2f}" for rows, each in zip(ROWS, passes, strict=True)]
@@ -103,7 +99,7 @@ def measure(folder: str, size: int) -> str:
         f"{frontend.run_by}\n"
         f"  floor {1000 * floor:.0f} ms at {engine.read_weights() / floor / 1e9:.1f} GB/s, "
         f"a plain pass {median(passes[0] / floors):.2f} times that; over one row, {', '.join(more[1:])}; "
-        f"prompts at {CONTEXT / reading:.1f} tokens/s"
+        f"prefill at {CONTEXT / prefill:.1f} tokens/s"
     )
 
 

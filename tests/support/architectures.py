@@ -22,7 +22,7 @@ _BART = {
     "decoder_attention_heads": 4, "encoder_ffn_dim": 70, "decoder_ffn_dim": 70, "decoder_start_token_id": 2,
 }  # fmt: skip
 
-# Each with its config, and the guesses that the probe must find it to take.
+# Each with its config, and the draft shapes that the probe must find it to verify.
 ARCHITECTURES = {
     "gpt2": ({"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": 200}, "trees"),
     "llama": (_DENSE, "trees"),
@@ -59,7 +59,7 @@ def build(kind, *, blur=0.0, generation=None, **fields):
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(kind, **ids | fields)
     model = _CLASSES.get(kind, transformers.AutoModelForCausalLM).from_config(config).eval()
-    # As initialized, a model hardly heeds its context, and a wrong cache would go unseen.
+    # As initialized, a model hardly heeds its context, and a wrong KV cache would go unseen.
     with torch.no_grad():
         for name, weight in model.named_parameters():
             if weight.ndim > 1 and "A_log" not in name:

@@ -247,12 +247,12 @@ def _hidden_states(target, tokens):
 def _adjacent_rope():
     """GLM's RoPE pairs neighbours."""
 
-    def rotated(queries, keys, cos, sin):
+    def apply_rope(queries, keys, cos, sin):
         rows = queries.shape[-2]
         queries, _ = modeling_glm.apply_rotary_pos_emb(queries, queries, cos[:, -rows:], sin[:, -rows:])
         return queries, modeling_glm.apply_rotary_pos_emb(keys, keys, cos, sin)[1]
 
-    return mock.patch.object(muse, "apply_rotary_pos_emb", rotated)
+    return mock.patch.object(muse, "apply_rotary_pos_emb", apply_rope)
 
 
 @cache

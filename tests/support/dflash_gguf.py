@@ -50,8 +50,8 @@ def translated(head):
             "attention.head_count_kv": config["num_global_key_value_heads"], "attention.scale": 1.0,
             "embedding_scale": config["hidden_size"] ** 0.5, "hidden_activation": "gelu_pytorch_tanh",
         }  # fmt: skip
-        rotated = np.arange(size // 2) < size // 2 * rope["partial_rotary_factor"]
-        tensors["rope_freqs.weight"] = np.where(rotated, 1, 1e30)
+        rotary = np.arange(size // 2) < size // 2 * rope["partial_rotary_factor"]
+        tensors["rope_freqs.weight"] = np.where(rotary, 1, 1e30)
     metadata = {f"dflash.{key}": value for key, value in keys.items()} | gguf_files.TOKENIZER
     return {"general.architecture": "dflash", "tokenizer.ggml.mask_token_id": dflash.MASK} | metadata, tensors
 

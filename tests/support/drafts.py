@@ -20,7 +20,7 @@ MOMENTS = ["after a prompt", "after a partly accepted tree", "after a cache hit"
 
 class Prediction(NamedTuple):
     moment: str
-    tokens: list[int]  # the last is the root, which the target has not read
+    tokens: list[int]  # the last is the root, which the target has not run
     path: tuple[int, ...]  # the draft tokens below the root
     logprobs: np.ndarray  # of the token after those, over the target's vocabulary
     confidence: float | None

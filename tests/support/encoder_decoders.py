@@ -1,13 +1,12 @@
 """A tiny random checkpoint of each form of T5 and of BART, saved by transformers, with its tokenizer."""
 
 import json
-import shutil
 import tempfile
 from functools import cache
 from pathlib import Path
 
 from safetensors.numpy import load_file, save_file
-from support import vocabularies
+from support import tiny, vocabularies
 
 from forerun.decoding.engine import EncoderInput, Rows, chain_parents
 from forerun.engines.cpu.encoder_decoder import EncoderDecoder
@@ -85,15 +84,8 @@ def saved(name, seed=0):
     return folder
 
 
-def edited(name, folder, edit=lambda tensors: None, config=None):
-    """A copy, whose tensors `edit` may change, with another config if one is given."""
-    shutil.copytree(saved(name), folder, dirs_exist_ok=True)
-    tensors = load_file(folder / "model.safetensors")
-    edit(tensors)
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
-    if config is not None:
-        (folder / "config.json").write_text(json.dumps(config))
-    return folder
+def edited(name, *arguments, **keywords):
+    return tiny.edited(saved(name), *arguments, **keywords)
 
 
 def engine(folder, threads=1, bits=None):

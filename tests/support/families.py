@@ -1,14 +1,11 @@
 """A tiny random checkpoint of each family, saved by transformers. The fields are in the older spelling."""
 
-import json
 import os
-import shutil
 import tempfile
 from copy import deepcopy
 from functools import cache
 from pathlib import Path
 
-from safetensors.numpy import load_file, save_file
 from support import tiny
 
 _SIZES = {
@@ -194,12 +191,5 @@ def saved(name):
     return folder
 
 
-def edited(name, folder, edit=lambda tensors: None, config=None):
-    """A copy, whose tensors `edit` may change, with another config if one is given."""
-    shutil.copytree(saved(name), folder, dirs_exist_ok=True)
-    tensors = load_file(folder / "model.safetensors")
-    edit(tensors)
-    save_file(tensors, folder / "model.safetensors")
-    if config is not None:
-        (folder / "config.json").write_text(json.dumps(config))
-    return folder
+def edited(name, *arguments, **keywords):
+    return tiny.edited(saved(name), *arguments, **keywords)

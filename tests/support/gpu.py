@@ -29,7 +29,7 @@ def tokens(count, seed=0):
 
 
 def read(model, prompt, cache=None):
-    """The cache that has kept the prompt, and the bits of its last logits."""
+    """The KV cache that has kept the prompt, and the bits of its last logits."""
     cache = cache or model.open()
     [logits] = model.run([Rows(cache, prompt, chain_parents(len(prompt)), 1)])
     cache.keep(range(len(prompt)))

@@ -91,7 +91,7 @@ class Collector:
         self.end_tokens = end_tokens
         self.tokens, self.logits, self.outcome = [], [], None
 
-    def token(self, token, logits, guessed):
+    def token(self, token, logits, drafted):
         self.tokens.append(token)
         self.logits.append(logits.tobytes())
         return token in self.end_tokens

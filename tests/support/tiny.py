@@ -1,10 +1,11 @@
 """Tiny random Llama checkpoints, in sizes that fill no vector, panel or group evenly."""
 
 import json
+import shutil
 
 import ml_dtypes
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 END = 256
@@ -94,6 +95,17 @@ def save(folder, *, seed=0, dtype=ml_dtypes.bfloat16, shards=1, edit=None, gener
     return folder
 
 
+def edited(source, folder, edit=lambda tensors: None, config=None):
+    """A copy, whose tensors `edit` may change, with another config if one is given."""
+    shutil.copytree(source, folder, dirs_exist_ok=True)
+    tensors = load_file(folder / "model.safetensors")
+    edit(tensors)
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    if config is not None:
+        (folder / "config.json").write_text(json.dumps(config))
+    return folder
+
+
 def change_config(folder, **fields):
     path = folder / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | fields))
@@ -105,10 +117,10 @@ def exact(reply):
 
 
 def oracle(prompt_length, tokens, right=64, length=None, vocab_size=259):
-    """A draft function that is right for `right` guesses, and then wrong up to `length`."""
+    """A draft function that is right for `right` tokens, and then wrong up to `length`."""
 
-    def guess(ids):
+    def draft(ids):
         future = tokens[len(ids) - prompt_length :][: length or right]
         return [token if i < right else (token + 1) % vocab_size for i, token in enumerate(future)]
 
-    return guess
+    return draft

@@ -23,7 +23,7 @@ _BATCH_TOKENS = 2**21
 
 
 @dataclass
-class _Cache:
+class _KVCache:
     """A row's logits follow from its own token, so there are no keys or values to store."""
 
     length: int = 0
@@ -69,7 +69,7 @@ class NgramEngine:
         return 0
 
     def open(self, encoder_input: EncoderInput | None = None) -> KVCache:
-        return _Cache()
+        return _KVCache()
 
     def run(self, batch: Sequence[Rows]) -> Sequence[Output]:
         require_only_logits(batch, "an n-gram table")

@@ -49,7 +49,7 @@ class Attention:
         size = config.size("head_dim", net.width // heads, most=MAX_HEAD_SIZE)
         return cls(heads, config.size("num_key_value_heads", heads), size, bias=bias, out_bias=bias)
 
-    def write(self, net: Net, layer: int, out: str = "stream") -> None:
+    def write(self, net: Net, layer: int, out: str) -> None:
         at, size = f"{net.root}.{layer}.self_attn", self.size
         q_width, kv_width = self.heads * size, self.kv_heads * size
         q, k, v, output = f"q of {q_width}", f"k of {kv_width}", f"v of {kv_width}", f"attention of {q_width}"

@@ -86,6 +86,10 @@ def part(weight: Weight, shape: tuple[int, ...], pick: Callable[[Array], Array])
     )
 
 
+def reshaped(weight: Weight, *shape: int) -> Derived:
+    return part(weight, shape, np.asarray)
+
+
 def unstacked(stack: Weight, count: int) -> list[list[Weight]]:
     """Of [expert, output, input] with `count` projections side by side: each projection's experts."""
     experts, outputs, inputs = stack.shape

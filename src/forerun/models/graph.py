@@ -361,6 +361,10 @@ class Graph:
         return dense + [weight for each in self.mixtures for weight in each.matrices(each.chosen)]
 
     @property
+    def pass_weights(self) -> int:
+        return sum(math.prod(weight.shape) for weight in self.matrices)
+
+    @property
     def prefill_operations(self) -> int:
         """How many of the operations a row takes that wants no output."""
         return max((i + 1 for i, each in enumerate(self.operations) if isinstance(each, Stateful)), default=0)
@@ -368,8 +372,7 @@ class Graph:
     @property
     def prompt_multiply_adds(self) -> int:
         """In the matrices, for a row that wants no output."""
-        before = self.operations[: self.prefill_operations]
-        return sum(math.prod(weight.shape) for weight in replace(self, operations=before).matrices)
+        return replace(self, operations=self.operations[: self.prefill_operations]).pass_weights
 
     @property
     def tables(self) -> list[Weight]:

@@ -49,7 +49,7 @@ class Mamba:
             convolution_bias=config.flag("mamba_conv_bias"),
         )
 
-    def write(self, net: Net, layer: int, out: str = "stream") -> None:
+    def write(self, net: Net, layer: int, out: str) -> None:
         at, take = f"{net.root}.{layer}.mamba", net.tensors.take
         inner, size, width = self.inner, self.state_size, self.inner + 2 * self.state_size
         parts = {"mamba gate": inner, "convolved": width, "steps": self.heads}

@@ -128,6 +128,9 @@ class Net:
             op.Linear(gate.out, [down]),
         )
 
+    def router(self, name: str, mixture: Mixture, bias: bool = False) -> None:
+        self.add(op.Linear("normed", [self.projection(name, mixture.count, self.width, "scores", bias)]))
+
     def experts(
         self,
         at: str,
@@ -136,7 +139,7 @@ class Net:
         scales: op.Weight | None = None,
         stacks: tuple[str, str] | None = None,
     ) -> None:
-        """By the buffer "scores". Checkpoints store each expert's matrices, or stacks of them all.
+        """By the `router`'s scores. Checkpoints store each expert's matrices, or stacks of them all.
 
         `stacks` are a family's own names for that of the gates with the ups, and for that of the downs.
         """
@@ -163,6 +166,17 @@ class Net:
         if layer < self.layers - 1:
             self.add(op.Output("stream", op.layer_output(layer)))
 
+    def output_layer(
+        self, weight: op.Weight, bias: op.Weight | None = None, cap: float | None = None, gain: float = 1
+    ) -> None:
+        """The logits of "normed", times `gain` and then under a soft `cap`."""
+        self.add(op.Linear("normed", [op.Projection(weight, "logits", bias)]))
+        if (factor := gain / (cap or 1)) != 1:
+            self.add(op.Scale("logits", factor))
+        if cap is not None:
+            self.add(op.Activate("tanh", "logits", "logits"), op.Scale("logits", cap))
+        self.add(op.Output("logits", op.LOGITS))
+
     def logits(
         self,
         cap: float | None = None,
@@ -178,12 +192,7 @@ class Net:
         # As in transformers, an output layer that was saved counts, even where the config ties it.
         if "lm_head.weight" in self.tensors or not self.tied:
             table = self.tensors.take("lm_head.weight", self.vocab_size, self.width)
-        self.add(op.Linear("normed", [op.Projection(table, "logits", bias)]))
-        if cap is not None:
-            self.add(
-                op.Scale("logits", 1 / cap), op.Activate("tanh", "logits", "logits"), op.Scale("logits", cap)
-            )
-        self.add(op.Output("logits", op.LOGITS))
+        self.output_layer(table, bias, cap)
         return replace(self._graph(), encoder=encoder._graph() if encoder else None)
 
     def head_graph(self, target: op.Graph) -> op.Graph:

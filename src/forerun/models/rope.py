@@ -1,4 +1,4 @@
-"""The frequencies of RoPE. They are fixed at load: no kind may follow the length."""
+"""RoPE's frequencies and pairs. The frequencies are fixed at load: no kind may follow the length."""
 
 import math
 from dataclasses import dataclass
@@ -8,7 +8,9 @@ from numpy.typing import NDArray
 
 from forerun import numerics
 from forerun.errors import ForerunError
+from forerun.models.derived import part
 from forerun.models.fields import Fields
+from forerun.models.graph import Weight
 
 Floats = NDArray[np.float32]
 _KINDS = ("default", "linear", "llama3", "proportional", "yarn")
@@ -99,6 +101,12 @@ def scaled_rope(
     fields.finish()
     reach = int(min(trained * factor, 2**24)) if kind == "yarn" else 0
     return Rope(tuple((frequencies * (unscaled + (1 - unscaled) / factor)).tolist()), gain, reach)
+
+
+def pairs_apart(weight: Weight, head_size: int) -> Weight:
+    """Of a weight in which the two rows of each RoPE pair are neighbours. Ours lie half a head apart."""
+    heads = weight.shape[0] // head_size
+    return part(weight, weight.shape, lambda rows: rows.reshape(heads, head_size // 2, 2, -1).swapaxes(1, 2))
 
 
 def _share(fields: Fields, default: float | None) -> float | None:

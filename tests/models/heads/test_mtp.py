@@ -180,12 +180,17 @@ def test_a_prompts_row_takes_only_fc_and_the_keys_and_values():
     assert own_head(mtp.saved(SPARSE)).graph.prompt_multiply_adds == 78 * (2 * 78 + 2 * 2 * 24)
 
 
+def expected_shapes(config):
+    reader.mtp(config, tensors := Tensors(None), build_graph(config, Tensors(None)))
+    return tensors.taken
+
+
 @pytest.mark.parametrize(
     ("width", "dtype", "kept"), [(256, "Q4_1", "Q4_1"), (48, "Q8_0", "F32"), (48, "BF16", "BF16")]
 )
 def test_fc_is_cut_in_two_with_no_change_to_its_values(width, dtype, kept):
     config, kind = families.ALL[DENSE] | {"hidden_size": width}, gguf.GGMLQuantizationType[dtype]
-    shapes = reader.expected_mtp_tensors(config)
+    shapes = expected_shapes(config)
     tensors = {name: constant(np.zeros(shape, np.float32)) for name, shape in shapes.items()}
     data = gguf.quantize(np.random.default_rng(0).normal(size=shapes[FC]).astype(np.float32), kind)
     tensors[FC] = Derived(shapes[FC], data.nbytes, lambda: data.view("u2" if kept == "BF16" else "u1"), dtype)
@@ -198,7 +203,7 @@ def test_fc_is_cut_in_two_with_no_change_to_its_values(width, dtype, kept):
 def test_a_config_alone_gives_the_heads_tensors(name):
     tensors = mtp.published(mtp.random_layer(name))
     mtp.one_by_one(tensors)
-    expected = reader.expected_mtp_tensors(read_checkpoint(mtp.saved(name)).config)
+    expected = expected_shapes(read_checkpoint(mtp.saved(name)).config)
     assert expected == {key: each.shape for key, each in tensors.items()}
 
 

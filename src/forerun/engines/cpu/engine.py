@@ -39,8 +39,7 @@ class _Output:
 def _traits(graph: Graph) -> Traits:
     traits = Traits(forgets=graph.forgets, hidden_layers=graph.hidden_layers)
     if LOGITS in graph.outputs and graph.projections:
-        weights = sum(math.prod(weight.shape) for weight in graph.matrices)
-        traits = replace(traits, output_share=math.prod(graph.output_layer.shape) / weights)
+        traits = replace(traits, output_share=math.prod(graph.output_layer.shape) / graph.pass_weights)
     if not graph.mixtures:
         # Twice the rows unpack each panel half as often. More outgrow the second-level cache.
         # A KV cache that forgets can be forked only between chunks, so it keeps the short ones.
@@ -83,7 +82,7 @@ class CpuEngine:
         self.context_length = graph.context_length
         self.machine = machine
         self.pass_bytes = pass_bytes(graph, bits)
-        self.pass_weights = sum(math.prod(weight.shape) for weight in graph.matrices)
+        self.pass_weights = graph.pass_weights
         self.traits = _traits(graph)
         self._logits_width = graph.vocab_size if LOGITS in graph.outputs else 0
         self.prompt_multiply_adds = graph.prompt_multiply_adds
@@ -143,8 +142,5 @@ class CpuEngine:
             for name, values in rows.inputs.items():
                 inputs.append((share, name, np.ascontiguousarray(values)))
             found.append(_Output(self.machine, own, hidden, named))
-        if shortlists:
-            self._program.run(shares, inputs, outputs, shortlists)
-        else:
-            self._program.run(shares, inputs, outputs)
+        self._program.run(shares, inputs, outputs, shortlists)
         return found

@@ -1,6 +1,5 @@
 """The `Engine` protocol over CUDA graphs."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, pairwise
@@ -30,7 +29,7 @@ class CudaEngine:
         self.vocab_size = graph.vocab_size
         self.context_length = graph.context_length
         self.pass_bytes = device_bytes(graph.matrices)
-        self.pass_weights = sum(math.prod(weight.shape) for weight in graph.matrices)
+        self.pass_weights = graph.pass_weights
         self.traits = Traits(forgets=graph.forgets, prefill_chunk=MAX_ROWS)
         self.device = device
         # Tensors made in a caller's inference mode could not be written in the loop's thread.

@@ -13,6 +13,7 @@ from forerun.engines.transformers.quiet import quietly
 from forerun.errors import ForerunError
 from forerun.files import reading
 from forerun.models.finite import not_finite
+from forerun.models.quantization import WAY_OUT
 from forerun.models.weights import OTHER_PARTS
 from forerun.models.zeros import damaged_by_zeros, zero_runs
 
@@ -28,7 +29,7 @@ def require_known_quantization(config: Mapping[str, Any]) -> None:
                 if not AutoHfQuantizer.supports_quant_method(method):
                     raise ForerunError(
                         f"The model's quant_method is {method['quant_method']!r:.60}, which transformers "
-                        "does not know; use its unquantized weights, or a GGUF file."
+                        f"does not know; {WAY_OUT}."
                     )
 
 

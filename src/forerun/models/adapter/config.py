@@ -28,12 +28,12 @@ _INERT = {
     "lora_dropout", "lora_ga_config", "megatron_core", "merge_weights", "peft_version", "qalora_group_size",
     "runtime_config", "unsloth_load_in_4bit", "unsloth_training_method", "velora_config",
 }  # fmt: skip
-_MERGE_IT = "merge it with peft's merge_and_unload, and load the result"
+MERGE_IT = "merge it with peft's merge_and_unload, and load the result"
 _USE_ANOTHER = "use a plain LoRA adapter"
 _WAYS_OUT = {
     "alora_invocation_tokens": f"it acts only after those tokens, so {_USE_ANOTHER}",
     "arrow_config": f"it routes each token among adapters, so {_USE_ANOTHER}",
-    "init_lora_weights": f"that changes the base's weights, so convert it to plain LoRA, or {_MERGE_IT}",
+    "init_lora_weights": f"that changes the base's weights, so convert it to plain LoRA, or {MERGE_IT}",
     "task_type": "use an adapter for generating text",
 }
 _SUPPORTED: dict[str, tuple[object, ...]] = {
@@ -68,7 +68,7 @@ def read_adapter_config(folder: Path) -> AdapterConfig:
     for name in refused + [name for name, value in fields.items() if value and name not in _READ | _INERT]:
         raise ForerunError(
             f"{path} sets {json.dumps(name)[1:-1]:.100} to {json.dumps(fields.get(name)):.100}, which "
-            f"Forerun cannot merge; {_WAYS_OUT.get(name, _MERGE_IT)}."
+            f"Forerun cannot merge; {_WAYS_OUT.get(name, MERGE_IT)}."
         )
 
     def checked(name: str, value: Any, *kinds: type) -> Any:
@@ -83,7 +83,7 @@ def read_adapter_config(folder: Path) -> AdapterConfig:
         return [checked(name, value, kind) for value in checked(name, values, list)]
 
     if len(patterns := field("alpha_pattern", {})) > _MOST_PATTERNS:
-        raise ForerunError(f"alpha_pattern in {path} has over {_MOST_PATTERNS:,} entries; {_MERGE_IT}.")
+        raise ForerunError(f"alpha_pattern in {path} has over {_MOST_PATTERNS:,} entries; {MERGE_IT}.")
     alphas = [(_pattern(key, path), checked("alpha_pattern", patterns[key], int, float)) for key in patterns]
     tokens = field("trainable_token_indices", {}, dict, list)
     return AdapterConfig(

@@ -6,6 +6,7 @@ from typing import Any
 
 from forerun.errors import ForerunError
 from forerun.models.adapter.change import Change
+from forerun.models.adapter.config import MERGE_IT
 from forerun.models.adapter.files import Adapter, bare
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.graph import Weight
@@ -60,8 +61,7 @@ def merged_weights(adapter: Adapter, base: Base) -> dict[str, Weight]:
     tables = bare(base.embedding), bare(base.output)
     if base.has_encoder and any(name.endswith((*_EMBEDDINGS, tables[1])) for name in changes):
         raise ForerunError(
-            f"{adapter.name} changes the embeddings or the output layer of an encoder-decoder; "
-            "merge it with peft's merge_and_unload, and load the result."
+            f"{adapter.name} changes the embeddings or the output layer of an encoder-decoder; {MERGE_IT}."
         )
     if base.tied and base.embedding in weights and not changes.keys().isdisjoint(tables):
         weights.setdefault(base.output, weights[base.embedding])
@@ -71,10 +71,8 @@ def merged_weights(adapter: Adapter, base: Base) -> dict[str, Weight]:
     for key, change in changes.items():
         if (name := names.get(key)) is None:
             raise _misfit(adapter, f"the model has no weight {key!r}")
-        weight, change = (
-            weights[name],
-            replace(change, transposed=change.transposed or name in base.transposed),
-        )
+        weight = weights[name]
+        change = replace(change, transposed=change.transposed or name in base.transposed)
         if weight.dtype not in FLOAT_TYPES:
             raise _misfit(adapter, f"{key!r} is stored in {weight.dtype}")
         shape = (change.copy or change.base or weight).shape

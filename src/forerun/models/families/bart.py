@@ -4,7 +4,7 @@ import math
 
 from forerun.errors import ForerunError
 from forerun.models import graph as op
-from forerun.models.derived import part, rows
+from forerun.models.derived import reshaped, rows
 from forerun.models.encoder_decoder import Heads, embed, require_both_halves
 from forerun.models.fields import Fields, Tensors
 from forerun.models.net import MAX_LAYERS, Net, read_function
@@ -71,5 +71,5 @@ def bart(config: Fields, tensors: Tensors) -> op.Graph:
             net.end_layer(layer)
     bias = None
     if "final_logits_bias" in tensors:
-        bias = part(tensors.take("final_logits_bias", 1, vocab_size), (vocab_size,), lambda array: array)
+        bias = reshaped(tensors.take("final_logits_bias", 1, vocab_size), vocab_size)
     return decoder.logits(bias=bias, encoder=encoder)

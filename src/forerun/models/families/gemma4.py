@@ -122,10 +122,8 @@ def _experts(net: Net, at: str, mixture: Mixture) -> None:
     gain = computed(
         net.tensors.take(f"{at}.router.scale", net.width), lambda gain: gain / math.sqrt(net.width)
     )
-    net.add(
-        op.Norm("stream", gain, net.epsilon, "normed"),
-        op.Linear("normed", [net.projection(f"{at}.router.proj", mixture.count, net.width, "scores")]),
-    )
+    net.add(op.Norm("stream", gain, net.epsilon, "normed"))
+    net.router(f"{at}.router.proj", mixture)
     net.norm(f"{at}.pre_feedforward_layernorm_2")
     scales = net.tensors.take(f"{at}.router.per_expert_scale", mixture.count)
     net.experts(f"{at}.experts", mixture, "routed", scales)

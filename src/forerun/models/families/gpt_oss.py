@@ -28,12 +28,11 @@ def gpt_oss(config: Fields, tensors: Tensors) -> op.Graph:
 
     def mlp(layer: int) -> None:
         at = f"{net.root}.{layer}.mlp"
-        router = net.projection(f"{at}.router", mixture.count, net.width, "scores", bias=True)
+        net.router(f"{at}.router", mixture, bias=True)
         routing = "scores", mixture.chosen, True, filled(mixture.count)
         gates, ups, downs = _matrices(net, f"{at}.experts", mixture, packed)
         biases = _biases(net, f"{at}.experts", mixture)
         net.add(
-            op.Linear("normed", [router]),
             op.Experts("normed", *routing, "sigmoid", gates, ups, downs, "branch", *biases, limit, slope),
             op.Add("branch", "stream"),
         )

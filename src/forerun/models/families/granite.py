@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Protocol
 
 from forerun.models import graph as op
 from forerun.models.attention import FULL, Attention
@@ -12,12 +11,6 @@ from forerun.models.mamba import MAMBA_FIELDS, Mamba
 from forerun.models.net import MAX_EXPERTS, Mixture, Net
 
 _MAMBA = ("mamba", "linear_attention")  # the older and the newer name of that kind of layer
-
-
-class Mixer(Protocol):
-    """The part of a layer that sees earlier tokens. It reads "normed", and overwrites `out`."""
-
-    def write(self, net: Net, layer: int, out: str, /) -> None: ...
 
 
 def granite(config: Fields, tensors: Tensors) -> op.Graph:
@@ -43,7 +36,7 @@ def granite_hybrid(config: Fields, tensors: Tensors) -> op.Graph:
     net, attention = _read_parts(config, tensors)
     if config.choice("position_embedding_type", ["rope", "nope"], "nope") == "nope":
         attention = replace(attention, rope=None)
-    mixers: dict[str, Mixer] = dict.fromkeys(("attention", FULL), attention)
+    mixers: dict[str, llama.Mixer] = dict.fromkeys(("attention", FULL), attention)
     kinds = config.listed("layer_types", [*mixers, *_MAMBA], ["mamba"] * net.layers)
     if any(kind in _MAMBA for kind in kinds):
         mixers |= dict.fromkeys(_MAMBA, Mamba.read(config, net))
@@ -58,7 +51,7 @@ def _read_parts(config: Fields, tensors: Tensors) -> tuple[Net, Attention]:
     return net, replace(attention, scale=config.number("attention_multiplier", 1))
 
 
-def _stack(config: Fields, net: Net, mixers: Sequence[Mixer], mlp: Callable[[str], None]) -> op.Graph:
+def _stack(config: Fields, net: Net, mixers: Sequence[llama.Mixer], mlp: Callable[[str], None]) -> op.Graph:
     rejoin = op.Scale("branch", config.number("residual_multiplier", 1)), op.Add("branch", "stream")
     net.embed()
     net.add(op.Scale("stream", config.number("embedding_multiplier", 1)))
@@ -100,7 +93,7 @@ def _experts(net: Net, at: str, mixture: Mixture) -> None:
     router, stacks = f"{at}.router", None
     if f"{router}.weight" not in net.tensors:
         router, stacks = f"{router}.layer", (f"{at}.input_linear.weight", f"{at}.output_linear.weight")
-    net.add(op.Linear("normed", [net.projection(router, mixture.count, net.width, "scores")]))
+    net.router(router, mixture)
     net.experts(f"{at}.experts", mixture, "branch", stacks=stacks)
 
 

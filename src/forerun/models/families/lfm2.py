@@ -69,10 +69,8 @@ def _sparse(config: Fields, net: Net) -> Callable[[int], None]:
             net.mlp(at, inner)
             return
         bias = net.tensors.take(f"{at}.expert_bias", mixture.count) if biased else filled(mixture.count, 0)
-        net.add(
-            op.Linear("normed", [net.projection(f"{at}.gate", mixture.count, net.width, "scores")]),
-            op.ChooseBySigmoid("scores", bias, mixture.chosen),
-        )
+        net.router(f"{at}.gate", mixture)
+        net.add(op.ChooseBySigmoid("scores", bias, mixture.chosen))
         net.experts(f"{at}.experts", mixture, "branch", scales)
         net.add(op.Add("branch", "stream"))
 
@@ -86,7 +84,7 @@ class _ShortConvolution:
     taps: int
     bias: bool
 
-    def write(self, net: Net, layer: int) -> None:
+    def write(self, net: Net, layer: int, out: str) -> None:
         at, width = f"{net.root}.{layer}.conv", net.width
         parts = dict.fromkeys(("gate before", "gate after", "convolved"), width)
         net.add(
@@ -96,5 +94,5 @@ class _ShortConvolution:
         net.convolve(f"{at}.conv", "convolved", width, self.taps, self.bias)
         net.add(
             op.Multiply("convolved", "gate after"),
-            op.Linear("convolved", [net.projection(f"{at}.out_proj", width, width, "stream", self.bias)]),
+            op.Linear("convolved", [net.projection(f"{at}.out_proj", width, width, out, self.bias)]),
         )

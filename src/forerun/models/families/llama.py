@@ -13,9 +13,9 @@ from forerun.models.rope import read_rope
 
 
 class Mixer(Protocol):
-    """The part of a layer that sees earlier tokens."""
+    """The part of a layer that sees earlier tokens. It reads "normed", and projects into `out`."""
 
-    def write(self, net: Net, layer: int, /) -> None: ...
+    def write(self, net: Net, layer: int, out: str, /) -> None: ...
 
 
 def llama(config: Fields, tensors: Tensors) -> Graph:
@@ -64,7 +64,7 @@ def dense(config: Fields, net: Net) -> Callable[[int], None]:
 def write_layer(net: Net, layer: int, mixer: Mixer, mlp: Callable[[int], None]) -> None:
     """Adds the mixer's output to the stream, and then the MLP's, with a norm before either."""
     net.norm(f"{net.root}.{layer}.input_layernorm")
-    mixer.write(net, layer)
+    mixer.write(net, layer, "stream")
     net.norm(f"{net.root}.{layer}.post_attention_layernorm")
     mlp(layer)
 

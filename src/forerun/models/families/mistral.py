@@ -9,6 +9,7 @@ from forerun.models import graph as op
 from forerun.models.attention import Attention
 from forerun.models.derived import Array, Derived
 from forerun.models.families.llama import dense, read_parts, stack
+from forerun.models.families.qwen import routed
 from forerun.models.fields import Fields, Tensors
 from forerun.models.net import Mixture, Net
 from forerun.models.rope import rope_fields, scaled_rope
@@ -27,20 +28,14 @@ def mixtral(config: Fields, tensors: Tensors) -> op.Graph:
     config.ignore("router_jitter_noise")  # only in training
     config.only("mlp_bias", False)
     net, attention = read_parts(config, tensors, theta=1e6)
-    attention, mixture = (
-        replace(attention, window=config.optional_size("sliding_window")),
-        Mixture.read(config),
-    )
+    attention = replace(attention, window=config.optional_size("sliding_window"))
+    mixture, name = Mixture.read(config), "mlp"
     # transformers 5 and GGUF name the experts as other families do.
-    renamed = f"{net.root}.0.mlp.gate.weight" in tensors
+    if f"{net.root}.0.mlp.gate.weight" not in tensors:
+        mixture, name = replace(mixture, names=("w1", "w3", "w2")), "block_sparse_moe"
 
     def mlp(layer: int) -> None:
-        at = f"{net.root}.{layer}.{'mlp' if renamed else 'block_sparse_moe'}"
-        net.add(op.Linear("normed", [net.projection(f"{at}.gate", mixture.count, net.width, "scores")]))
-        net.experts(
-            f"{at}.experts", mixture if renamed else replace(mixture, names=("w1", "w3", "w2")), "branch"
-        )
-        net.add(op.Add("branch", "stream"))
+        routed(net, f"{net.root}.{layer}.{name}", mixture)
 
     return stack(net, [attention] * net.layers, mlp)
 

@@ -36,14 +36,13 @@ def qwen3_moe(config: Fields, tensors: Tensors) -> op.Graph:
         if layer in exempt or (layer + 1) % step:
             plain(layer)
         else:
-            routed(net, layer, mixture)
+            routed(net, f"{net.root}.{layer}.mlp", mixture)
 
     return stack(net, _layers(config, net, replace(attention, normed=True), first=0), mlp)
 
 
-def routed(net: Net, layer: int, mixture: Mixture) -> None:
-    at = f"{net.root}.{layer}.mlp"
-    net.add(op.Linear("normed", [net.projection(f"{at}.gate", mixture.count, net.width, "scores")]))
+def routed(net: Net, at: str, mixture: Mixture) -> None:
+    net.router(f"{at}.gate", mixture)
     net.experts(f"{at}.experts", mixture, "branch")
     net.add(op.Add("branch", "stream"))
 

@@ -69,7 +69,7 @@ def _sparse(config: Fields, net: Net) -> Callable[[int], None]:
 
     def mlp(layer: int) -> None:
         at = f"{net.root}.{layer}.mlp"
-        routed(net, layer, mixture)
+        routed(net, at, mixture)
         net.mlp(f"{at}.shared_expert", shared, "branch")
         net.add(
             op.Linear("normed", [net.projection(f"{at}.shared_expert_gate", 1, net.width, "share")]),
@@ -92,7 +92,7 @@ class _GatedDelta:
         if self.heads % self.key_heads:
             raise ForerunError("The model's linear_num_key_heads must divide linear_num_value_heads.")
 
-    def write(self, net: Net, layer: int) -> None:
+    def write(self, net: Net, layer: int, out: str) -> None:
         at, take, width = f"{net.root}.{layer}.linear_attn", net.tensors.take, net.width
         keys, values = self.key_heads * self.key_size, self.heads * self.size
         parts = {"queries": (0, keys), "keys": (keys, keys), "values": (2 * keys, values)}
@@ -127,5 +127,5 @@ class _GatedDelta:
             ),
             op.Norm("recalled", take(f"{at}.norm.weight", self.size), net.epsilon, "recalled"),
             op.Activate("silu", "delta gate", "recalled", times="recalled"),
-            op.Linear("recalled", [net.projection(f"{at}.out_proj", width, values, "stream")]),
+            op.Linear("recalled", [net.projection(f"{at}.out_proj", width, values, out)]),
         )

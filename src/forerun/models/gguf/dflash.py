@@ -1,14 +1,13 @@
 """From llama.cpp's file of a DFlash or DSpark head back to the config and the tensors that it was made of."""
 
 from collections.abc import Mapping
-from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from forerun.errors import ForerunError
 from forerun.models.attention import FULL, SLIDING
-from forerun.models.derived import Derived, integers, part
+from forerun.models.derived import Derived, integers, reshaped
 from forerun.models.fields import Fields, Tensors
 from forerun.models.gguf.configs import own_keys
 from forerun.models.gguf.configs.keys import Config, Stored, uniform
@@ -67,12 +66,9 @@ def _layers(keys: Fields, stored: Stored) -> Config:
         keys.only("attention.scale", 1)
         config |= {"global_head_dim": config["head_dim"], "attention_k_eq_v": True}
         config["rope_parameters"] = {FULL: config["rope_parameters"]}
-    rotated = keys.size("rope.dimension_count", config["head_dim"])
-    return (
-        config
-        if rotated == config["head_dim"]
-        else config | {"partial_rotary_factor": rotated / config["head_dim"]}
-    )
+    if (rotary := keys.size("rope.dimension_count", size := config["head_dim"])) != size:
+        config["partial_rotary_factor"] = rotary / size
+    return config
 
 
 def _block(keys: Fields, stored: Stored, metadata: Mapping[str, Any]) -> Config:
@@ -110,4 +106,4 @@ def _restored(name: str, weight: Weight) -> Weight:
             shape, 4 * shape[0], lambda: (integers(weight) - np.arange(shape[0])).astype(np.float32)
         )
     # Quantizing drops axes of one element.
-    return part(weight, (1, *shape), itemgetter(...)) if name == _CONFIDENCE and len(shape) == 1 else weight
+    return reshaped(weight, 1, *shape) if name == _CONFIDENCE and len(shape) == 1 else weight

@@ -3,13 +3,12 @@
 import math
 import re
 from collections.abc import Iterator, Mapping
-from functools import partial
-from operator import itemgetter
 from typing import Any
 
-from forerun.models.derived import Array, part, rows, unstacked
+from forerun.models.derived import reshaped, rows, unstacked
 from forerun.models.gguf.configs.keys import LONGROPE, ROPE_DIVISORS, Stored
 from forerun.models.graph import Weight
+from forerun.models.rope import pairs_apart
 
 # Whole names, or what comes before ".weight" and ".bias". A name with a leading dot lies within a layer.
 _USUAL = {
@@ -179,18 +178,13 @@ def _experts(at: str, projections: list[str], stack: Weight) -> Iterator[tuple[s
 def _restored(name: str, weight: Weight, config: Mapping[str, Any]) -> Weight:
     shape = weight.shape
     if name.startswith((".attn_q.", ".attn_k.")) and config["model_type"] in _INTERLEAVED:
-        return part(weight, shape, partial(_halves, config["head_dim"]))
+        return pairs_apart(weight, config["head_dim"])
     # Axes of one element are dropped on the way into a file.
     if name in (".ssm_conv1d.weight", ".shortconv.conv.weight"):
-        return part(weight, (*shape[:-1], 1, shape[-1]), itemgetter(...))
+        return reshaped(weight, *shape[:-1], 1, shape[-1])
     if name == ".ffn_gate_inp_shexp.weight" and len(shape) == 1:
-        return part(weight, (1, *shape), itemgetter(...))
+        return reshaped(weight, 1, *shape)
     # Mamba's vectors gain such an axis.
     if name in (".ssm_a", ".ssm_d", ".ssm_norm.weight") and 1 in shape:
-        return part(weight, (math.prod(shape),), itemgetter(...))
+        return reshaped(weight, math.prod(shape))
     return weight
-
-
-def _halves(head_size: int, array: Array) -> Array:
-    """The file interleaves the two rows of each RoPE pair, and our RoPE wants them half a head apart."""
-    return array.reshape(len(array) // head_size, head_size // 2, 2, -1).swapaxes(1, 2)

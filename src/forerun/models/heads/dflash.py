@@ -7,7 +7,6 @@ rows of the block go through the layers.
 import math
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,12 +14,13 @@ from numpy.typing import NDArray
 
 from forerun.errors import ForerunError
 from forerun.models import graph as op
-from forerun.models.derived import Array, filled, integers, part
+from forerun.models.derived import filled, integers
 from forerun.models.families.gemma3 import rejoin
 from forerun.models.fields import Tensors
 from forerun.models.heads.dflash_config import Layout, read_layout, refusals
 from forerun.models.heads.head import STATE, TAPS, Block, Confidence, Head, Markov
 from forerun.models.net import Net
+from forerun.models.rope import pairs_apart
 
 _EMBEDDING, _OUTPUT_LAYER = "embed_tokens.weight", "lm_head.weight"
 
@@ -77,9 +77,10 @@ def _attend(context: Net, net: Net, layout: Layout, layer: int, out: str) -> Non
     q_width, kv_width = attention.heads * size, attention.kv_heads * size
 
     def paired(weight: op.Weight) -> op.Weight:
-        return part(weight, weight.shape, partial(_halves_apart, size)) if layout.adjacent_rope else weight
+        """Queries and keys in the same new order give the same scores."""
+        return pairs_apart(weight, size) if layout.adjacent_rope else weight
 
-    def rotated(x: str, outputs: int) -> tuple[op.Projection, op.Norm, op.ApplyRope]:
+    def with_rope(x: str, outputs: int) -> tuple[op.Projection, op.Norm, op.ApplyRope]:
         stored = net.projection(f"{at}.{x}_proj", outputs, net.width, x, attention.bias)
         return (
             op.Projection(paired(stored.weight), x, stored.bias and paired(stored.bias)),
@@ -87,7 +88,7 @@ def _attend(context: Net, net: Net, layout: Layout, layer: int, out: str) -> Non
             op.ApplyRope(x, net.rope_table(layout.rope), size),
         )
 
-    (queries, *finish_queries), (keys, *finish_keys) = rotated("q", q_width), rotated("k", kv_width)
+    (queries, *finish_queries), (keys, *finish_keys) = with_rope("q", q_width), with_rope("k", kv_width)
     inputs = [keys]
     if not attention.values_are_keys:
         inputs.append(net.projection(f"{at}.v_proj", kv_width, net.width, "v", attention.bias))
@@ -104,22 +105,11 @@ def _attend(context: Net, net: Net, layout: Layout, layer: int, out: str) -> Non
     )  # fmt: skip
 
 
-def _halves_apart(head_size: int, array: Array) -> Array:
-    """Queries and keys in the same new order give the same scores."""
-    heads = np.arange(len(array)).reshape(-1, head_size // 2, 2)
-    reordered: Array = array[heads.swapaxes(1, 2).ravel()]
-    return reordered
-
-
 def _logits(net: Net, layout: Layout, target: op.Graph) -> None:
     own = _OUTPUT_LAYER in net.tensors or net.vocab_size < target.vocab_size
     weight = net.tensors.take(_OUTPUT_LAYER, net.vocab_size, net.width) if own else target.output_layer
-    net.add(op.Output("normed", STATE), op.Linear("normed", [op.Projection(weight, "logits")]))
-    if (factor := layout.output_scale / (layout.cap or 1)) != 1:
-        net.add(op.Scale("logits", factor))
-    if layout.cap is not None:
-        net.add(op.Activate("tanh", "logits", "logits"), op.Scale("logits", layout.cap))
-    net.add(op.Output("logits", op.LOGITS))
+    net.add(op.Output("normed", STATE))
+    net.output_layer(weight, cap=layout.cap, gain=layout.output_scale)
 
 
 def _block(layout: Layout, tensors: Tensors, target: op.Graph) -> Block:

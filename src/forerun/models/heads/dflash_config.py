@@ -204,7 +204,7 @@ def _embedding_scale(target: op.Graph) -> float:
 
 
 def _whole_rope(config: Fields, size: int, context: int) -> Rope:
-    """DeepSpec and speculators rotate whole heads, whatever share they copied from the target's config."""
+    """DeepSpec and speculators give RoPE to whole heads, whatever share the target's config has."""
     older, newer = config.group("rope_scaling"), config.group("rope_parameters")
     rope = older or newer.group(SLIDING) or newer
     for fields in (config, rope):

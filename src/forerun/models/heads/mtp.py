@@ -12,10 +12,11 @@ from forerun.errors import ForerunError
 from forerun.models import graph as op
 from forerun.models.checkpoint import Checkpoint
 from forerun.models.derived import computed, part
-from forerun.models.families import build_graph, qwen3_5
+from forerun.models.families import qwen3_5
 from forerun.models.families.llama import write_layer
 from forerun.models.fields import Fields, Tensors
 from forerun.models.fp8 import read_fp8
+from forerun.models.heads import MTP
 from forerun.models.heads.head import STATE, TAPS, Head
 from forerun.models.weights import FLOAT_TYPES
 
@@ -64,16 +65,13 @@ def mtp(config: Mapping[str, Any], tensors: Tensors, target: op.Graph) -> Head:
     net.add(op.Linear("normed", [op.Projection(of_hidden, "stream", add=True)]))
     write_layer(net, 0, replace(parts.attention, late_queries=True), parts.mlp)
     net.norm(at + layout.norm)
-    net.add(
-        op.Output("normed", STATE),
-        op.Linear("normed", [op.Projection(table(f"{at}lm_head.weight", target.output_layer), "logits")]),
-        op.Output("logits", op.LOGITS),
-    )
+    net.add(op.Output("normed", STATE))
+    net.output_layer(table(f"{at}lm_head.weight", target.output_layer))
     fields.finish()
     tensors.ignore(_COPIES)
     tensors.finish()
     graph = net.head_graph(target)
-    return Head("MTP", [target.hidden_layers - 1], graph, graph)
+    return Head(MTP, [target.hidden_layers - 1], graph, graph)
 
 
 def own_mtp(checkpoint: Checkpoint) -> Callable[[op.Graph], Head] | None:
@@ -88,13 +86,6 @@ def only_mtp(names: Iterable[str]) -> bool:
     """Whether these are the tensors of a head that is stored alone, under its target's config."""
     rest = [name for name in names if not re.fullmatch(_COPIES, name)]
     return bool(rest) and all(name.startswith(_QWEN_LAYOUT.prefix) for name in rest)
-
-
-def expected_mtp_tensors(config: Mapping[str, Any]) -> dict[str, tuple[int, ...]]:
-    """Their shapes, from the target's config."""
-    tensors = Tensors(None)
-    mtp(config, tensors, build_graph(config, Tensors(None)))
-    return tensors.taken
 
 
 def _read_config(config: Mapping[str, Any], tensors: Tensors, target: op.Graph) -> Fields:

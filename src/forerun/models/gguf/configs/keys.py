@@ -36,7 +36,7 @@ def uniform(keys: Fields, stored: Stored) -> Config:
     """The config of a model whose attention layers all have one shape."""
     config = shared_sizes(keys, stored)
     return config | {
-        "num_key_value_heads": keys.size("attention.head_count_kv", config["num_attention_heads"]),
+        "num_key_value_heads": keys.size(KV_HEADS, config["num_attention_heads"]),
         "rope_parameters": main_rope(keys, stored),
     }
 
