@@ -16,6 +16,7 @@ import pickle
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from scipy.optimize import minimize
@@ -25,7 +26,6 @@ from forerun.decoding.loop import Loop
 from forerun.decoding.sequence import SequenceState
 from forerun.decoding.tree import ROOT, DraftTree
 from forerun.drafting import priors
-from forerun.drafting.draft_model import DraftModel
 from forerun.drafting.lookup import Lookup
 from forerun.drafting.priors import JointEvidence, log_odds
 from forerun.drafting.shared_passes import SharedPasses
@@ -47,7 +47,7 @@ TARGETS = {
 MAX_TOKENS, TEMPERATURES = 96, (0.0, 0.8)
 RIDGE = 1e-4  # keeps a weight finite where its evidence is never wrong
 
-Choice = tuple[dict[int, Sequence[float]], int]
+Choice = tuple[dict[int, Any], int]
 """Each suggested token's evidence, and the token that came."""
 
 
@@ -64,10 +64,10 @@ class Recorder:
 
     prefix_caches = ()
 
-    def __init__(self, models: dict[str, DraftModel]) -> None:
+    def __init__(self, models: dict[str, Any]) -> None:
         self.models, self.replies, self.lookups = models, {}, {}
 
-    def prefill(self, sequence: SequenceState, company: int) -> None:
+    def prefill(self, sequences: Sequence[SequenceState], company: int) -> None:
         pass
 
     def draft(self, sequences: Sequence[SequenceState], others: OtherRows) -> dict[SequenceState, DraftTree]:

@@ -32,6 +32,7 @@ from forerun.decoding.loop import Loop
 from forerun.decoding.request import DraftSettings, Request, Stats
 from forerun.decoding.sampling import Sampler, Sampling
 from forerun.decoding.tree import DraftTree
+from forerun.drafting.draft_model import DraftModel
 from forerun.drafting.drafter import BatchDrafter
 from forerun.engines.cpu.host import cpu_name
 from forerun.frontend.frontend import Frontend
@@ -104,7 +105,7 @@ def script(seed: int, vocab_size: int, chance: float) -> Script:
 class ScriptedHead:
     """The real head, with the script's odds."""
 
-    head: object
+    head: DraftModel
 
     def __getattr__(self, name: str) -> object:
         return getattr(self.head, name)

@@ -22,6 +22,7 @@ from own_server import own_server
 from shapes import save
 
 from forerun.engines.cpu.host import cpu_name, usable_cores
+from forerun.models.families import expected_tensors
 from forerun.models.hub import locate
 
 # llama.cpp's converter takes only tokenizers that it knows.
@@ -58,7 +59,8 @@ def main() -> None:
     arguments = parser.parse_args()
     model, llama = arguments.folder / f"random-{arguments.layers}", LlamaCpp(arguments.folder)
     model.mkdir(exist_ok=True)
-    save(model, SHAPE | {"num_hidden_layers": arguments.layers})
+    config = SHAPE | {"num_hidden_layers": arguments.layers}
+    save(model, config, expected_tensors(config))
     for name in ("tokenizer.json", "tokenizer_config.json"):
         shutil.copyfile(locate(TOKENIZER) / name, model / name)
     prompt = np.random.default_rng(0).integers(100, SHAPE["vocab_size"], arguments.context).tolist()

@@ -28,6 +28,7 @@ from safetensors.numpy import save_file
 
 from forerun.cli.flags import ModelFlags
 from forerun.decoding.engine import Rows, chain_parents
+from forerun.engines.cpu.engine import CpuEngine
 from forerun.engines.cpu.host import cpu_name
 from forerun.models.families import expected_tensors
 from forerun.models.weights import INDEX_FILE
@@ -81,12 +82,13 @@ def measure(folder: str, size: int) -> str:
     started = time.perf_counter()
     frontend = ModelFlags(folder, draft="lookup").load()
     loading, engine, rng = time.perf_counter() - started, frontend.engine, np.random.default_rng(0)
-    cache = engine.open()
+    assert isinstance(engine, CpuEngine)
+    kv_cache = engine.open()
 
     def run(rows: int, wanted: int) -> None:
         tokens = rng.integers(engine.vocab_size, size=rows).tolist()
-        engine.run([Rows(cache, tokens, chain_parents(rows), wanted)])
-        cache.keep(range(rows))
+        engine.run([Rows(kv_cache, tokens, chain_parents(rows), wanted)])
+        kv_cache.keep(range(rows))
 
     prefill = timeit(partial(run, CONTEXT // 2, 0), number=2)
     jobs = [engine.read_weights, *(partial(run, rows, rows) for rows in ROWS)]

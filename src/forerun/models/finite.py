@@ -58,7 +58,7 @@ def _bits(array: NDArray[Any], dtype: str) -> tuple[NDArray[Any], int]:
     """The bits of its floats, which in quantized blocks are the scales, and the bits of infinity."""
     if dtype == "F32":
         return array.view(np.uint32), _F32_INFINITY
-    halves = array.view(np.uint16)
+    halves: NDArray[Any] = array.view(np.uint16)
     if dtype in op.BLOCK_TYPES:
         import gguf
 
