@@ -81,17 +81,22 @@ USES = {
     "changed": (2, lambda w: (X @ w) + w.data.div_(2).sum() + (X @ w), False),
     "assigned": (2, lambda w: setattr(w, "data", w.data / 2) or X @ w, False),
     "keywords": (3, lambda w: torch.bmm(X, w, out=X * 0) + torch.mm(X[0], mat2=w[0]), False),
+    "copied": (2, lambda w: X @ w + X @ torch.tensor(w), False),
+    "converted": (3, lambda w: torch.as_tensor(w.transpose(1, 2), dtype=torch.float64), False),
     "no ids": (2, lambda w: functional.linear(X[0, :0], w) + functional.embedding(IDS[:, :0], w), True),
 }
 
 
+@pytest.mark.filterwarnings("ignore:To copy construct")
+@pytest.mark.parametrize("inference", [False, True])
 @pytest.mark.parametrize("name", USES)
-def test_a_packed_weight_acts_as_its_values_in_fp32(name, widened):
+def test_a_packed_weight_acts_as_its_values_in_fp32(name, inference, widened):
     dimensions, use, stays_packed = USES[name]
     stored = torch.randn((3, 8, 8)[-dimensions:], generator=torch.Generator().manual_seed(0)).bfloat16()
     weight, plain = PackedWeight.of(stored, machine()), stored.float()
     for _ in range(2):
-        torch.testing.assert_close(use(weight), use(plain))
+        with torch.inference_mode(inference):
+            torch.testing.assert_close(use(weight), use(plain))
     assert (not widened) == stays_packed
 
 

@@ -60,7 +60,7 @@ class _Values:
 
 
 class PackedWeight(Tensor):
-    """The tensor itself holds one NaN, so that code which got past `__torch_function__` would be noticed."""
+    """It has no storage, so whatever gets past `__torch_function__` comes to `__torch_dispatch__`."""
 
     _held: _Values
     _index: int | None  # in the stack, if it is one matrix of several
@@ -89,11 +89,19 @@ class PackedWeight(Tensor):
             return result
         if function in _DESCRIPTIONS:
             return super().__torch_function__(function, types, arguments, keywords)  # type: ignore[no-untyped-call]
-        return function(*_widened(arguments), **{name: _widened(each) for name, each in keywords.items()})
+        return cls.__torch_dispatch__(function, types, arguments, keywords)
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, function: Any, types: Any, arguments: Sequence[Any] = (), keywords: Any = None
+    ) -> Any:
+        keywords = {name: _widened(each) for name, each in (keywords or {}).items()}
+        return function(*_widened(arguments), **keywords)
 
 
 def _view(values: _Values, shape: Sequence[int], index: int | None, transposed: bool) -> PackedWeight:
-    view = torch.tensor(torch.nan, dtype=torch.float32).expand(shape).as_subclass(PackedWeight)
+    with torch.inference_mode():  # or torch could not take the widened values for a view of it
+        view = Tensor._make_wrapper_subclass(PackedWeight, shape, dtype=torch.float32)
     view._held, view._index, view._transposed, view._ndim = values, index, transposed, len(shape)
     return view
 
