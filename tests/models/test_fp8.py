@@ -200,6 +200,13 @@ def test_bad_tensors_are_named_at_load(ragged, tmp_path, form, edit, cause, quan
         forerun.load(fp8.save(ragged, tmp_path, form, edit)[0], engine="cpu", quantize=quantize, threads=1)
 
 
+@pytest.mark.parametrize("matrix", ["gate", "up", "down"])
+def test_a_layer_with_only_some_experts_in_fp8_is_refused_by_its_types(tmp_path, matrix):
+    kept = re.compile(rf"embed|lm_head|\.gate\.|experts\.3\.{matrix}_proj")
+    with pytest.raises(ForerunError, match="mixes F32 and FP8 among the experts of one layer"):
+        forerun.load(fp8.save(families.saved("qwen3 moe"), tmp_path, kept=kept)[0], threads=1)
+
+
 def compressed(**fields):
     config = deepcopy(fp8.FORMS["channels"].config)
     config["config_groups"]["group_0"]["weights"] |= fields

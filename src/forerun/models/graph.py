@@ -12,6 +12,8 @@ from typing import Any, Literal, Protocol
 
 from numpy.typing import NDArray
 
+from forerun.errors import ForerunError
+
 Function = Literal["silu", "gelu", "gelu_erf", "relu", "sigmoid", "tanh"]
 """gelu is the approximation by tanh, and gelu_erf the exact function."""
 Bits = Literal[4, 5, 8] | None
@@ -202,6 +204,14 @@ class Experts(Operation):
     down_biases: Weight | None = None
     limit: float | None = None
     slope: float = 1.0
+
+    def __post_init__(self) -> None:
+        for experts in (self.gates, self.ups, self.downs):
+            if len(dtypes := sorted({each.dtype for each in experts})) > 1:
+                raise ForerunError(
+                    f"The model mixes {' and '.join(dtypes)} among the experts of one layer; "
+                    "use a copy whose experts all have one type."
+                )
 
     def matrices(self, first: int | None = None) -> list[Weight]:
         return [*self.gates[:first], *self.ups[:first], *self.downs[:first]]
