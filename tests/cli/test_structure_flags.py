@@ -32,7 +32,10 @@ def test_a_schema_comes_from_a_file_as_windows_saves_it(speaker, tmp_path, encod
     assert forerun("generate", "Hi", "-m", speaker, "--schema", path, "--no-thinking")[:2] == (0, '["é"]\n')
 
 
-@pytest.mark.parametrize(("given", "cause"), [("{type: 1}", "is not JSON"), ("gone.json", "cannot read")])
+@pytest.mark.parametrize(
+    ("given", "cause"),
+    [("{type: 1}", "is not JSON"), ("gone.json", "cannot read"), ("~gone/a.json", "cannot read")],
+)
 def test_a_bad_schema_does_not_wait_for_the_model(given, cause):
     status, _, err = forerun("generate", "Hi", "-m", "/nowhere", "--schema", given)
     assert (status, f"--schema {cause}" in err) == (2, True)

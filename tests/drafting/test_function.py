@@ -115,6 +115,7 @@ def test_a_file_runs_as_a_module_that_may_import_its_neighbours(target, folder):
     ("text", "draft", "message"),
     [
         ("", "absent.py:f", "Cannot read absent.py"),
+        ("", "~absent/mine.py:f", "Cannot read ~absent/mine.py"),
         ("", "mine.py", "write it as FILE.py:FUNCTION"),
         ("", "mine.py:", "write it as FILE.py:FUNCTION"),
         ("f = 3", "mine.py:f", "mine.py has no function f"),

@@ -36,7 +36,7 @@ def _json_or_file(flag: str, given: str) -> object:
 def _read_bytes(flag: str, name: str) -> bytes:
     """Returns bytes, in which `json` also detects the UTF-16 that PowerShell saves."""
     try:
-        with Path(name).expanduser().open("rb") as file:
+        with Path(os.path.expanduser(name)).open("rb") as file:  # noqa: PTH111
             data = file.read(_MAX_JSON_BYTES + 1)
     except OSError as error:
         raise ForerunError(

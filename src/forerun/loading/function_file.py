@@ -1,6 +1,7 @@
 """`draft="FILE.py:FUNCTION"`"""
 
 import hashlib
+import os
 import re
 import sys
 from pathlib import Path
@@ -25,7 +26,7 @@ def read_function(draft: str) -> Draft:
     file, _, name = draft.rpartition(":")
     if not name.isidentifier():
         raise ForerunError(f"The draft {draft} names no function; write it as FILE.py:FUNCTION.")
-    path = Path(file).expanduser()
+    path = Path(os.path.expanduser(file))  # noqa: PTH111
     text = read_text(path, file)
     digest = hashlib.sha256(f"{name} {text}".encode()).hexdigest()
     # A dataclass looks its module up by name.
