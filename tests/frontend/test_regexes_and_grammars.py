@@ -134,7 +134,7 @@ def test_the_longest_chain_of_rules_fits_the_stack(babbler):
         ({"grammar": "start: %json {}"}, "does not support %json"),
         ({"regex": "(a"}, "The regex cannot be enforced.*unclosed group"),
         ({"regex": "é|" * 300 + "(?=a)a"}, r'look-around.* at "\(\?=a\)a"'),
-        ({"schema": {"type": "string", "pattern": "a|" * 300 + "(b"}}, r'unclosed group, in the regex at "\(b"'),
+        ({"schema": {"pattern": "a|" * 300 + "(b"}}, r'unclosed group, in the regex at "\(b"'),
         ({"regex": "(?=a)a"}, "The regex cannot be enforced.*look-around"),
         ({"regex": r"(a)\1"}, "The regex cannot be enforced.*backreferences"),
         ({"regex": "a", "ignore_eos": True}, "regex cannot be combined with ignore_eos"),
