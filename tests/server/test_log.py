@@ -119,7 +119,7 @@ def test_any_request_has_one_line_and_cannot_forge_another(logged, method, url, 
 
 def test_probes_and_assets_are_left_out(logged):
     def probe(server):
-        fetched = [server.http.get(url) for url in ("/health", "/metrics", "/playground/client.js")]
+        fetched = [server.http.get(url) for url in ("/health", "/metrics", "/playground/api.js")]
         return {each.status_code for each in [*fetched, server.http.head("/health")]}
 
     assert logged(probe) == ({200}, [])

@@ -148,7 +148,7 @@ def test_a_server_does_not_start_open_by_accident(target, monkeypatch, variable,
     assert (status, cause in err) == (2, True)
 
 
-@pytest.mark.parametrize("path", ["/v1/models", "/metrics", "/", "/playground/client.js"])
+@pytest.mark.parametrize("path", ["/v1/models", "/metrics", "/", "/playground/api.js"])
 def test_a_server_without_a_key_answers_only_to_local_names(server, path):
     def status(host):
         return server.http.get(path, headers={"Host": host}).status_code

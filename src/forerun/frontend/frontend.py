@@ -220,6 +220,9 @@ class Frontend:
         options = resolve_options(settings, self.pair.defaults, self.engine.vocab_size)
         return without_bad_words(options, self.tokenizer, self.engine.vocab_size)
 
+    def speculates(self, options: Options) -> bool:
+        return draft_settings(self.pair, options, []) is not None
+
     def with_whole_context(self) -> Self:
         """One that prepares as if memory held the whole context. Its jobs are only to be looked at."""
         other = copy(self)

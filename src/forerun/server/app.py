@@ -5,12 +5,10 @@ import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib import metadata
-from pathlib import Path
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from fastapi.middleware.cors import CORSMiddleware
-from fastapi.responses import FileResponse, Response
-from fastapi.staticfiles import StaticFiles
+from fastapi.responses import JSONResponse, Response
 from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.types import Receive, Scope, Send
@@ -22,15 +20,13 @@ from forerun.protocols.responses.stored import answer_by_id
 from forerun.protocols.route import Api, Service
 from forerun.protocols.routes import ROUTES, api_of
 from forerun.protocols.store import Store
+from forerun.server import page
 from forerun.server.cutoff import Cutoff
 from forerun.server.exchange import Exchanges
 from forerun.server.hosts import LocalOnly
 from forerun.server.metrics import Metrics
 from forerun.server.request_log import Logged
 from forerun.server.transport import refusal
-
-_PLAYGROUND = Path(__file__).parent / "playground"
-_POLICY = {"Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"}
 
 
 @dataclass(frozen=True)
@@ -61,7 +57,7 @@ def create_app(
     service = Service(frontend, defaults, shared=True, store=Store())
     exchanges = Exchanges(service, access.max_queue, metrics, cutoff or Cutoff())
     app = FastAPI(openapi_url=None)
-    app.include_router(_guarded(service, exchanges, access.api_key))
+    app.include_router(_guarded(service, exchanges, metrics, access.api_key))
     if access.cors_origins:
         app.add_middleware(
             CORSMiddleware, allow_origins=access.cors_origins, allow_methods=["*"], allow_headers=["*"]
@@ -70,11 +66,8 @@ def create_app(
         app.add_middleware(LocalOnly, name=access.local_name)
     app.add_middleware(Logged)  # last, so that it is the outermost
 
-    @app.get("/")
-    async def playground() -> Response:
-        return FileResponse(_PLAYGROUND.with_suffix(".html"), headers=_POLICY)
-
-    app.mount("/playground", StaticFiles(directory=_PLAYGROUND))
+    app.get("/")(page.html)
+    app.mount("/playground", page.Files())
 
     @app.head("/health")
     @app.get("/health")
@@ -107,7 +100,7 @@ def _api(request: Request) -> Api:
     return api_of(request.scope["path"], request.headers)
 
 
-def _guarded(service: Service, exchanges: Exchanges, api_key: str | None) -> APIRouter:
+def _guarded(service: Service, exchanges: Exchanges, metrics: Metrics, api_key: str | None) -> APIRouter:
     frontend = service.frontend
 
     async def authorize(request: Request) -> None:
@@ -140,5 +133,9 @@ def _guarded(service: Service, exchanges: Exchanges, api_key: str | None) -> API
     @router.get("/v1/models/{name:path}")
     async def any_model(request: Request, name: str) -> Json:
         return _api(request).model(frontend, loaded)
+
+    @router.get("/playground/status", include_in_schema=False)  # It changes with the page.
+    async def status() -> Response:
+        return JSONResponse(page.status(service, metrics), headers={"Cache-Control": "no-store"})
 
     return router

@@ -77,6 +77,7 @@ class Exchanges:
         stack.enter_context(self._holding(max(0, min(count, self._capacity // 2) - 1)))
         handle = stack.enter_context(Handle(max_logprobs=MAX_LOGPROBS))
         self._metrics.in_flight.add(handle)
+        self._metrics.submitted += 1
         stack.callback(self._metrics.in_flight.remove, handle)
 
         def prepare() -> Call:

@@ -20,6 +20,7 @@ _COUNTED = {
 class Metrics:
     def __init__(self, frontend: Frontend) -> None:
         self.in_flight: set[Handle] = set()
+        self.submitted = 0  # all that were ever in flight
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self.requests = Counter(
