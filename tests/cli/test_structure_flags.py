@@ -62,3 +62,10 @@ def test_choices_and_a_grammars_file_constrain_the_answer(speaker, tmp_path):
     (path := tmp_path / "no.gbnf").write_text('root ::= "no"\r\n')
     for flags in (("--choices", "no", "--choices", "no way"), ("--grammar", path)):
         assert forerun("generate", "Hi", "-m", speaker, *flags)[:2] == (0, "no\n")
+
+
+@pytest.mark.parametrize("listed", ["yes,no", "yes|no", '["yes", "no"]'])
+def test_a_list_in_one_flag_is_not_taken_for_the_only_choice(speaker, listed):
+    status, out, err = forerun("generate", "Hi", "-m", speaker, "--choices", listed)
+    assert (status, out, "repeat the flag" in err) == (2, "", True)
+    assert forerun("generate", "Hi", "-m", speaker, "--choices", listed, "--choices", "no")[0] == 0

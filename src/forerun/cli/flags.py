@@ -8,6 +8,7 @@ import click
 
 from forerun.cli import terminal
 from forerun.cli.values import READERS, REPEATED
+from forerun.errors import ForerunError
 from forerun.frontend.frontend import Frontend
 from forerun.loading.load import load_pairs
 from forerun.settings.call import SETTINGS, Settings, checked
@@ -80,6 +81,9 @@ def read_settings(flags: Mapping[str, Any], implied: Mapping[str, Any] = {}) -> 
         if context.get_parameter_source(name) is click.ParameterSource.COMMANDLINE:
             read = READERS.get(setting.form)
             given[name] = flags[name] if read is None else read(_spelled(name), flags[name])
+    match given.get("choices"):
+        case [str(only)] if "," in only or "|" in only:
+            raise ForerunError(f"--choices takes one choice, not {only!r:.60}; repeat the flag for each.")
     return cast(Settings, checked(given))
 
 
