@@ -1,22 +1,29 @@
 """Open language models, several times faster, with exactly the same output."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING
-
-from forerun import theory
-from forerun.errors import ForerunError
-from forerun.frontend.reply import Reply
-from forerun.model import Model, load
 
 __all__ = ["ForerunError", "Model", "Reply", "load", "theory"]
 
-__version__: str
+if TYPE_CHECKING:  # which would accept any name if it saw `__getattr__`
+    from forerun import theory
+    from forerun.errors import ForerunError
+    from forerun.frontend.reply import Reply
+    from forerun.model import Model, load
 
-if not TYPE_CHECKING:  # or a type checker would accept any name
+    __version__: str
+else:
+    _HOMES = {"ForerunError": "errors", "Model": "model", "Reply": "frontend.reply", "load": "model"}
 
-    def __getattr__(name: str) -> str:
-        """The version is read only when asked for, since that searches the installed packages."""
-        if name != "__version__":
+    def __getattr__(name: str) -> object:
+        """Each name is imported at its first use, so that the command takes over Ctrl-C before all that."""
+        if name == "__version__":
+            return import_module("importlib.metadata").version(__name__)
+        if name == "theory":
+            return import_module("forerun.theory")
+        if name not in _HOMES:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-        from importlib.metadata import version
+        return getattr(import_module(f"forerun.{_HOMES[name]}"), name)
 
-        return version(__name__)
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

@@ -49,3 +49,18 @@ def test_a_stream_that_fails_gives_one_line_and_status_2(target, words, spoil):
     done = subprocess.run(command, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE, preexec_fn=spoil)
     assert (done.returncode, done.stderr.splitlines()[-1][:6]) == (2, b"error:")
     assert b"Traceback" not in done.stderr
+
+
+INTERRUPT = "lambda *_: os.kill(os.getpid(), signal.SIGINT)"
+MOMENTS = {
+    # The package itself must import nothing that is slow, since Ctrl-C is not yet ours then.
+    "start": f"sys.addaudithook(lambda name, on: name == 'import' and on[0] == 'numpy' and ({INTERRUPT})())",
+    "end": f"atexit.register(lambda: [({INTERRUPT})() for _ in range(2)])",
+}
+
+
+@pytest.mark.parametrize("moment", MOMENTS)
+def test_ctrl_c_gives_no_traceback_while_python_imports_or_exits(moment):
+    code = f"import atexit, os, signal, sys; {MOMENTS[moment]}; {COMMAND[-1]}"
+    done = subprocess.run([*COMMAND[:-1], code, "--version"], capture_output=True)
+    assert (done.returncode, done.stderr) == (130, b"")

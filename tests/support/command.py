@@ -3,7 +3,7 @@
 import subprocess
 import sys
 
-COMMAND = [sys.executable, "-c", "from forerun.cli.main import main; main()"]
+COMMAND = [sys.executable, "-c", "from forerun.cli.entry import start; start()"]
 
 
 def forerun(*arguments, stdin=b""):
