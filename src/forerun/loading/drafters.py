@@ -5,8 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import TypeAlias, cast
+from typing import Literal, TypeAlias, cast
 
 from forerun.drafting.answers import DraftFunction
 from forerun.engines.cpu.host import free_memory
@@ -22,10 +21,12 @@ from forerun.loading.hardware import Hardware
 from forerun.loading.head_files import Terms, find_head, own_head, separate_heads
 from forerun.loading.heads import FoundHead, head_bytes
 from forerun.loading.ngram_text import NgramText, count_ngrams, read_ngram_text
+from forerun.loading.outline import Outline
 from forerun.loading.progress import Progress
 from forerun.loading.room import require_room_beside
 from forerun.models.graph import Bits, Graph
-from forerun.models.heads.head import Head
+from forerun.models.hub.failures import UnreachableError
+from forerun.models.quantization import quantization_of
 from forerun.models.siblings import sibling
 from forerun.settings.load import EngineName, LoadedModel, LoadOptions, Name, is_loaded
 
@@ -42,7 +43,8 @@ _CHEAP_COPY_SHARE, _WORTH_A_CHEAP_COPY = 0.2, 3 * 10**8
 _HEAD_DOWNLOAD = 1.5
 # For a sibling, "auto" downloads at most as much as the target's weights take, or else this many bytes.
 _SMALL_DOWNLOAD = 10**9
-_NO_ROOM = "It would leave too little memory for the KV caches."
+_LABELS = {"mtp": "the MTP layer", "head": "a head", "copy": "a quantized copy"}
+_WORDS, _NGRAMS = ("auto", "lookup", "quantized"), ("unigram:", "bigram:")
 
 
 @dataclass(frozen=True)
@@ -61,8 +63,19 @@ class AutoDraft:
     """Chosen after the target has started, since only then is it known whether a download would pay."""
 
     target: Found
-    sibling: LoadOptions | None
-    revision: str | None  # the target's
+    options: LoadOptions  # the target's
+
+
+@dataclass(frozen=True)
+class AutoChoice:
+    kind: Literal["mtp", "head", "sibling", "copy"]
+    name: str
+    revision: str | None = None
+
+    @property
+    def has_files(self) -> bool:
+        """Of its own, beside the target's."""
+        return self.kind in ("head", "sibling")
 
 
 DraftChoice: TypeAlias = Name | LoadedModel | DraftFunction
@@ -75,6 +88,13 @@ def check_draft(draft: object) -> None:
         raise must_be("draft", draft, f"{names}, a model, a draft head or a function")
 
 
+def names_model(draft: object) -> bool:
+    """Whether it is the name of a draft model or a head, and none of the other texts that `draft=` takes."""
+    return isinstance(draft, str) and not (
+        draft in _WORDS or draft.startswith(_NGRAMS) or names_function(draft)
+    )
+
+
 def find_draft(
     draft: DraftChoice, target: Found, options: LoadOptions, hardware: Hardware, progress: Progress
 ) -> FoundDraft:
@@ -84,14 +104,12 @@ def find_draft(
     if draft == "lookup":
         return Draft("lookup")
     if draft == "auto":
-        name = sibling(target.config)
-        own = None if name is None else _drafter_options(name, options, hardware)
-        return AutoDraft(target, own, options.revision)
+        return AutoDraft(target, options)
     if draft == "quantized":
         if hardware.gpu is not None:
             raise ForerunError("The cuda engine makes no quantized copy; use another draft, or engine='cpu'.")
         return SelfDraft(target) if isinstance(target, GraphModel) else _find_copy(options, progress)
-    if isinstance(draft, str) and draft.startswith(("unigram:", "bigram:")):
+    if isinstance(draft, str) and draft.startswith(_NGRAMS):
         return read_ngram_text(draft)
     if isinstance(draft, str) and names_function(draft):
         return read_function(draft)
@@ -141,56 +159,79 @@ def _find_copy(options: LoadOptions, progress: Progress) -> DraftModel:
 
 
 def _start_auto(auto: AutoDraft, target: Started, hardware: Hardware, progress: Progress) -> Draft:
-    """A head, or else a sibling, or else a self-draft where that pays, or else lookup alone."""
     if target.low_precision:
         return Draft("lookup on request", on_request=True)
-    if head := _start_auto_head(auto, hardware, progress):
-        return head
-    copy = _paying_self_draft(auto.target, target, hardware)
-    if auto.sibling is not None and not (copy and _is_cheap(copy.target.graph, target)):
-        with _dispensable(auto.sibling.model):
-            most_bytes = max(_SMALL_DOWNLOAD, sum(each.nbytes for each in auto.target.tensors))
-            terms = DownloadTerms(partial(_admit_sibling, target, hardware), most_bytes)
-            _require_fit(model := find_model(auto.sibling, progress, terms), hardware)
-            return start_draft(DraftModel(model, _SIBLING_BITS), target, hardware, progress)
-    with _dispensable("a quantized copy"):
-        if copy is not None:
-            return start_draft(copy, target, hardware, progress)
+    for choice in auto_choices(Outline.of(auto.target, hardware), auto.options.revision):
+        with _dispensable(choice):
+            if found := _find_choice(choice, auto, target.engine.pass_bytes, 0, hardware, progress):
+                return start_draft(found, target, hardware, progress)
     return Draft("lookup")
 
 
-def _admit_sibling(target: Started, hardware: Hardware, model: Found) -> None:
-    _require_fit(model, hardware)
-    if not isinstance(model, GraphModel) or hardware.gpu is not None:
-        return
-    if pass_bytes(model.graph, _SIBLING_BITS) > _COPY_SHARE * target.engine.pass_bytes:
-        raise ForerunError("It would be too slow beside this model to be worth its download.")
-
-
-def _require_fit(sibling: Found, hardware: Hardware) -> None:
-    if not _fits(sibling, _SIBLING_BITS, hardware):
-        raise ForerunError(_NO_ROOM)
-
-
-def _start_auto_head(auto: AutoDraft, hardware: Hardware, progress: Progress) -> Draft | None:
-    """The checkpoint's own, or else one that was published for it."""
+def fetch_auto(auto: AutoDraft, hardware: Hardware, progress: Progress) -> AutoChoice | None:
+    """Downloads what a load would, though the target has not started. None stands for lookup alone."""
     model = auto.target
-    if not isinstance(model, GraphModel) or hardware.gpu is not None:
-        return None
-
-    def require_room(head: Head) -> None:
-        if 2 * head_bytes(head, hardware) > free_memory():
-            raise ForerunError(_NO_ROOM)
-
-    terms = Terms(most_bytes=_HEAD_DOWNLOAD * sum(each.nbytes for each in model.tensors), vet=require_room)
-    if model.head is not None:
-        with _dispensable("the MTP layer"):
-            return own_head(model, terms).start(hardware, progress)
-    for name, revision in separate_heads(model, auto.revision).items():
-        with _dispensable("a head"):
-            found = find_head(name, model, hardware, progress, replace(terms, revision=revision))
-            return found.start(hardware, progress)
+    held = model.weight_bytes(hardware)
+    if not isinstance(model, GraphModel) and quantization_of(model.config):
+        return None  # torch will compute it in 16 bits
+    whole = pass_bytes(model.graph, None) if isinstance(model, GraphModel) else held
+    for choice in auto_choices(Outline.of(model, hardware), auto.options.revision):
+        with _dispensable(choice, needs_hub=True):
+            if _find_choice(choice, auto, whole, held, hardware, progress):
+                return choice
     return None
+
+
+def auto_choices(target: Outline, revision: str | None) -> Iterator[AutoChoice]:
+    """What "auto" tries, in order: heads, a sibling, and a self-draft where that pays."""
+    share = None
+    if target.graph is not None:
+        if target.has_head:
+            yield AutoChoice("mtp", "its MTP layer")
+        for name, its_revision in separate_heads(target, revision).items():
+            yield AutoChoice("head", name, its_revision)
+        share = _paying_copy_share(target.graph)
+    rest = [AutoChoice("sibling", small)] if (small := sibling(target.config)) else []
+    if share is not None:
+        rest.insert(0 if _is_cheap(target.graph, share) else len(rest), AutoChoice("copy", "a self-draft"))
+    yield from rest
+
+
+def _find_choice(
+    choice: AutoChoice, auto: AutoDraft, whole: int, held: int, hardware: Hardware, progress: Progress
+) -> FoundDraft | None:
+    """A pass of the target reads `whole` bytes, and starting it has yet to take `held` of the free memory."""
+    target, stored = auto.target, sum(each.nbytes for each in auto.target.tensors)
+
+    def fits(size: int) -> bool:
+        """Whether it would leave half of the free memory."""
+        return 2 * size <= (free_memory() if hardware.gpu is None else hardware.gpu.free_memory()) - held
+
+    def require_fit(size: int) -> None:
+        if not fits(size):
+            raise ForerunError("It would leave too little memory for the KV caches.")
+
+    def admit(model: Found) -> None:
+        require_fit(model.weight_bytes(hardware, _SIBLING_BITS))
+        on_cpu = isinstance(model, GraphModel) and hardware.gpu is None and model.graph
+        if on_cpu and pass_bytes(on_cpu, _SIBLING_BITS) > _COPY_SHARE * whole:
+            raise ForerunError("It would be too slow beside this model to be worth its download.")
+
+    if choice.kind == "sibling":
+        own = _drafter_options(choice.name, auto.options, hardware)
+        model = find_model(own, progress, DownloadTerms(admit, max(_SMALL_DOWNLOAD, stored)))
+        require_fit(model.weight_bytes(hardware, _SIBLING_BITS))
+        return DraftModel(model, _SIBLING_BITS)
+    assert isinstance(target, GraphModel)
+    if choice.kind == "copy":
+        size = replace(target, graph=_copied(target.graph)).weight_bytes(hardware, _SELF_DRAFT_BITS)
+        return SelfDraft(target) if fits(size) else None
+    terms = Terms(
+        choice.revision, _HEAD_DOWNLOAD * stored, lambda head: require_fit(head_bytes(head, hardware))
+    )
+    if choice.kind == "mtp":
+        return own_head(target, terms)
+    return find_head(choice.name, target, hardware, progress, terms)
 
 
 def _copied(graph: Graph) -> Graph:
@@ -198,34 +239,25 @@ def _copied(graph: Graph) -> Graph:
     return replace(graph, encoder=graph.encoder and replace(graph.encoder, target=graph.encoder))
 
 
-def _paying_self_draft(model: Found, target: Started, hardware: Hardware) -> SelfDraft | None:
-    """With experts, verification costs too much for so slow a drafter."""
-    if not isinstance(model, GraphModel) or hardware.gpu is not None or model.graph.mixtures:
+def _paying_copy_share(graph: Graph) -> float | None:
+    """What a self-draft's pass reads, as a share of the target's. None where that would not pay."""
+    if graph.mixtures:  # verification then costs too much for so slow a drafter
         return None
-    graph, whole = _copied(model.graph), target.engine.pass_bytes
-    least = _WORTH_A_CHEAP_COPY if _is_cheap(graph, target) else _WORTH_A_COPY
-    pays = whole >= least and pass_bytes(graph, _SELF_DRAFT_BITS) <= _COPY_SHARE * whole
-    return (
-        SelfDraft(model) if pays and _fits(replace(model, graph=graph), _SELF_DRAFT_BITS, hardware) else None
-    )
+    share = pass_bytes(_copied(graph), _SELF_DRAFT_BITS) / (whole := pass_bytes(graph, None))
+    least = _WORTH_A_CHEAP_COPY if _is_cheap(graph, share) else _WORTH_A_COPY
+    return share if whole >= least and share <= _COPY_SHARE else None
 
 
-def _is_cheap(graph: Graph, target: Started) -> bool:
-    if graph.encoder is None:
-        return False
-    return pass_bytes(graph, _SELF_DRAFT_BITS) / target.engine.pass_bytes <= _CHEAP_COPY_SHARE
-
-
-def _fits(drafter: Found, bits: Bits, hardware: Hardware) -> bool:
-    """Whether it would leave half of the free memory."""
-    free = free_memory() if hardware.gpu is None else hardware.gpu.free_memory()
-    return 2 * drafter.weight_bytes(hardware, bits) <= free
+def _is_cheap(graph: Graph | None, share: float) -> bool:
+    return graph is not None and graph.encoder is not None and share <= _CHEAP_COPY_SHARE
 
 
 @contextmanager
-def _dispensable(drafter: object) -> Iterator[None]:
+def _dispensable(choice: AutoChoice, *, needs_hub: bool = False) -> Iterator[None]:
     """A drafter that the user did not ask for may fail with only a warning."""
     try:
         yield
     except ForerunError as error:
-        warnings.warn(f"Drafting without {drafter}: {error}", stacklevel=1)
+        if needs_hub and any(isinstance(each, UnreachableError) for each in (error, error.__cause__)):
+            raise ForerunError(f"The model is cached, but its drafter is not: {error}") from error
+        warnings.warn(f"Drafting without {_LABELS.get(choice.kind, choice.name)}: {error}", stacklevel=1)

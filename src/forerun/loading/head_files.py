@@ -12,6 +12,7 @@ from forerun.loading.found import Found, short_name
 from forerun.loading.graph_model import GraphModel
 from forerun.loading.hardware import Hardware
 from forerun.loading.heads import FoundHead, named_in_errors
+from forerun.loading.outline import Outline
 from forerun.loading.progress import Progress
 from forerun.models.checkpoint import read_config
 from forerun.models.fields import Tensors
@@ -69,16 +70,15 @@ def own_head(target: GraphModel, terms: Terms) -> FoundHead:
     return FoundHead(target.name, "its MTP layer", head, target.config, target.head_tensors, target.tokenizer)
 
 
-def separate_heads(target: GraphModel, revision: str | None) -> dict[str, str | None]:
+def separate_heads(target: Outline, revision: str | None) -> dict[str, str | None]:
     """The names of those that were made for this model, each with its revision. The best comes first."""
     heads: dict[str, str | None] = {}
     # Gemma's files of that name hold its assistant.
-    has_mtp = target.head is None and str(target.graph.family).startswith("qwen3_5")
+    has_mtp = not target.has_head and target.graph and str(target.graph.family).startswith("qwen3_5")
     if has_mtp and names_gguf(target.name) and (side_file := mtp_beside(target.name, revision)):
         heads[side_file] = revision
-    template = target.tokenizer.chat_template
     names = short_name(target.name), target.own_name
-    if published := published_head(target.config, template.source if template else "", names):
+    if published := published_head(target.config, target.template, names):
         heads[published] = None
     return heads
 
