@@ -30,6 +30,7 @@ NOT_RUN = {
     r"guidellm run |lm_eval ": "it is another project's harness",
     r"ANTHROPIC_BASE_URL=.* claude$": "it is another project's agent",
     r"forerun batch .* --ray$": "it starts a cluster, as cli/batch/test_batch_ray.py does",
+    r"forerun rm ": "the models here are folders; models/hub/test_commands.py removes cached ones",
     r"forerun .* --engine cuda": "it needs a GPU",
 }
 ADDRESS = "http://127.0.0.1:8000"

@@ -12,13 +12,15 @@ import tempfile
 import typing
 from collections import defaultdict
 from pathlib import Path
+from unittest import mock
 
 from click.testing import CliRunner
 from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
-from support import scripted
+from support import hub, scripted
 
 import forerun
+from forerun.cli.chat.commands import COMMANDS
 from forerun.cli.main import app
 from forerun.server.app import Access, create_app
 
@@ -40,6 +42,7 @@ def surface(folder):
     path = scripted.save(folder / "model")
     with forerun.load(path, threads=1) as model:
         sections = {**library(model), **commands(), **outputs(path, folder), **server(model)}
+    sections |= chat(path, folder) | cache(path, folder)
     return "\n".join(
         f"## {title}\n" + "".join(f"{line}\n" for line in lines) for title, lines in sections.items()
     )
@@ -150,6 +153,23 @@ def outputs(path, folder):
         "batch: a row's error": fields(failed),
         f"batch: the job file's header, version {header['forerun_batch']}": fields(header),
     }
+
+
+def chat(path, folder):
+    lines = f"Rain?\nNo.\n/save {folder / 'chat.json'}\n"
+    tools = ["--tools", json.dumps([scripted.WEATHER])]
+    CliRunner().invoke(app, ["chat", str(path), *tools, "--threads", "1"], lines, catch_exceptions=False)
+    return {
+        "commands of a chat": [f"/{name} {each.argument}".strip() for name, each in COMMANDS.items()],
+        "a saved chat": fields(json.loads((folder / "chat.json").read_text())),
+    }
+
+
+def cache(path, folder):
+    with mock.patch("huggingface_hub.constants.HF_HUB_CACHE", str(folder / "cache")):
+        hub.cache_by_hand("a/model", hub.contents(path))
+        hub.cache_by_hand("a/start", {"config.json": b"{}"})
+        return {"models --json": fields(*json.loads(CliRunner().invoke(app, ["models", "--json"]).stdout))}
 
 
 def server(model):

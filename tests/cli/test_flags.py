@@ -6,6 +6,7 @@ from click.testing import CliRunner
 from forerun.cli.flags import DEFAULT_MODEL, ModelFlags, read_settings
 from forerun.cli.main import app
 from forerun.settings.call import SETTINGS
+from forerun.settings.declaration import COMMANDS
 
 
 def read(command, *words):
@@ -13,7 +14,7 @@ def read(command, *words):
         return read_settings(context.params), ModelFlags.read(context.params, context.params.get("name"))
 
 
-@pytest.mark.parametrize("command", app.commands)
+@pytest.mark.parametrize("command", sorted(COMMANDS))
 def test_a_flag_that_is_not_given_leaves_its_setting_to_the_checkpoint(command):
     assert read(command, *["in", "-o", "out"] * (command == "batch")) == ({}, ModelFlags(DEFAULT_MODEL))
 

@@ -1,8 +1,5 @@
 import json
-import os
-import pty
 import re
-import select
 import signal
 import subprocess
 from dataclasses import asdict
@@ -10,6 +7,7 @@ from dataclasses import asdict
 import pytest
 from support import tiny
 from support.command import COMMAND, forerun
+from support.terminal import Terminal
 
 import forerun as library
 from forerun.cli.values import READERS
@@ -21,11 +19,6 @@ LETTER_FLAGS = [f"--logit-bias={token}={bias}" for token, bias in LETTERS.items(
 @pytest.fixture(scope="module")
 def model(target):
     return library.load(target)
-
-
-@pytest.fixture(scope="module")
-def endless(tmp_path_factory):
-    return tiny.save(tmp_path_factory.mktemp("endless"), max_position_embeddings=10**6)
 
 
 def test_the_text_goes_to_stdout_and_one_line_to_stderr(target, model):
@@ -96,7 +89,8 @@ def test_bad_input_gives_one_line_and_status_2(target, arguments, stdin, cause):
     assert "\x1b" not in err
 
 
-def test_ctrl_c_stops_a_reply(endless):
+def test_ctrl_c_stops_a_reply(tmp_path):
+    endless = tiny.save(tmp_path, max_position_embeddings=10**6)
     command = [*COMMAND, "generate", "-m", endless, "hi", *LETTER_FLAGS]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
         process.stdout.read(5)
@@ -115,52 +109,6 @@ def test_chat_keeps_its_history_and_reads_it_only_once(target, model):
     expected = model.generate([{"role": r, "content": c} for r, c in turns], max_tokens=8, logit_bias=LETTERS)
     assert (second["text"], third["text"]) == (expected.text, first["text"])
     assert second["stats"]["cached_tokens"] == first["stats"]["prompt_tokens"] + 7
-
-
-class Terminal:
-    def __init__(self, *arguments):
-        self.screen, inside = pty.openpty()
-        ends = dict.fromkeys(["stdin", "stdout", "stderr"], inside)
-        self.process = subprocess.Popen([*COMMAND, *arguments], env=os.environ | {"TERM": "xterm"}, **ends)
-        os.close(inside)
-
-    def until(self, pattern):
-        seen = b""
-        while not re.search(pattern, seen):
-            assert select.select([self.screen], [], [], 60)[0], seen
-            seen += os.read(self.screen, 4096)
-        return seen
-
-    def __enter__(self):
-        return self
-
-    def __exit__(self, *error):
-        self.process.kill()
-        self.process.wait()
-        os.close(self.screen)
-
-
-def test_chat_goes_on_after_ctrl_c(endless):
-    with Terminal("chat", endless, "--logit-bias=64=100") as terminal:
-        terminal.until(rb"> ")
-        for _ in range(2):
-            os.write(terminal.screen, b"hi\n")
-            terminal.until(rb"aaaaa")
-            terminal.process.send_signal(signal.SIGINT)
-            terminal.until(rb"(?s)stopped after \d+ tokens.*> ")
-        os.write(terminal.screen, b"/exit\n")
-        assert terminal.process.wait(30) == 0
-
-
-def test_a_pasted_text_is_one_turn_and_an_unknown_command_is_none(target, model):
-    with Terminal("chat", target, "--json", "--max-tokens=1") as terminal:
-        # A terminal marks a paste only once the program has asked for that.
-        terminal.until(rb"(?s)\x1b\[\?2004h.*> ")
-        os.write(terminal.screen, b"/help\r")
-        terminal.until(rb"(?s)/clear starts over.*> ")
-        os.write(terminal.screen, b"\x1b[200~one\r\rtwo\x1b[201~\r")
-        reply = json.loads(re.search(rb"{.*}", terminal.until(rb"1 token"))[0])
-    assert reply["stats"]["prompt_tokens"] == len(model.tokenize("one\n\ntwo"))
 
 
 def test_a_prediction_is_a_text_or_a_file_of_it(tmp_path):

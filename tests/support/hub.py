@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 import re
 import threading
 from contextlib import suppress
@@ -12,6 +13,7 @@ import pytest
 
 from forerun.errors import ForerunError
 from forerun.models.hub import locate
+from forerun.models.hub.cache import repository_folder, write_ref
 
 NAME = "owner/tiny"
 MAIN, TAGGED = "a" * 40, "b" * 40
@@ -113,6 +115,23 @@ class Hub(ThreadingHTTPServer):
 
 def contents(folder):
     return {file.name: file.read_bytes() for file in folder.iterdir()}
+
+
+def cache_by_hand(name, files, commit=MAIN, ref="main"):
+    """Lays the files out as the hub's client does, and gives the snapshot."""
+    root = repository_folder(name)
+    (root / "blobs").mkdir(parents=True, exist_ok=True)
+    (snapshot := root / "snapshots" / commit).mkdir(parents=True, exist_ok=True)
+    for file, content in files.items():
+        (blob := root / "blobs" / hashlib.sha256(content).hexdigest()).write_bytes(content)
+        (link := snapshot / file).parent.mkdir(exist_ok=True)
+        link.symlink_to(os.path.relpath(blob, link.parent))
+    (root / ".no_exist" / commit).mkdir(parents=True, exist_ok=True)
+    for file in {"generation_config.json", "special_tokens_map.json", "chat_template.jinja"} - files.keys():
+        (root / ".no_exist" / commit / file).touch()
+    if ref:
+        write_ref(name, ref, commit)
+    return snapshot
 
 
 def refusal(model, **options):

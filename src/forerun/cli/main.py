@@ -12,13 +12,16 @@ from forerun.cli.batch import batch
 from forerun.cli.bench import bench
 from forerun.cli.chat import chat
 from forerun.cli.generate import generate
+from forerun.cli.models import models, pull, rm
 from forerun.cli.serve import serve
 from forerun.errors import ForerunError
 
 _HELP = {"show_default": True, "max_content_width": 120}
 
 
-@click.group(commands=[generate, chat, serve, batch, bench, analyze], context_settings=_HELP)
+@click.group(
+    commands=[generate, chat, serve, batch, bench, analyze, models, pull, rm], context_settings=_HELP
+)
 @click.version_option(package_name="forerun", message="forerun %(version)s", help="Print the version.")
 def app() -> None:
     """Run open language models faster, with exactly the same tokens."""

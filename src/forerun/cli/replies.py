@@ -30,9 +30,13 @@ def opening(system: str | None) -> list[dict[str, Any]]:
 
 
 def reply_settings(flags: Mapping[str, Any]) -> Settings:
-    if (flags["logprobs"] or flags["top_logprobs"]) and not flags["as_json"]:
-        raise ForerunError("Log-probabilities are printed only in JSON; add --json.")
+    require_printed(flags, as_json=flags["as_json"])
     return read_settings(flags, {} if flags["trace_path"] is None else {"trace": True})
+
+
+def require_printed(settings: Mapping[str, Any], *, as_json: bool) -> None:
+    if (settings.get("logprobs") or settings.get("top_logprobs")) and not as_json:
+        raise ForerunError("Log-probabilities are printed only in JSON; add --json.")
 
 
 def print_reply(stream: Stream, flags: Mapping[str, Any]) -> tuple[dict[str, Any], bool]:
@@ -73,8 +77,8 @@ def print_reply(stream: Stream, flags: Mapping[str, Any]) -> tuple[dict[str, Any
         notes.append("green tokens are accepted draft tokens, and yellow ones came from the target")
     terminal.note("; ".join(notes))
     finished = calls if whole and stream.reply.finish_reason == "tool_calls" else []
-    reasoning = "".join(piece.reasoning for piece in pieces) or None
-    return {"role": "assistant", "content": text, "reasoning": reasoning, "tool_calls": finished}, whole
+    rest = {"reasoning_content": "".join(piece.reasoning for piece in pieces), "tool_calls": finished}
+    return {"role": "assistant", "content": text} | {key: it for key, it in rest.items() if it}, whole
 
 
 def _show_reasoning(text: str) -> None:

@@ -10,7 +10,7 @@ from forerun.errors import ForerunError
 from forerun.files import read_text
 from forerun.frontend.audio import read_audio
 
-_MAX_JSON_BYTES = 2**24
+MAX_JSON_BYTES = 2**24
 
 
 def _text_or_file(flag: str, given: str) -> str:
@@ -21,29 +21,32 @@ def _text_or_file(flag: str, given: str) -> str:
 
 
 def _json_or_file(flag: str, given: str) -> object:
-    inline = given.lstrip().startswith(("{", "["))
-    try:
-        value = json.loads(given if inline else _read_bytes(flag, given))
-    except (ValueError, RecursionError) as error:
-        raise ForerunError(
-            f"{flag}{'' if inline else f' {given}'} is not JSON ({error}); correct it."
-        ) from error
+    if given.lstrip().startswith(("{", "[")):
+        value = parse_json(flag, given)
+    else:
+        value = parse_json(f"{flag} {given}", read_bytes(flag, given))
     if value is None:
         raise ForerunError(f"{flag} {given} holds only null; correct it, or drop the flag.")
     return value
 
 
-def _read_bytes(flag: str, name: str) -> bytes:
+def parse_json(origin: str, text: str | bytes) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise ForerunError(f"{origin} is not JSON ({error}); correct it.") from error
+
+
+def read_bytes(flag: str, name: str) -> bytes:
     """Returns bytes, in which `json` also detects the UTF-16 that PowerShell saves."""
     try:
         with Path(os.path.expanduser(name)).open("rb") as file:  # noqa: PTH111
-            data = file.read(_MAX_JSON_BYTES + 1)
-    except OSError as error:
-        raise ForerunError(
-            f"{flag} cannot read {name!r:.200}: {error.strerror}. Give JSON, or a file of it."
-        ) from error
-    if len(data) > _MAX_JSON_BYTES:
-        raise ForerunError(f"{flag} {name} is larger than {_MAX_JSON_BYTES >> 20} MiB; give a smaller file.")
+            data = file.read(MAX_JSON_BYTES + 1)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", error)
+        raise ForerunError(f"{flag} cannot read {name!r:.200}: {cause}. Give a file of JSON.") from error
+    if len(data) > MAX_JSON_BYTES:
+        raise ForerunError(f"{flag} {name} is larger than {MAX_JSON_BYTES >> 20} MiB; give a smaller file.")
     return data
 
 

@@ -15,6 +15,7 @@ from forerun.loading.found import DownloadTerms, Found
 from forerun.loading.generation_config import checkpoint_defaults, makers_sampling
 from forerun.loading.graph_model import GraphModel
 from forerun.loading.hardware import Hardware, open_hardware
+from forerun.loading.names import draft_with_owner, with_owners
 from forerun.loading.progress import Progress
 from forerun.loading.room import require_room
 from forerun.settings.load import LoadOptions
@@ -27,6 +28,7 @@ def load_pairs(options: LoadOptions, drafts: Sequence[DraftChoice], progress: Pr
     """One target with each of several drafts. They share its engine, so only one may run at a time."""
     for draft in drafts:
         check_draft(draft)
+    options, drafts = with_owners(options, progress), [draft_with_owner(draft, progress) for draft in drafts]
     hardware = open_hardware(options)
 
     found = find_checked(options, hardware, progress)

@@ -239,7 +239,7 @@ class Settings(TypedDict, total=False):
 
 
 SETTINGS = declared(Settings)
-_RENAMED = {
+RENAMED = {
     other: name for name, it in SETTINGS.items() for other in (it.config_name, *it.aliases.split()) if other
 }
 
@@ -328,7 +328,7 @@ class Options:
 def checked(settings: Mapping[str, object], vocab_size: int = ANY_VOCABULARY) -> dict[str, Any]:
     """Each setting in a plain type, without those that are None."""
     for name in settings.keys() - SETTINGS.keys():
-        raise unknown("setting", name, SETTINGS, _RENAMED)
+        raise unknown("setting", name, SETTINGS, RENAMED)
     given: dict[str, Any] = {name: value for name, value in settings.items() if value is not None}
     given = {name: SETTINGS[name].checked(name, value, vocab_size) for name, value in given.items()}
     if given.get("lenience", 1) < 1 and given.get("rule") != "rejection":

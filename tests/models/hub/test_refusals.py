@@ -14,7 +14,7 @@ def test_an_unknown_repository_is_refused(hub):
 
 
 def test_a_name_without_its_owner_is_told_the_form(hub):
-    assert "names have the form owner/model" in refusal("tiny")
+    assert "give owner/model" in refusal("tiny")
 
 
 @pytest.mark.parametrize(

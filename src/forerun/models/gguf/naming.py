@@ -49,6 +49,15 @@ def tags(files: Iterable[str]) -> list[str]:
     return sorted({_tag(file) or file for file in (whole or heads).values()})
 
 
+def is_head(file: str) -> bool:
+    return _HEAD.search(file) is not None
+
+
+def holds_model(file: str) -> bool:
+    """Or a draft head, or a part of either."""
+    return bool(_models([file]))
+
+
 def mtp_file(model: str, files: Iterable[str]) -> str | None:
     """The file with this model's MTP layer. Its name is mtp- and then the model's, with any tag."""
     wanted = f"MTP{_stem(model)}"

@@ -72,6 +72,12 @@ def repository_folder(name: str) -> Path:
     return Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}").expanduser().absolute()
 
 
+def cached_names() -> list[str]:
+    """Of the model repositories, without a look into them."""
+    folders = repository_folder("").parent.glob("models--*/snapshots")
+    return sorted(folder.parent.name.removeprefix("models--").replace("--", "/") for folder in folders)
+
+
 def cached_snapshot(name: str, revision: str) -> Snapshot | None:
     from huggingface_hub import errors, get_cached_repo_tree
 

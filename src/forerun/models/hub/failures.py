@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from forerun.errors import ForerunError
+from forerun.models.hub.cache import cached_names
 
 if TYPE_CHECKING:
     from huggingface_hub.errors import HfHubHTTPError
@@ -58,9 +59,13 @@ def _explain(error: BaseException, name: str, revision: str) -> str:
         case errors.GatedRepoError():
             return f"{name} is gated; ask for access at https://huggingface.co/{name}, then {log_in}."
         case errors.HfHubHTTPError() if "/" not in name and error.response.status_code in (401, 403, 404):
+            return f"{name} is neither a folder nor a model on Hugging Face; {_whole_names(name)}."
+        case errors.OfflineModeIsEnabled() | httpx.TransportError() if (
+            "/" not in name and name not in cached_names()
+        ):
             return (
-                f"{name} is neither a folder nor a model on Hugging Face, whose names have the form "
-                "owner/model, as in HuggingFaceTB/SmolLM2-135M-Instruct."
+                f"{name} is neither a folder nor a cached model, and Hugging Face is out of reach; "
+                f"{_whole_names(name)}."
             )
         case errors.RepositoryNotFoundError():
             return (
@@ -91,3 +96,10 @@ def _explain(error: BaseException, name: str, revision: str) -> str:
             return f"Cannot write to {constants.HF_HUB_CACHE}; set HF_HOME to a folder that you can write to."
         case _:
             return f"Could not download {name} ({detail}); try again later, or give a folder."
+
+
+def _whole_names(part: str) -> str:
+    """The way out for a name that has no owner."""
+    if similar := [name for name in cached_names() if part.lower() in name.lower()]:
+        return f"give owner/model, as in {' or '.join(similar[:8])}, which the cache has"
+    return "give owner/model, as in HuggingFaceTB/SmolLM2-135M-Instruct, or see `forerun models`"
