@@ -11,10 +11,7 @@ from forerun.protocols.route import Service
 from forerun.server.metrics import Metrics
 
 _FOLDER = Path(__file__).parent / "playground"
-_HEADERS = {
-    "Content-Security-Policy": "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'",
-    "Cache-Control": "no-cache",  # or a browser would mix the scripts of two releases
-}
+_POLICY = "default-src 'self'; img-src 'self' data:; frame-ancestors 'none'"
 
 
 class Files(StaticFiles):
@@ -23,12 +20,14 @@ class Files(StaticFiles):
 
     async def get_response(self, path: str, scope: Scope) -> Response:
         response = await super().get_response(path, scope)
-        response.headers.update(_HEADERS)
+        response.headers["Cache-Control"] = "no-cache"  # or a browser would mix the scripts of two releases
         return response
 
 
 async def html() -> Response:
-    return FileResponse(_FOLDER.with_suffix(".html"), headers=_HEADERS)
+    """Without no-store, Firefox's Back revives the page with an outdated copy of its storage."""
+    headers = {"Content-Security-Policy": _POLICY, "Cache-Control": "no-store"}
+    return FileResponse(_FOLDER.with_suffix(".html"), headers=headers)
 
 
 def status(service: Service, metrics: Metrics) -> Json:

@@ -32,11 +32,7 @@ def thinker(tmp_path_factory):
 @pytest.fixture(scope="package")
 def browser():
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(
-            executable_path=program("chromium"),
-            args=OFFLINE,
-            ignore_default_args=["--disable-back-forward-cache"],
-        )
+        yield playwright.chromium.launch(executable_path=program("chromium-headless-shell"), args=OFFLINE)
 
 
 @pytest.fixture(scope="package")

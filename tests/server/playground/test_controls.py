@@ -209,7 +209,7 @@ def test_every_request_stays_under_the_pages_own_prefix_and_so_does_its_state(pa
     assert [url for url in urls if not url.startswith(prefix)] == []
 
 
-@pytest.mark.parametrize("path", ["/", "/playground/main.js", "/playground/style.css"])
+@pytest.mark.parametrize("path", ["/playground/main.js", "/playground/style.css"])
 def test_a_browser_must_ask_before_it_reuses_a_file(server, path):
     assert server.http.get(path).headers["cache-control"] == "no-cache"
 

@@ -1,8 +1,6 @@
 """One tour of the main features. Playwright cannot drive Debian's Firefox, so Mozilla's Marionette does."""
 
 import pytest
-from marionette_driver import Wait
-from marionette_driver.errors import MarionetteException
 from marionette_driver.keys import Keys
 from marionette_driver.marionette import Marionette
 from support.page import program
@@ -32,10 +30,10 @@ def test_a_tour_in_firefox(firefox, server, thinker):
     def texts(selector):
         return [each.get_property("textContent") for each in firefox.find_elements("css selector", selector)]
 
-    def wait_for_key_field():
-        """Back revives the page, which then loads itself again."""
-        wait = Wait(firefox, 120, ignored_exceptions=MarionetteException)
-        wait.until(lambda _: find("#key").is_displayed())
+    def unlock():
+        eventually(find("#key").is_displayed)
+        find("#key").send_keys("sésame", Keys.ENTER)
+        eventually(lambda: texts("#model") != [""])
 
     def set_limit(tokens):
         find("#options summary").click()
@@ -43,19 +41,22 @@ def test_a_tour_in_firefox(firefox, server, thinker):
         find("#options summary").click()
 
     firefox.navigate(thinker.url)
-    wait_for_key_field()
-    find("#key").send_keys("sésame", Keys.ENTER)
-    eventually(lambda: texts("#model") != [""])
+    unlock()
     find("#options summary").click()
     find("[name=temperature]").send_keys("0,5")
     find("#prompt").send_keys("Sky?", Keys.ENTER, "A draft")
     eventually(find("#send").is_enabled)
     shown = ["Sky?", "The user asks about the sky.", "echo <b>\n", ": temperature 0.5"]
-    for come_back in (firefox.refresh, lambda: (firefox.navigate(server.url), firefox.go_back())):
-        come_back()
-        wait_for_key_field()
-        assert texts(".question, #turns .reasoning, code, #chosen") == shown
-        assert find("#prompt").get_property("value") == "A draft"
+    firefox.refresh()
+    assert texts(".question, #turns .reasoning, code, #chosen") == shown
+
+    # Back must not undo a later visit.
+    firefox.navigate(f"{thinker.url}/?again")
+    eventually(find("#key").is_displayed)
+    find("#prompt").send_keys(Keys.END, ", and more")
+    firefox.go_back()
+    assert texts(".question, #turns .reasoning, code, #chosen") == shown
+    assert find("#prompt").get_property("value") == "A draft, and more"
 
     firefox.navigate(server.url)
     set_limit("")

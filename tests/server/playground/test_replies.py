@@ -165,6 +165,12 @@ def test_thinking_is_shown_apart_and_is_not_sent_back(unlocked):
     assert texts(page, "#turns .note")[1].startswith("The model did not get past its thinking. Cut at “Most")
 
 
+def test_an_empty_reply_says_so(page):
+    mock(page, token("") + ending())
+    ask(page, "Hello")
+    assert texts(page, "#turns .note") == ["The reply is empty."]
+
+
 def test_a_wait_is_counted_and_a_silent_server_is_named(timed):
     page, note, silence = timed, timed.locator("#turns .note"), timed.locator("#silence")
     page.evaluate(HELD_STREAM)

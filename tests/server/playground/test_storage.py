@@ -44,17 +44,6 @@ def open_with(page, server, text):
     visit(page, server)
 
 
-def go_back(page, steps):
-    """Back may revive the page, which then loads itself again."""
-    page.evaluate("steps => { document.body.id = 'left'; history.go(-steps); }", steps)
-    expect(page.locator("body:not(#left) #model")).not_to_be_empty()
-
-
-def leave(page, server):
-    page.evaluate("document.body.id = 'left'")
-    page.goto(f"{server.url}/health")
-
-
 def test_a_reload_and_back_lose_nothing(page, server):
     configure(page, max_tokens=20, temperature="0,5", seed=1, system="Be\nbrief.", thinking=False)
     ask(page, "Earlier")
@@ -65,8 +54,8 @@ def test_a_reload_and_back_lose_nothing(page, server):
     before = page.evaluate(SHOWN)
     page.reload()
     assert page.evaluate(SHOWN) == before
-    leave(page, server)
-    go_back(page, 1)
+    page.goto(f"{server.url}/health")
+    page.go_back()
     assert page.evaluate(SHOWN) == before
 
     sent = requests(page)
@@ -83,24 +72,26 @@ def test_a_reload_during_a_reply_keeps_what_has_come_or_gives_the_message_back(p
         release(page, stream)
         expect(page.locator("#turns .reply").last).to_contain_text(note or "Half")
         page.reload()
-        assert texts(page, ".question, #turns .text, #turns .note") == [
-            "One",
-            "Half",
-            "Interrupted when the page was left.",
-        ]
+        assert texts(page, ".question, #turns .text, #turns .note") == ["One", "Half", "Broken off."]
     expect(prompt(page)).to_have_value("Two")
 
 
-def test_neither_another_tab_nor_an_older_visit_overwrites_a_chat(page, desktop, watch, server):
+def test_each_tab_keeps_its_own_chat(page, desktop, watch, server):
     other = visit(watch(desktop.new_page()), server)
     for tab, text in ((page, "Mine"), (other, "Theirs")):
         configure(tab, max_tokens=2)
         ask(tab, text)
-    leave(page, server)
-    ask(visit(page, server), "Later")
-    go_back(page, 2)
-    other.reload()
-    assert [texts(tab, ".question") for tab in (page, other)] == [["Mine", "Later"], ["Theirs"]]
+    for tab in (page, other):
+        tab.reload()
+    assert [texts(tab, ".question") for tab in (page, other)] == [["Mine"], ["Theirs"]]
+
+
+def test_a_page_that_back_revives_loads_itself_again_and_stores_nothing(timed):
+    """The event is made up, since this browser freezes no page."""
+    prompt(timed).fill("Outdated")
+    with timed.expect_event("load"):
+        timed.evaluate("dispatchEvent(new PageTransitionEvent('pageshow', { persisted: true }))")
+    expect(prompt(timed)).to_be_empty()
 
 
 def test_the_sample_of_version_1_opens_whole_and_is_stored_as_it_was(blank, server):

@@ -16,7 +16,7 @@ const recording = having({
   stats: orNull(
     having({ new_tokens: number, target_passes: number, drafted: number, accepted: number, decode_seconds: number }),
   ),
-  ending: oneOf("unsent", "open", "complete", "max_tokens", "context", "server_limit", "stopped", "broken", "left"),
+  ending: oneOf("unsent", "open", "complete", "max_tokens", "context", "server_limit", "stopped", "broken"),
 });
 const turn = having({ question: string, reply: recording });
 const chat = (value) => listOf(turn)(value) && value.length > 0;
@@ -60,7 +60,7 @@ export function parse(text) {
   if (Array.isArray(stored.earlier)) state.earlier = stored.earlier.filter(chat);
   if (!whole) state.unread = text;
   for (const reply of [state.chat.at(-1)?.reply, state.race?.plain, state.race?.speculative]) {
-    if (reply?.ending === "open") reply.ending = "left";
+    if (reply?.ending === "open") reply.ending = "broken";
   }
   return state;
 }

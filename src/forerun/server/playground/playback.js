@@ -10,15 +10,16 @@ const NOTES = {
   server_limit: "Cut at the server's limit of tokens. Set “Most tokens” for a longer reply.",
   stopped: "Stopped.",
   broken: "Broken off.",
-  left: "Interrupted when the page was left.",
 };
 
 export class Playback {
   element = fromTemplate("reply");
+  // Found once, since a search would pass over all of the text for each token.
+  #parts = Object.fromEntries(Array.from(this.element.querySelectorAll("[class]"), (part) => [part.className, part]));
   #recording;
   #inChat;
-  #text = new Writer(this.#part("text"));
-  #reasoning = new Writer(this.#part("reasoning"));
+  #text = new Writer(this.#parts.text);
+  #reasoning = new Writer(this.#parts.reasoning);
   #shown = 0;
   #passes = 0;
 
@@ -43,8 +44,8 @@ export class Playback {
     this.#figure("tokens", this.#shown, 0);
     this.#figure("seconds", this.#inChat ? seconds : caughtUp ? decoding : clock, 1);
     const waited = this.#inChat && wait >= 0.5;
-    this.#part("wait").textContent = waited ? `, ${wait.toFixed(1)} of them before the first token` : "";
-    this.#part("note").textContent = caughtUp ? this.#note() : "";
+    this.#parts.wait.textContent = waited ? `, ${wait.toFixed(1)} of them before the first token` : "";
+    this.#parts.note.textContent = caughtUp ? this.#note() : "";
     this.element.ariaBusy = ending === "open";
     return caughtUp ? Number(pieces.length > 0) : this.#shown / pieces.length;
   }
@@ -66,9 +67,10 @@ export class Playback {
       const stalled = Math.floor(seconds - wait - pieces.at(-1)[0]);
       return stalled < STALL_SECONDS ? "" : `Waiting for the next token… ${stalled} s`;
     }
-    const answered = this.#part("text").hasChildNodes();
+    const { text, reasoning } = this.#parts;
+    const lack = reasoning.hasChildNodes() ? "The model did not get past its thinking." : "The reply is empty.";
     const notes = [
-      !answered && this.#part("reasoning").hasChildNodes() && "The model did not get past its thinking.",
+      pieces.length && !text.hasChildNodes() && lack,
       NOTES[ending],
       this.#inChat && ending === "context" && "Press New chat to go on.",
     ];
@@ -76,10 +78,6 @@ export class Playback {
   }
 
   #figure(name, value, digits) {
-    this.#part(name).textContent = Number.isFinite(value) ? value.toFixed(digits) : "–";
-  }
-
-  #part(name) {
-    return this.element.querySelector(`.${name}`);
+    this.#parts[name].textContent = Number.isFinite(value) ? value.toFixed(digits) : "–";
   }
 }

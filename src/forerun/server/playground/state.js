@@ -53,7 +53,7 @@ addEventListener("beforeunload", (event) => {
   if (unsaved && !outdated) event.preventDefault();
 });
 
-// Back may revive a frozen page, whose state would overwrite what a later visit in this tab has stored.
+// Some browsers freeze the page despite no-store. Revived by Back, it would overwrite what a later visit has stored.
 addEventListener("pageshow", ({ persisted }) => {
   outdated = persisted;
   if (outdated) location.reload();
