@@ -36,6 +36,8 @@ def bridged(target: Started, drafter: Started) -> Draft:
 
 def _same_tokens(target: Started, drafter: Started) -> bool:
     ours, theirs = target.tokenizer.vocabulary(), drafter.tokenizer.vocabulary()
+    if ours == theirs:  # the usual case, and the rest takes a tenth of a second
+        return True
     # Either may have added tokens of its own past the other's last. One with no tokenizer is taken on trust.
     shared = min(max(ours.values(), default=-1), max(theirs.values(), default=-1))
     # llama.cpp's converter writes the runs of spaces that a vocabulary adds as real spaces.

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +10,7 @@ import xxhash
 from numpy.typing import NDArray
 
 _CHUNK = 2**21
-_THREADS = 8  # which together keep up with memory
+_THREADS = min(os.cpu_count() or 1, 8)  # eight together keep up with memory
 
 
 def digest(*values: object) -> str:
