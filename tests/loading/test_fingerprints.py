@@ -11,7 +11,11 @@ from support import dflash, fp8, gguf_files, tiny
 
 import forerun
 from forerun import numerics
+from forerun.cli.flags import TerminalModelFlags
 from forerun.loading import fingerprints, graph_model
+from forerun.loading.load import load_pairs
+from forerun.loading.progress import Progress
+from forerun.models import weights
 from forerun.models.digest import digest_bytes
 from forerun.models.weights import read_tensors
 
@@ -85,7 +89,28 @@ def test_it_describes_the_weights_that_were_loaded(usual, copy):
     assert loaded.target.fingerprint == usual != fingerprint(copy)
 
 
-def test_a_file_that_changes_during_the_load_is_refused(copy, monkeypatch):
+def for_a_terminal(folder, **options):
+    return load_pairs(TerminalModelFlags(str(folder), threads=1, **options), ["lookup"], Progress())[0]
+
+
+def test_a_terminal_s_load_takes_checksums_only_for_the_disk_or_when_asked(
+    usual, copy, tmp_path, monkeypatch
+):
+    taken = []
+    monkeypatch.setattr(weights, "digest_bytes", lambda data: taken.append(len(data)) or digest_bytes(data))
+    loaded, late = for_a_terminal(copy), for_a_terminal(copy)
+    assert not taken
+    on_disk = for_a_terminal(copy, kv_cache_dir=tmp_path / "kv")
+    assert len(taken) == len(read_tensors(copy))
+    assert loaded.target.fingerprint == usual
+    tiny.save(copy, seed=1, **WIDTH)
+    assert on_disk.target.fingerprint == usual
+    with pytest.raises(forerun.ForerunError, match="changed while it was read"):
+        _ = late.target.fingerprint
+
+
+@pytest.mark.parametrize("load", [pair, for_a_terminal])
+def test_a_file_that_changes_during_the_load_is_refused(copy, monkeypatch, load):
     def start_and_change(*given, start=graph_model.CpuEngine):
         engine = start(*given)
         tiny.save(copy, seed=1, **WIDTH)
@@ -93,7 +118,7 @@ def test_a_file_that_changes_during_the_load_is_refused(copy, monkeypatch):
 
     monkeypatch.setattr(graph_model, "CpuEngine", start_and_change)
     with pytest.raises(forerun.ForerunError, match=r"model\.safetensors changed while it was read"):
-        pair(copy)
+        load(copy)
 
 
 def test_a_part_that_is_not_loaded_does_not_count(usual, tmp_path):

@@ -57,6 +57,14 @@ class ModelFlags(LoadOptions):
             return [Frontend(pair, name) for pair in load_pairs(self, drafts, progress)]
 
 
+class TerminalModelFlags(ModelFlags):
+    """For the commands that only print replies, and so can start sooner."""
+
+    @property
+    def needs_fingerprint(self) -> bool:
+        return self.kv_cache_dir is not None
+
+
 _LOAD_OPTIONS = declared(ModelFlags)
 _DECLARED = _LOAD_OPTIONS | SETTINGS
 

@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -57,6 +58,7 @@ class GraphModel:
     head_tensors: Sequence[Tensor] = ()
     own_name: str = ""  # as a GGUF file states it
     adapter: Adapter | None = None
+    needs_fingerprint: bool = True
 
     def weight_bytes(self, hardware: Hardware, draft_bits: Bits = None) -> int:
         if hardware.gpu is None:
@@ -93,12 +95,17 @@ class GraphModel:
                     require_finite([*graph.tables, *graph.matrices], machine.threads)
         ends = self.end_tokens | self.tokenizer.end_token_ids
         how = "cpu" if gpu is None else gpu.kind, graph.context_length, graph.bits, draft_bits
-        fingerprint = digest(
-            release_digest(), weights_digest(self.tensors), adapter_digest(self.adapter), self.config, how
-        )
-        return Started(
-            title, engine, self.tokenizer, self.generation_config, ends, run_by, lambda: fingerprint
-        )
+
+        @cache
+        def identify() -> str:
+            weights = weights_digest(self.tensors), adapter_digest(self.adapter)
+            return digest(release_digest(), *weights, self.config, how)
+
+        for each in self.tensors:
+            each.require_unchanged()
+        if self.needs_fingerprint:
+            identify()
+        return Started(title, engine, self.tokenizer, self.generation_config, ends, run_by, identify)
 
     @contextmanager
     def _named_in_errors(self) -> Iterator[None]:
@@ -179,7 +186,10 @@ def _with_options(model: GraphModel, options: LoadOptions) -> GraphModel:
     graph = replace(model.graph, context_length=context_length, bits=options.bits, encoder=encoder)
     if options.engine == "cuda":
         require_covered(graph)
-    return replace(model, graph=graph)
+    if not options.needs_fingerprint:
+        for each in model.tensors:
+            each.put_off_digest()
+    return replace(model, graph=graph, needs_fingerprint=options.needs_fingerprint)
 
 
 def _read_folder(name: Name, options: LoadOptions, read: Checkpoint, adapter: Adapter | None) -> GraphModel:

@@ -35,6 +35,7 @@ _LFS_POINTER = b"version https://git-lfs"
 class _FirstRead:
     digest: str = ""
     stamp: tuple[int, int] | None = None  # the file's, just before
+    digests: bool = True
 
 
 @dataclass(frozen=True)
@@ -52,16 +53,24 @@ class Tensor:
 
     @property
     def was_read(self) -> bool:
-        return bool(self._first.digest)
+        return self._first.stamp is not None
+
+    def put_off_digest(self) -> None:
+        """The first read gets cheaper, and `digest` then takes a read of its own."""
+        self._first.digests = False
 
     def digest(self) -> str:
         """Of the bytes that every read so far has given."""
-        if not self.was_read:
-            self.mapped()
-        with reading(self.file):
-            if _stamp(self.file) != self._first.stamp:
-                raise ForerunError(f"{self.file} changed while it was read; load the model again.")
+        if not self._first.digest:
+            data = self.mapped()
+            self._first.digest = self._first.digest or digest_bytes(data)
+        self.require_unchanged()
         return self._first.digest
+
+    def require_unchanged(self) -> None:
+        with reading(self.file):
+            if self.was_read and _stamp(self.file) != self._first.stamp:
+                raise ForerunError(f"{self.file} changed while it was read; load the model again.")
 
     def read(self) -> NDArray[Any]:
         """Map this tensor alone, so that its pages leave with the array. BF16 comes as uint16 bits."""
@@ -85,7 +94,7 @@ class Tensor:
         data = np.frombuffer(pages, np.uint8)
         # Later, the pages may have left the page cache, and the file may hold other weights.
         if not self.was_read:
-            self._first.digest, self._first.stamp = digest_bytes(data), stamp
+            self._first.digest, self._first.stamp = digest_bytes(data) if self._first.digests else "", stamp
         return data
 
 

@@ -85,6 +85,11 @@ class LoadOptions:
             )
 
     @property
+    def needs_fingerprint(self) -> bool:
+        """Then the weights' checksums are taken as they load, so that no file is read twice."""
+        return True
+
+    @property
     def bits(self) -> Bits:
         return None if self.quantize is None else 8 if self.quantize == "int8" else 4
 
