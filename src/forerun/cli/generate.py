@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from forerun.cli.flags import Command, ModelFlags
+from forerun.cli.flags import Command, TerminalModelFlags
 from forerun.cli.piped import Piped, read_stdin
 from forerun.cli.replies import REPLY_FLAGS, opening, print_reply, reply_settings
 from forerun.cli.trace_file import trace_file
@@ -27,7 +27,7 @@ def generate(prompt: str | None, system: str | None, **flags: Any) -> None:
         piped = Piped()
     if audio is None and (prompt is None or not (raw or prompt.strip())):
         raise ForerunError("The prompt is empty; give it as an argument or on stdin.")
-    loading = ModelFlags.read(flags)
+    loading = TerminalModelFlags.read(flags)
     with trace_file(flags["trace_path"]) as write_trace, Model(frontend := loading.load()) as model:
         if piped is not None:
             prompt = piped.before(prompt or "", raw=raw)

@@ -9,7 +9,7 @@ from forerun.cli import terminal
 from forerun.cli.chat.commands import KEYS, obey
 from forerun.cli.chat.conversation import Conversation
 from forerun.cli.chat.lines import piped_lines
-from forerun.cli.flags import Command, ModelFlags, model_argument
+from forerun.cli.flags import Command, TerminalModelFlags, model_argument
 from forerun.cli.replies import REPLY_FLAGS, opening, reply_settings
 from forerun.cli.trace_file import trace_file
 from forerun.errors import ContextError, ForerunError
@@ -22,7 +22,7 @@ from forerun.model import Model
 @click.option("--no-history", is_flag=True, help="Neither read nor write the file of what you have typed.")
 def chat(name: str | None, system: str | None, no_history: bool, **flags: Any) -> None:
     """Talk with a model. /help lists the commands, Ctrl-C stops a reply, and Ctrl-D leaves."""
-    settings, loading = reply_settings(flags), ModelFlags.read(flags, name)
+    settings, loading = reply_settings(flags), TerminalModelFlags.read(flags, name)
     write_trace = click.get_current_context().with_resource(trace_file(flags["trace_path"]))
     frontend, is_person = loading.load(), sys.stdin.isatty()
     with Model(frontend) as model:
