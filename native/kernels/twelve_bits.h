@@ -39,7 +39,8 @@ struct TwelveBits {
 
 struct PackedBf16 : Wide<TwelveBits> {
   using Unpacked = Wide<SixteenBits>;
-  static constexpr int kPackedTiles = 1;
+  // With AVX-512's tall tiles, Ice Lake takes up to a tenth less time if a second one reads the 12 bits too.
+  static constexpr int kPackedTiles = kLanes == 16 ? 2 : 1;
   static constexpr auto unpack = to_sixteen_bits;
 };
 
