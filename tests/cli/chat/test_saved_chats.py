@@ -138,7 +138,8 @@ def test_nothing_is_saved_that_could_not_be_loaded(chat, monkeypatch):
         (b"\xff\xfe\xfd", "not JSON"),
         (None, "object"),
         ({"forerun_chat": 2, "turns": []}, "version 2"),
-        ({"forerun_chat": "1", "messages": []}, "version '1'"),
+        ({"forerun_chat": "1", "messages": []}, "forerun_chat is '1'"),
+        ({"messages": [], "temperature": float("nan")}, "not plain JSON"),
         ({"turns": []}, "messages"),
         (["hi"], "messages"),
         ([{"role": "boss", "content": "a"}], "role"),
@@ -173,7 +174,7 @@ def test_a_file_that_cannot_be_read_is_named(chat, name, cause):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_another_programs_request_loads_and_retry_answers_it(chat, encoding):
     parts = {"role": "user", "content": [{"type": "text", "text": "é"}]}
-    write({"model": "other", "messages": [parts], "max_completion_tokens": 5, "stream": True}, encoding)
+    write({"model": "other", "messages": [parts], "max_completion_tokens": 5.0, "stream": True}, encoding)
     assert "written with other" in chat("/load a.json", "/retry", flags=[*SHORT, "--seed=3"]).stderr
     assert chat.asked == [([parts], {"max_tokens": 5, "seed": 3})]
 

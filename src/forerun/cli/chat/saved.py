@@ -9,8 +9,10 @@ from typing import Any
 
 from forerun.cli.values import MAX_JSON_BYTES, parse_json, read_bytes
 from forerun.errors import ForerunError, blaming, brief, must_be, one_line
+from forerun.protocols.bodies import plain_number
 from forerun.protocols.settings import choice_count, request_settings
 from forerun.settings.call import SETTINGS
+from forerun.settings.checks import whole_number
 from forerun.text.chat.messages import Message, read_messages
 
 _KEY, _VERSION = "forerun_chat", 1
@@ -24,16 +26,6 @@ class SavedChat:
     messages: list[Message]
     settings: dict[str, Any]  # None cancels one
 
-    def encoded(self) -> bytes:
-        own = {name: it for name in _SAVED if (it := self.settings.get(name)) is not None}
-        try:
-            body = {_KEY: _VERSION, "model": self.model, **own, "messages": self.messages}
-            return (json.dumps(body, ensure_ascii=False, allow_nan=False, indent=1) + "\n").encode()
-        except (ValueError, RecursionError) as error:
-            raise ForerunError(
-                f"The chat is not plain JSON in UTF-8 ({one_line(error)}); mend it."
-            ) from error
-
 
 def read_chat(path: Path) -> tuple[SavedChat, bytes | None]:
     """Also gives the file's bytes, if a save would lose nothing that they hold."""
@@ -43,12 +35,14 @@ def read_chat(path: Path) -> tuple[SavedChat, bytes | None]:
             body = {"messages": body}
         if not isinstance(body, dict):
             raise must_be("Its JSON", body, "an object with a list of messages")
+        body = {name: plain_number(value) for name, value in body.items()}
         version = body.pop(_KEY, None)
-        if version is not None and (version != _VERSION or isinstance(version, bool)):
+        if version is not None and whole_number(_KEY, version, 1) > _VERSION:
             raise ForerunError(
                 f"It is a chat of version {brief(version)}, and this release reads only version {_VERSION}; "
                 "upgrade Forerun."
             )
+        _encoded(body)  # What could not be saved again is refused now.
         messages, model = body.get("messages"), body.get("model")
         if not isinstance(messages, list) or not all(isinstance(each, dict) for each in messages):
             raise must_be("Its field 'messages'", messages, "a list of objects with a role and a content")
@@ -56,7 +50,6 @@ def read_chat(path: Path) -> tuple[SavedChat, bytes | None]:
         chat = SavedChat(model if isinstance(model, str) else None, messages, _settings(body))
         if version is not None and body.get("seed") == -1:  # which in a request is a random one
             chat.settings["seed"] = -1
-        chat.encoded()  # What could not be saved again is refused now.
     is_ours = version is not None and body.keys() <= {"model", "messages", *chat.settings}
     return chat, data if is_ours else None
 
@@ -70,7 +63,9 @@ def _settings(body: dict[str, Any]) -> dict[str, Any]:
 
 def write_chat(path: Path, chat: SavedChat, *, known: bytes | None, force: bool) -> bytes:
     """Without `force`, a file is replaced only if it holds `known`. Gives the bytes that it wrote."""
-    if len(data := chat.encoded()) > MAX_JSON_BYTES:
+    own = {name: value for name in _SAVED if (value := chat.settings.get(name)) is not None}
+    data = _encoded({_KEY: _VERSION, "model": chat.model, **own, "messages": chat.messages})
+    if len(data) > MAX_JSON_BYTES:
         raise ForerunError(f"The chat is larger than {MAX_JSON_BYTES >> 20} MiB, which /load would refuse.")
     try:
         if path.exists() and not path.is_file():
@@ -103,3 +98,10 @@ def write_privately(path: Path, data: bytes) -> None:
         Path(name).replace(path)
     finally:
         Path(name).unlink(missing_ok=True)
+
+
+def _encoded(body: object) -> bytes:
+    try:
+        return (json.dumps(body, ensure_ascii=False, allow_nan=False, indent=1) + "\n").encode()
+    except (ValueError, RecursionError) as error:
+        raise ForerunError(f"The chat is not plain JSON in UTF-8 ({one_line(error)}); mend it.") from error
