@@ -1,7 +1,6 @@
 """Open language models, several times faster, with exactly the same output."""
 
-from importlib import import_module
-from typing import TYPE_CHECKING
+TYPE_CHECKING = False  # Even importing typing would leave the command some milliseconds without its Ctrl-C.
 
 __all__ = ["ForerunError", "Model", "Reply", "load", "theory"]
 
@@ -17,6 +16,8 @@ else:
 
     def __getattr__(name: str) -> object:
         """Each name is imported at its first use, so that the command takes over Ctrl-C before all that."""
+        from importlib import import_module
+
         if name == "__version__":
             return import_module("importlib.metadata").version(__name__)
         if name == "theory":

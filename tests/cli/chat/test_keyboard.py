@@ -1,6 +1,7 @@
 """A chat in a pseudo-terminal."""
 
 import json
+import signal
 
 import pytest
 from support.terminal import Terminal
@@ -64,6 +65,9 @@ def test_ctrl_c_stops_only_the_reply_and_no_history_writes_nothing(babbler, tmp_
             terminal.press(CTRL_C)
             terminal.until(rb"stopped after \d+ tokens")
             terminal.prompt()
+        for _ in range(50):  # as a held key does it between two prompts
+            terminal.process.send_signal(signal.SIGINT)
+        assert "max_tokens is 1" in terminal.enter("/set max_tokens 1")
         terminal.press("/exit\r")
         terminal.until(rb"\x1b\[\?2004l")
         assert terminal.process.wait(30) == 0

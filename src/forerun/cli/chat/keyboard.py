@@ -1,6 +1,7 @@
 """Reading a person's messages, with editing, history and several lines. Its imports are slow."""
 
 import os
+import signal
 import warnings
 from collections.abc import Iterator
 from contextlib import suppress
@@ -51,16 +52,31 @@ def typed_lines(*, keep_history: bool) -> Iterator[str]:
     with create_app_session(output=create_output(always_prefer_tty=True)):
         history = _file_history() if keep_history else InMemoryHistory()
         session = PromptSession[str]("\n> ", prompt_continuation="  ", key_bindings=_keys, history=history)
-        while True:
-            try:
-                line = session.prompt().strip()
-            except EOFError:
-                return
-            except KeyboardInterrupt:
-                terminal.note("Ctrl-D leaves.")
-            else:
-                if line:
+        usual = signal.getsignal(signal.SIGINT)
+        try:
+            while True:
+                # A held Ctrl-C must not end the chat. At the prompt it is a key, and no signal.
+                signal.signal(signal.SIGINT, signal.SIG_IGN)
+                if line := _read(session):
+                    signal.signal(signal.SIGINT, _interrupt_once)
                     yield line
+        except EOFError:
+            return
+        finally:
+            signal.signal(signal.SIGINT, usual)
+
+
+def _read(session: PromptSession[str]) -> str:
+    try:
+        return session.prompt(handle_sigint=False).strip()
+    except KeyboardInterrupt:
+        terminal.note("Ctrl-D leaves.")
+        return ""
+
+
+def _interrupt_once(*_: object) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    raise KeyboardInterrupt
 
 
 class _PrivateHistory(FileHistory):
