@@ -37,7 +37,7 @@ def bench(repeats: int, server: str | None, as_json: bool, **flags: Any) -> None
     loading = ModelFlags.read(flags)
     peers = {}
     if server is not None:
-        name = flags["server_model"] or loading.model
+        name = flags["server_model"] or flags["model"]
         peers["server"] = Server(server, name, settings, flags["server_key"])
         peers["server"].warm_up()
     frontend = loading.load()

@@ -29,7 +29,7 @@ _UNSENT_BYTES = 2**16
 @click.option("--no-api-key", is_flag=True, help="Answer anyone who can connect, under any host name.")
 @click.option("--cors-origin", multiple=True, help="Let the pages of this origin call. May be repeated.")
 @click.option("--max-queue", type=click.IntRange(1), default=2048, help="The most replies that run or wait.")
-@click.option("--served-model-name", help="By default, its Hugging Face name, or the last part of its path.")
+@click.option("--served-model-name", help="By default, its name as given, or the last part of its path.")
 @click.option("--drain-seconds", type=float, default=600, help="What open requests get after SIGTERM.")
 @click.option(
     "--log-level",
@@ -60,7 +60,8 @@ def serve(name: str | None, host: str, port: int, max_queue: int, **flags: Any) 
                 "or pass --no-api-key to let anyone in."
             )
         url = f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}"
-        with closing(loading.load(flags["served_model_name"] or _public_name(loading.model))) as frontend:
+        served = flags["served_model_name"] or _public_name(name or flags["model"])
+        with closing(loading.load(served)) as frontend:
             if frontend.reads_audio:
                 raise ForerunError("The server takes only text; use `forerun generate --audio` for Whisper.")
             frontend.options(defaults)

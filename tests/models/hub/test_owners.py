@@ -45,6 +45,17 @@ def test_the_model_the_draft_and_the_adapter_are_found_with_no_request(hub, tmp_
         CliRunner().invoke(app, ["batch", "in.jsonl", "-o", "out", "-m", name], catch_exceptions=False)
 
 
+def test_a_server_keeps_the_name_that_it_was_given(hub, monkeypatch):
+    def load(flags, name):
+        raise ForerunError(f"{flags.model} as {name}")
+
+    cache_by_hand("openai-community/gpt2", WHOLE)
+    monkeypatch.setattr(ModelFlags, "load", load)
+    monkeypatch.setattr("forerun.cli.log.start", lambda level: None)
+    with pytest.raises(ForerunError, match=r"^openai-community/gpt2 as gpt2$"):
+        CliRunner().invoke(app, ["serve", "gpt2", "--port=0"], catch_exceptions=False)
+
+
 def test_several_that_fit_are_listed(hub):
     for name in ("a/m", "b/M", "c/m2"):
         cache_by_hand(name, WHOLE)
