@@ -60,7 +60,8 @@ def test_how_a_variable_is_read(monkeypatch, variables, words, expected):
 
 @pytest.mark.parametrize("name", sorted(app.commands.keys() - {"serve"}))
 def test_no_other_command_reads_them(monkeypatch, name):
-    words, command = ["in", "-o", "out"] * (name == "batch"), app.commands[name]
+    words = {"batch": ["in", "-o", "out"], "pull": ["m"], "rm": ["m"]}.get(name, [])
+    command = app.commands[name]
     usual = parsed(monkeypatch, {}, *words, command=command)
     assert parsed(monkeypatch, {"TEMPERATURE": "1", "MODEL": "a/b"}, *words, command=command) == usual
 
