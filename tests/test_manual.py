@@ -24,7 +24,7 @@ from forerun.models import families as known
 ROOT = Path(__file__).parent.parent
 PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
 NOT_RUN = {
-    r"python3 -m venv |\. \.venv/bin/activate$|pipx? install ": "it installs; .ci/run and .ci/packages do that",
+    r"python3 -m venv |\. \.venv/bin/activate$|pipx? install ": "it installs, as .ci/run and .ci/packages do",
     r"(FORERUN_CASES=\S+ )?(pytest|ruff|mypy|lint-imports)( |$)": "it is a check, as this test is",
     r"python benchmarks/": "it times real models for minutes",
     r"guidellm run |lm_eval ": "it is another project's harness",
