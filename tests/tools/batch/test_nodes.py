@@ -1,12 +1,10 @@
-from dataclasses import replace
-
 import pytest
 from support import tiny
 
 from forerun.errors import ForerunError
 from forerun.loading.progress import Progress
 from forerun.tools.batch.identity import find_target
-from forerun.tools.batch.nodes import check_nodes, share_out, this_node
+from forerun.tools.batch.nodes import check_nodes, code_digest, share_out, with_absolute_paths
 from forerun.tools.batch.worker import load_like
 
 CPUS = {"head": 0, "small": 8, "large": 20}
@@ -20,9 +18,27 @@ def test_actors_are_as_wide_as_the_smallest_node_unless_told_otherwise():
 
 
 def test_a_node_with_another_release_is_refused():
-    own = this_node()
     with pytest.raises(ForerunError, match="node old has another Forerun"):
-        check_nodes([own, replace(own, name="old", code="other")])
+        check_nodes({"own": code_digest(), "old": "other"})
+
+
+@pytest.mark.parametrize(
+    ("draft", "expected"),
+    [
+        ("own.py:draft", "{}/own.py:draft"),
+        ("bigram:own.py", "bigram:{}/own.py"),
+        ("model:Q8_0", "{}/model:Q8_0"),
+        ("owner/name:Q8_0", "owner/name:Q8_0"),
+        ("lookup", "lookup"),
+    ],
+)
+def test_no_path_depends_on_the_folder_that_a_worker_starts_in(tmp_path, monkeypatch, draft, expected):
+    monkeypatch.chdir(tmp_path)
+    for name in ("own.py", "lookup"):
+        (tmp_path / name).touch()
+    (tmp_path / "model").mkdir()
+    found = with_absolute_paths({"model": "model", "draft": draft, "adapter": None, "kv_cache_dir": "new"})
+    assert [*found.values()] == [f"{tmp_path}/model", expected.format(tmp_path), None, f"{tmp_path}/new"]
 
 
 def test_a_worker_with_another_model_at_the_same_path_is_refused(tmp_path, monkeypatch):

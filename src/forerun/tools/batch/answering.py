@@ -36,6 +36,7 @@ class _InFlight:
 class Answered:
     records: list[Record]
     context: int  # of the model that made them
+    node: str = ""  # on Ray, where that ran
 
 
 def require_context(frontend: Frontend, least: int | None) -> None:

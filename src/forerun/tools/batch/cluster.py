@@ -1,51 +1,57 @@
 """The same job on Ray Data. Only the command writes, so a task that is run again doubles nothing."""
 
-import os
 import pickle
 import socket
-from collections.abc import Callable, Generator, Iterator
+import threading
+import time
+from collections.abc import Callable, Generator, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
 import ray
 import ray.data
-from ray.exceptions import RayError
+from ray.exceptions import ObjectLostError, RayActorError, RayError
 
 from forerun.engines.cpu.host import usable_cores
 from forerun.errors import ForerunError, one_line
 from forerun.tools.batch.answering import Answered
-from forerun.tools.batch.nodes import check_nodes, share_out, this_node
-from forerun.tools.batch.ray_job import LOCAL, RayJob
+from forerun.tools.batch.nodes import check_nodes, code_digest, share_out, with_absolute_paths
+from forerun.tools.batch.ray_job import LOCAL, Lost, RayJob
 from forerun.tools.batch.worker import Reader, Worker
 
 # An actor's chunks hold twice the lines that its loop runs, so that a chunk's last line idles nothing.
 _CHUNK_LINES, _CHUNKS_AT_ONCE = 8, 4
 _MAX_CHUNKS = 10_000  # Ray holds a block for each from the start
 _CONNECT_SECONDS = 10
+_SECONDS_TO_NOTICE = 90  # by default, Ray's five health checks of a silent node take up to 65
 # Ray Data's own limits are endless, so a model or a line that kills its worker would hang the job.
 _RESTARTS, _RETRIES = 10, 3
 _NODE = "ray.io/node-id"
 
 
-def answer_on_cluster(job: RayJob, say: Callable[[str], None]) -> Generator[Answered]:
+def answer_on_cluster(job: RayJob, send: Callable[[str | Lost], None]) -> Generator[Answered]:
     """Runs in the driver."""
     left, loading = job.left, job.loading
     size = max(_CHUNK_LINES, -(-len(left) // _MAX_CHUNKS))
     chunks = [{"indices": pickle.dumps(left[start : start + size])} for start in range(0, len(left), size)]
     with _connected(job.address, loading["threads"]):
-        nodes = ray.nodes()  # type: ignore[no-untyped-call]
-        cpus = {node["NodeID"]: int(node["Resources"].get("CPU", 0)) for node in nodes if node["Alive"]}
+        nodes = _live_nodes()
+        cpus = {key: int(node["Resources"].get("CPU", 0)) for key, node in nodes.items()}
         threads, places = share_out(cpus, loading["threads"])
-        probe = ray.remote(num_cpus=0)(this_node)
-        check_nodes(ray.get([probe.options(label_selector={_NODE: node}).remote() for node in places]))
+        addresses = {key: nodes[key]["NodeManagerAddress"] for key in places}
+        own = ray.get_runtime_context().get_node_id()  # whose loss ends the driver
+        others = {key: address for key, address in addresses.items() if key != own}
+        watcher = threading.Thread(target=_watch, args=[others, send], daemon=True)
+        watcher.start()
+        probe = ray.remote(num_cpus=0)(code_digest)
+        digests = ray.get([probe.options(label_selector={_NODE: key}).remote() for key in places])
+        check_nodes(dict(zip(addresses.values(), digests, strict=True)))
         actors = min(sum(places.values()), len(chunks))
-        say(f"Ray runs {actors} of the model, each with --threads {threads}.")
+        send(f"Ray runs {actors} of the model, each with --threads {threads}.")
 
-        paths = {name: _absolute(loading[name]) for name in ("model", "draft", "adapter") if loading[name]}
-        actor_job = replace(job, left=(), loading={**loading, **paths, "threads": threads})
+        actor_job = replace(job, left=(), loading=with_absolute_paths(loading) | {"threads": threads})
         pool = ray.data.ActorPoolStrategy(
             size=actors,
             max_tasks_in_flight_per_actor=_CHUNKS_AT_ONCE,
@@ -60,7 +66,7 @@ def answer_on_cluster(job: RayJob, say: Callable[[str], None]) -> Generator[Answ
                 fn_constructor_args=[replace(job.source, path=job.source.path.absolute())],
                 compute=ray.data.ActorPoolStrategy(size=1, max_tasks_in_flight_per_actor=1),
                 num_cpus=0,
-                label_selector={_NODE: ray.get_runtime_context().get_node_id()},
+                label_selector={_NODE: own},
             )
             .map(
                 Worker,
@@ -71,11 +77,28 @@ def answer_on_cluster(job: RayJob, say: Callable[[str], None]) -> Generator[Answ
                 max_task_retries=_RETRIES,
             )
         )
-        for row in dataset.iter_rows():
-            outcome = pickle.loads(row["outcome"])
-            if isinstance(outcome, ForerunError):
-                raise outcome
-            yield outcome
+        try:
+            for row in dataset.iter_rows():
+                outcome = pickle.loads(row["outcome"])
+                if isinstance(outcome, ForerunError):
+                    raise outcome
+                yield outcome
+        except (RayActorError, ObjectLostError):
+            # A dead node's tasks use up their retries long before the cluster declares it dead.
+            watcher.join(_SECONDS_TO_NOTICE)
+            raise
+
+
+def _live_nodes() -> dict[str, Any]:
+    return {node["NodeID"]: node for node in ray.nodes() if node["Alive"]}  # type: ignore[no-untyped-call]
+
+
+def _watch(addresses: Mapping[str, str], send: Callable[[Lost], None]) -> None:
+    while addresses:
+        time.sleep(1)
+        for key in addresses.keys() - _live_nodes().keys():
+            send(Lost(addresses[key]))
+            return
 
 
 @contextmanager
@@ -106,13 +129,3 @@ def _connected(address: str, threads: int | None) -> Iterator[None]:
         ) from error
     finally:
         ray.shutdown()
-
-
-def _absolute(name: str) -> str:
-    """A worker starts in another folder."""
-    if name in ("auto", "lookup", "quantized"):
-        return name
-    kind = next((kind for kind in ("unigram:", "bigram:") if name.startswith(kind)), "")
-    path = Path(os.path.expanduser(name.removeprefix(kind)))  # noqa: PTH111
-    folder = str(path).rpartition(":")[0]  # with a GGUF file's tag
-    return f"{kind}{path.absolute()}" if path.exists() or (folder and Path(folder).is_dir()) else name

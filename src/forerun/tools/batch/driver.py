@@ -12,24 +12,27 @@ from forerun.errors import ForerunError, needs_extra, one_line
 
 def _drive(command: Connection) -> None:
     """Sends notes and records, and at the end an error or None."""
-    job = command.recv()
+    job, turn = command.recv(), threading.Lock()
+
+    def send(message: object) -> None:
+        with turn:  # Another thread tells of lost nodes.
+            command.send(message)
+
     threading.Thread(target=_end_with, args=[command], daemon=True).start()
     try:
         with needs_extra("ray", "--ray"):
             from forerun.tools.batch.cluster import answer_on_cluster
 
-        with closing(answer_on_cluster(job, command.send)) as answers:
+        with closing(answer_on_cluster(job, send)) as answers:
             for answered in answers:
-                command.send(answered)
+                send(answered)
     except ForerunError as error:
-        command.send(error)
+        send(error)
     except Exception as error:
         cause = f"{type(error).__name__}: {one_line(error):.300}"
-        command.send(
-            ForerunError(f"Ray's driver failed ({cause}); see Ray's logs, and run the command again.")
-        )
+        send(ForerunError(f"Ray's driver failed ({cause}); see Ray's logs, and run the command again."))
     else:
-        command.send(None)
+        send(None)
 
 
 def _end_with(command: Connection) -> None:

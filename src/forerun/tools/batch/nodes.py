@@ -1,23 +1,17 @@
-"""Which of a cluster's nodes get actors, and whether they would all give the same tokens."""
+"""Which of a cluster's nodes get actors, what those load, and whether they would all give the same tokens."""
 
-import socket
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+import os
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from forerun.errors import ForerunError
 from forerun.tools.batch.lines import digest
 
 
-@dataclass(frozen=True)
-class Node:
-    name: str
-    code: str  # a digest, since two checkouts may share a version
-
-
-def this_node() -> Node:
-    code = b"".join(file.read_bytes() for file in sorted(Path(__file__).parents[2].rglob("*.py")))
-    return Node(socket.gethostname(), digest(code))
+def code_digest() -> str:
+    """Two checkouts may share a version."""
+    return digest(b"".join(file.read_bytes() for file in sorted(Path(__file__).parents[2].rglob("*.py"))))
 
 
 def share_out(cpus: Mapping[str, int], threads: int | None) -> tuple[int, dict[str, int]]:
@@ -32,9 +26,26 @@ def share_out(cpus: Mapping[str, int], threads: int | None) -> tuple[int, dict[s
     return threads, places
 
 
-def check_nodes(nodes: Sequence[Node]) -> None:
+def check_nodes(digests: Mapping[str, str]) -> None:
     """Before any line is answered. Their CPUs may differ, since every instruction set gives the same bits."""
-    own = this_node()
-    for node in nodes:
-        if node.code != own.code:
-            raise ForerunError(f"The Ray node {node.name} has another Forerun; install this one there.")
+    own = code_digest()
+    for node, code in digests.items():
+        if code != own:
+            raise ForerunError(f"The Ray node {node} has another Forerun; install this one there.")
+
+
+def with_absolute_paths(loading: Mapping[str, Any]) -> dict[str, Any]:
+    """A worker starts in another folder."""
+    paths = {name: _absolute(loading[name]) for name in ("model", "draft", "adapter") if loading[name]}
+    if loading["kv_cache_dir"] is not None:  # which need not exist yet
+        paths["kv_cache_dir"] = str(Path(loading["kv_cache_dir"]).expanduser().absolute())
+    return {**loading, **paths}
+
+
+def _absolute(name: str) -> str:
+    if name in ("auto", "lookup", "quantized"):
+        return name
+    kind = next((kind for kind in ("unigram:", "bigram:") if name.startswith(kind)), "")
+    path = Path(os.path.expanduser(name.removeprefix(kind)))  # noqa: PTH111
+    before = str(path).rpartition(":")[0]  # a GGUF file's tag, or a function's name
+    return f"{kind}{path.absolute()}" if path.exists() or (before and Path(before).exists()) else name

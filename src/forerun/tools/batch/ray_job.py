@@ -7,9 +7,10 @@ itself, that status would say that every line has a record.
 import os
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Callable, Generator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from contextlib import closing, suppress
+from dataclasses import dataclass, replace
 from multiprocessing.connection import Pipe
 from typing import Any
 
@@ -21,6 +22,7 @@ from forerun.tools.batch.source import Source
 
 LOCAL = "local"
 _SECONDS_TO_END = 30
+_MAX_LOSSES = 4
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,13 @@ class RayJob:
     loading: Mapping[str, Any]
     target: Target
     context: int | None  # the least that an actor may have
+
+
+@dataclass(frozen=True)
+class Lost:
+    """The driver's word that a node with actors has left the cluster."""
+
+    node: str
 
 
 def require_ray(address: str) -> None:
@@ -46,7 +55,39 @@ def require_ray(address: str) -> None:
 
 
 def answer_on_ray(job: RayJob, say: Callable[[str], None]) -> Generator[Answered]:
-    """The records of the job's lines, in order. Closing it ends the driver."""
+    """The records of the job's lines, in order. Closing it ends the driver.
+
+    Ray Data leaves a lost node's lines with its actor, which waits for a CPU until all other lines are done.
+    Nothing could be written meanwhile, so a new driver takes the rest to the nodes that are left.
+    """
+    shares: Counter[str] = Counter()
+    losses = 0  # since the last record
+    while job.left:
+        given = 0
+        with closing(_from_a_driver(job)) as messages:
+            for message in messages:
+                if isinstance(message, str):
+                    say(message)
+                elif isinstance(message, Lost):
+                    if (losses := losses + 1) == _MAX_LOSSES:
+                        raise ForerunError(
+                            f"Ray has lost {losses} nodes in a row with no line answered; "
+                            "check the nodes' memory, and run the command again."
+                        )
+                    say(f"The Ray node {message.node} has left, so the others take over its lines.")
+                    break
+                else:
+                    given, losses = given + len(message.records), 0
+                    shares[message.node] += len(message.records)
+                    yield message
+            else:
+                break
+        job = replace(job, left=job.left[given:])
+    for node, count in sorted(shares.items()) if job.address != LOCAL else ():
+        say(f"The Ray node {node} answered {count} of the lines.")
+
+
+def _from_a_driver(job: RayJob) -> Generator[str | Lost | Answered]:
     ours, theirs = Pipe()
     with theirs:
         driver = subprocess.Popen(
@@ -61,10 +102,7 @@ def answer_on_ray(job: RayJob, say: Callable[[str], None]) -> Generator[Answered
         while (message := ours.recv()) is not None:
             if isinstance(message, ForerunError):
                 raise message
-            if isinstance(message, str):
-                say(message)
-            else:
-                yield message
+            yield message
     except (EOFError, OSError) as error:
         raise ForerunError(
             "Ray's driver has died, as it does when the cluster loses its head or this node; "

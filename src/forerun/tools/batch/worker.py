@@ -1,9 +1,10 @@
 """What runs on a cluster's nodes. Chunks travel pickled, since Arrow has no type for a user's JSON."""
 
 import pickle
-import socket
 from collections.abc import Mapping
 from typing import Any
+
+from ray.util import get_node_ip_address
 
 from forerun.errors import ForerunError
 from forerun.frontend.frontend import Frontend
@@ -37,12 +38,13 @@ class Worker:
 
     def __init__(self, job: RayJob) -> None:
         self._defaults = job.defaults
+        self._node = get_node_ip_address()  # type: ignore[no-untyped-call]
         self._loaded: Frontend | ForerunError
         try:
             self._loaded = load_like(job.loading, job.target)
             require_context(self._loaded, job.context)
         except ForerunError as error:
-            self._loaded = ForerunError(f"On the Ray node {socket.gethostname()}: {error}")
+            self._loaded = ForerunError(f"On the Ray node {self._node}: {error}")
 
     def __call__(self, row: Mapping[str, bytes]) -> dict[str, bytes]:
         return {"outcome": pickle.dumps(self._answer(pickle.loads(row["lines"])))}
@@ -53,7 +55,8 @@ class Worker:
         if isinstance(self._loaded, ForerunError):
             return self._loaded
         records = [record for each in answer(self._loaded, lines, self._defaults) for record in each.records]
-        return Answered(records, self._loaded.context_length)
+        node = f"{self._node} ({self._loaded.run_by})"
+        return Answered(records, self._loaded.context_length, node)
 
 
 def load_like(loading: Mapping[str, Any], target: Target) -> Frontend:
