@@ -55,10 +55,10 @@ def _text_lines(path: Path) -> Iterator[str]:
     try:
         with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
             for number, line in enumerate(iter(partial(file.readline, MAX_BODY_BYTES + 1), ""), 1):
-                if _NO_TEXT.search(line):
+                if found := _NO_TEXT.search(line):
                     raise ForerunError(
-                        f"Line {number} of {path} is not UTF-8 text, as in a workbook or a file in UTF-16 or "
-                        'Windows-1252; save it as "CSV UTF-8".'
+                        f"Line {number} of {path} is not UTF-8 text (byte {ord(found[0]) % 256:#04x}), "
+                        'as in a workbook or a file in UTF-16 or Windows-1252; save it as "CSV UTF-8".'
                     )
                 if len(line) > MAX_BODY_BYTES:
                     raise _too_long(path, number)
