@@ -22,7 +22,7 @@ from forerun.cli.main import app, main
 from forerun.models import families as known
 
 ROOT = Path(__file__).parent.parent
-PAGES = ["README.md", "CONTRIBUTING.md", *sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))]
+PAGES = sorted(str(page.relative_to(ROOT)) for page in (*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")))
 NOT_RUN = {
     r"python3 -m venv |\. \.venv/bin/activate$|pipx? install ": "it installs, as .ci/run and .ci/packages do",
     r"(FORERUN_CASES=\S+ )?(pytest|ruff|mypy|lint-imports)( |$)": "it is a check, as this test is",

@@ -25,7 +25,7 @@ from forerun.cli.main import app
 from forerun.server.app import Access, create_app
 
 EXPECTED = Path(__file__).with_name("public_surface.txt")
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 MESSAGES = [{"role": "user", "content": "Rain?"}]
 ASKED = {"messages": MESSAGES, "tools": [scripted.WEATHER], "logprobs": True, "top_logprobs": 1}
 TABLES = re.compile(
@@ -49,7 +49,8 @@ def surface(folder):
 
 
 def library(model):
-    with model.stream(MESSAGES, logprobs=True) as stream:
+    so_far = []
+    with model.stream(MESSAGES, logprobs=True, stop_when=so_far.append) as stream:
         [piece, *_] = stream
     reply, theory = stream.reply, forerun.theory
     [settings], [many] = (
@@ -72,6 +73,7 @@ def library(model):
         "Reply": members(reply),
         "Reply.stats": members(reply.stats),
         "a record of log-probabilities": members(reply.logprobs[0]),
+        "stop_when's argument": members(so_far[0]),
         "a stream": members(stream),
         "an async stream": members(asyncio.run(read_async(model))),
         "a piece": members(piece),
@@ -130,6 +132,11 @@ def outputs(path, folder):
 
     reply = run("generate", "Rain?", "--json", "--top-logprobs", 1, "--tools", json.dumps([scripted.WEATHER]))
     timing = ["--prompts", saved("prompts.jsonl", {"prompt": "Rain?"}), "--draft", path, "--json"]
+    run("generate", "Rain?", "--draft", path, "--draft-tokens", 2, "--trace", folder / "trace.jsonl")
+    rounds = map(json.loads, (folder / "trace.jsonl").read_text().splitlines())
+    (folder / "own.py").write_text("def again(ids):\n    return ids[-2:]\n")
+    own = "--prompts", folder / "prompts.jsonl", "--draft", f"{folder / 'own.py'}:again", "--gamma", 0
+    of_own = fields(json.loads(run("analyze", *own, "--json")))
     posted = {"custom_id": "a", "method": "POST", "url": CHAT}
     lines = {
         "a reply": {"id": "a", **ASKED},
@@ -148,6 +155,8 @@ def outputs(path, folder):
         "generate --json": fields(json.loads(reply)),
         "bench --json": fields(json.loads(run("bench", *timing))),
         "analyze --json": fields(json.loads(run("analyze", *timing))),
+        "analyze --json, for a head or a function": [line for line in of_own if ".reach" in line],
+        "a round of a trace file": fields(*rounds),
         **{f"batch: {name}": fields(record) for name, record in zip(lines, records, strict=True)},
         "batch: a row's reply, under a schema": fields(row),
         "batch: a row's error": fields(failed),
@@ -180,12 +189,8 @@ def server(model):
     with TestClient(site) as client:
         for route, body in ((CHAT, ASKED), (COMPLETIONS, {"prompt": "Rain?", "logprobs": 1, "echo": True})):
             found[f"POST {route}"] = fields(client.post(route, json=body).json())
-            chunks = re.findall(r"^data: (\{.*)", client.post(route, json=body | streamed).text, re.MULTILINE)
-            found[f"POST {route}, streamed"] = fields(*map(json.loads, chunks))
-        tools = [{"name": "weather", "input_schema": scripted.WEATHER["function"]["parameters"]}]
-        for route in ("/v1/messages", "/v1/messages/count_tokens"):
-            body = {"messages": MESSAGES, "tools": tools, "max_tokens": 99}
-            found[f"POST {route}"] = fields(client.post(route, json=body).json())
+            found[f"POST {route}, streamed"] = fields(*events(client.post(route, json=body | streamed)))
+        found |= responses(client) | messages(client)
         asked = {"prompt": "Rain?", "return_token_strs": True}
         tokenized = (
             client.post("/tokenize", json=asked | {"with_pieces": on}).json() for on in (False, True)
@@ -203,6 +208,36 @@ def server(model):
         if each.name.startswith("forerun_") and not each.name.endswith("_created")
     )
     return found
+
+
+def responses(client):
+    body = {"input": MESSAGES, "tools": [{"type": "function", **scripted.WEATHER["function"]}]}
+    made = client.post(RESPONSES, json=body).json()
+    stored = f"{RESPONSES}/{made['id']}"
+    assert client.get(stored).json() == made
+    streamed = events(client.post(RESPONSES, json=body | {"stream": True}))
+    return {
+        f"POST {RESPONSES}": fields(made),
+        f"POST {RESPONSES}, its events": sorted({each["type"] for each in streamed}),
+        f"DELETE {RESPONSES}/{{name}}": fields(client.delete(stored).json()),
+    }
+
+
+def messages(client):
+    route, count = "/v1/messages", "/v1/messages/count_tokens"
+    tools = [{"name": "weather", "input_schema": scripted.WEATHER["function"]["parameters"]}]
+    body = {"messages": MESSAGES, "tools": tools, "max_tokens": 99}
+    streamed = events(client.post(route, json=body | {"stream": True}))
+    return {
+        f"POST {route}": fields(client.post(route, json=body).json()),
+        f"POST {route}, streamed": fields(*streamed),
+        f"POST {route}, an error": fields(client.post(route, json={}).json()),
+        f"POST {count}": fields(client.post(count, json=body).json()),
+    }
+
+
+def events(response):
+    return [json.loads(data) for data in re.findall(r"^data: (\{.*)", response.text, re.MULTILINE)]
 
 
 def fields(*documents):
