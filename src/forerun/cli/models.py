@@ -86,7 +86,8 @@ def pull(name: str, **flags: Any) -> None:
 def rm(names: tuple[str, ...], yes: bool) -> None:
     """Remove models from the Hugging Face cache, which other programs share. It asks first."""
     entries = cached_entries(cache := scan())
-    chosen = list(dict.fromkeys(named_entry(with_owner(name, terminal.note), entries) for name in names))
+    meant = [with_owner(name, terminal.note, to_load=False) for name in names]
+    chosen = list(dict.fromkeys(named_entry(name, entries) for name in meant))
     plan = plan_removal(chosen, entries, cache)
     _say_what_goes(chosen, [describe(entry) for entry in entries])
     if not yes:

@@ -197,6 +197,8 @@ def test_rm_takes_one_gguf_model_or_the_rest_of_its_repository(hub):
         (["-y", "a/m:"], "give a/m:Q4_0"),
         (["-y", "a/whole:Q4_0"], "give a/whole"),
         (["-y", "whole"], "give one of a/whole, b/whole"),
+        (["-y", "half"], "give one of a/half, b/half"),
+        (["-y", "folder"], "is a path here"),
         (["-y", "a/whole", "a/gone"], "a/gone is not in"),
         *[(["-y", name], "is not in") for name in ("", "a", "a/*", "..", "folder", "a--whole", "a/whole/")],
     ],
@@ -204,6 +206,9 @@ def test_rm_takes_one_gguf_model_or_the_rest_of_its_repository(hub):
 def test_rm_removes_nothing_unless_all_is_clear(hub, words, cause):
     for name, files in {"a/m": GGUFS, "a/whole": WHOLE, "b/whole": WHOLE}.items():
         cache_by_hand(name, files)
+    cache_by_hand("a/half", WHOLE)
+    cache_by_hand("b/half", {"config.json": b"{}"})
+    cache_by_hand("a/folder", WHOLE)
     tiny.save(Path("folder"))
     before = everything()
     with pytest.raises(ForerunError, match=cause):
@@ -253,3 +258,10 @@ def test_rm_asks_in_a_terminal_and_notices_a_download_meanwhile(hub):
             terminal.press(f"{answer}\r")
             assert (terminal.process.wait(30), "a/m:Q4_0" in listed()) == (status, bool(status))
     assert [*listed()] == ["a/m:Q8_0"]
+
+
+@pytest.mark.parametrize("words", ["models", "rm -y m", "pull a/m", "pull a/m:Q4_0", "generate -m m hi"])
+def test_a_cache_in_an_unknown_users_home_is_named(hub, monkeypatch, words):
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", "~no-such-user/hub")
+    with pytest.raises(ForerunError, match="~no-such-user/hub is in no user's home"):
+        run(*words.split())

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from forerun.errors import ForerunError
 from forerun.files import read_object
 from forerun.models.checkpoint import CONFIG_FILE, GENERATION_CONFIG_FILE
 from forerun.models.hub.files import HEAD_FILES, Files, matches
@@ -69,7 +70,13 @@ class Snapshot:
 def repository_folder(name: str) -> Path:
     from huggingface_hub import constants
 
-    return Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}").expanduser().absolute()
+    try:
+        cache = Path(constants.HF_HUB_CACHE).expanduser()
+    except RuntimeError as error:
+        raise ForerunError(
+            f"The cache {constants.HF_HUB_CACHE} is in no user's home; set HF_HUB_CACHE to a whole path."
+        ) from error
+    return cache.absolute() / f"models--{name.replace('/', '--')}"
 
 
 def cached_names() -> list[str]:

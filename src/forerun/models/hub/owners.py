@@ -25,7 +25,7 @@ _OLDEST = {
 }
 
 
-def with_owner(given: T, announce: Callable[[str], None]) -> T | str:
+def with_owner(given: T, announce: Callable[[str], None], *, to_load: bool = True) -> T | str:
     """Whatever is a path, a whole name or no name at all comes back as it is."""
     if not isinstance(given, str) or not (found := _OWNERLESS.fullmatch(given)):
         return given
@@ -38,7 +38,9 @@ def with_owner(given: T, announce: Callable[[str], None]) -> T | str:
     for owner in (owner for owner, its in _OLDEST.items() if re.fullmatch(its, short, re.IGNORECASE)):
         fits = [name for name in fits if name.startswith(f"{owner}/")]
     # A refused or broken download leaves a repository without weights, which must not hide a whole one.
-    fits = [name for name in fits if _has_weights(name, tag)] or fits
+    # But it may be the very one that is to be removed.
+    if to_load:
+        fits = [name for name in fits if _has_weights(name, tag)] or fits
     names = [name + given.removeprefix(short) for name in fits]
     if len(names) > 1:
         raise ForerunError(f"Several cached models are called {given}; give one of {', '.join(names)}.")

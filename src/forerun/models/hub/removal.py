@@ -27,6 +27,10 @@ def named_entry(name: str, entries: Sequence[Entry]) -> Entry:
         return found[0]
     if own:
         raise ForerunError(f"{name} names no one cached model; give {' or '.join(it.name for it in own)}.")
+    if os.path.lexists(name):
+        raise ForerunError(
+            f"{name} is a path here, and is not in the cache; give a cached model as OWNER/NAME."
+        )
     raise ForerunError(f"{name} is not in the Hugging Face cache; `forerun models` lists what is.")
 
 
