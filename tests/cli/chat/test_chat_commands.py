@@ -112,3 +112,8 @@ def test_a_line_has_a_limit(chat, monkeypatch):
     monkeypatch.setattr("forerun.cli.chat.lines.MAX_CHARACTERS", 10)
     with pytest.raises(ForerunError, match="more than 10 characters"):
         chat("a" * 11)
+
+
+def test_set_takes_the_system_message_as_unset_does(chat):
+    chat("/set system Be brief.", "hi", flags=SHORT)
+    assert chat.prompts == [[("system", "Be brief."), ("user", "hi")]]

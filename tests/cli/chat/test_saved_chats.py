@@ -201,3 +201,23 @@ def test_loaded_text_stays_text(chat):
     shown = chat("/load a.json", "/system", "/set").stderr
     assert shown.replace("\n", "").isprintable()
     assert r"system: \x1b]0;title\x07\x9b2J[red]" in shown
+
+
+def test_a_loaded_chat_has_the_flags_but_no_setting_of_the_chat_before_it(chat):
+    write({"messages": [], "regex": "a+"})
+    shown = chat("/save b.json", "/load a.json", "/set seed 1", "/load b.json", "hi", "/save", flags=SHORT)
+    assert chat.asked == [([HI], {"max_tokens": 6})]
+    assert "regex is not set" in shown.stderr
+    assert read("b.json").keys() == {"forerun_chat", "model", "max_tokens", "messages"}
+
+
+@pytest.mark.parametrize("name", ["Al's (1).json", r"Al\'s\ \(1\).json", r"'Al'\''s (1).json'"])
+def test_a_name_may_be_typed_or_dragged_in(chat, name):
+    chat(f"/save {name}", f"/load {name}")
+    assert [path.name for path in Path().iterdir()] == ["Al's (1).json"]
+
+
+def test_a_message_with_images_beside_its_text_is_refused(chat):
+    write([HI | {"images": []}, HI | {"images": ["aGk="]}])
+    with pytest.raises(ForerunError, match=r"messages\[1\] has images"):
+        chat("/load a.json")

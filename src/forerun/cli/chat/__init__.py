@@ -31,7 +31,7 @@ def chat(name: str | None, system: str | None, no_history: bool, **flags: Any) -
                 "The model has no chat template; use `forerun generate`, a chat model or --chat-template."
             )
         talk = Conversation(
-            short_name(loading.model), model, frontend, flags, write_trace, dict(settings), opening(system)
+            short_name(loading.model), model, frontend, flags, write_trace, settings, opening(system)
         )
         lines = piped_lines()
         if is_person:

@@ -3,7 +3,9 @@
 import json
 import os
 import re
+import shlex
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -55,8 +57,9 @@ def _load(talk: Conversation, name: str) -> None:
     chat, data = read_chat(path := _path(name))
     before = talk.settings
     with blaming(str(path)):
-        joined = over_defaults(chat.settings, before)
-        talk.configure({name: joined[name] for name in before | chat.settings})
+        # Not over the current ones, or one chat's schema would pass into the next chat and its file.
+        joined = over_defaults(chat.settings, talk.given)
+        talk.configure({name: joined[name] for name in {**talk.given, **chat.settings}})
     talk.restart(chat.messages)
     talk.file, talk.saved[path.absolute()] = path, data
     other = f", which were written with {_cut(chat.model)}" if chat.model and chat.model != talk.name else ""
@@ -67,11 +70,13 @@ def _load(talk: Conversation, name: str) -> None:
 
 
 def _path(name: str) -> Path:
-    """A file that is dragged into a terminal may come in quotes."""
-    is_quoted = len(name) > 2 and name[0] == name[-1] and name[0] in "'\""
+    """A file that is dragged into a terminal comes quoted or escaped, as for a shell."""
     if not name.isprintable():
         raise ForerunError("A file's name is one line of plain text; give only that.")
-    return Path(os.path.expanduser(name[1:-1] if is_quoted else name))  # noqa: PTH111
+    if name[0] in "'\"" or "\\" in name:
+        with suppress(ValueError):
+            (name,) = shlex.split(name)
+    return Path(os.path.expanduser(name))  # noqa: PTH111
 
 
 def _set(talk: Conversation, text: str) -> None:
@@ -80,6 +85,9 @@ def _set(talk: Conversation, text: str) -> None:
         terminal.note("All other settings are the model's own. `forerun chat --help` lists them.")
         return
     word, *value = re.split(r"\s*=\s*|\s+", text, maxsplit=1)
+    if word == "system":
+        _system(talk, "".join(value))
+        return
     name = _setting(word)
     if any(value):
         talk.configure(talk.settings | {name: read_setting(name, value[0])})

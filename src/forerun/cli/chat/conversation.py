@@ -24,11 +24,15 @@ class Conversation:
     frontend: Frontend
     flags: Mapping[str, Any]
     write_trace: Callable[[Pair, Reply], None]
-    settings: dict[str, Any]
+    given: Mapping[str, Any]  # the settings that the flags gave
     messages: list[Message]
+    settings: dict[str, Any] = field(init=False)
     unanswered: list[Message] = field(default_factory=list)  # a turn whose reply failed, for /retry
     file: Path | None = None  # that it was last saved in or loaded from
     saved: dict[Path, bytes | None] = field(default_factory=dict)  # what it has left in each of its files
+
+    def __post_init__(self) -> None:
+        self.settings = dict(self.given)
 
     @property
     def system(self) -> list[Message]:

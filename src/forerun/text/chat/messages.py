@@ -51,6 +51,8 @@ def _message(message: Message, index: int, other_roles: Container[str]) -> Messa
         message["role"] = "tool"
     elif role not in _ROLES and role not in other_roles:
         raise must_be(f"The role of {place}", role, f"one of {', '.join(_ROLES)}")
+    if isinstance(images := message.get("images"), list) and images:  # Ollama's form
+        raise ForerunError(f"{place} has images, which the model would not see. Send only text.")
     message["content"] = _content(message, place)
     if refusal := message.pop("refusal", None):
         message["content"] = "\n\n".join(filter(None, [message["content"], str(refusal)]))
