@@ -22,7 +22,7 @@ from forerun.tools.batch.identity import find_target, identify
 from forerun.tools.batch.lines import Line
 from forerun.tools.batch.output import Output, hold_files
 from forerun.tools.batch.ray_job import LOCAL, RayJob, answer_on_ray, require_ray
-from forerun.tools.batch.source import Cursor
+from forerun.tools.batch.source import Cursor, require_output_name
 from forerun.tools.batch.survey import survey
 from forerun.tools.batch.tables.template import Template
 
@@ -72,6 +72,7 @@ def batch(
     if prompt_template is not None:
         template = Template.parse(str(READERS["TEXT|FILE"]("--prompt-template", prompt_template)))
     defaults = Defaults(settings, system, input_path.absolute().parent, template)
+    require_output_name(path, input_path)
     found = survey(input_path, defaults)
     if not (path.is_file() and path.stat().st_size):
         found.require_a_good_line()

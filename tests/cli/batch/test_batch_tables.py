@@ -86,7 +86,7 @@ def test_without_a_template_the_prompt_is_a_column(table, batch, target, tmp_pat
         ("in.csv", CSV, ["--prompt-template=prompt.txt"], "'prompt.txt' names no column"),
         *(
             ("in.csv", f"prompt,{name}\na,1\n", [], f"{name!r} is named like a setting")
-            for name in ("temperature", "Seed", "stop", "Max tokens", "system", "messages")
+            for name in ("temperature", "Seed", "stop", "Max tokens", "system", "System prompt", "messages")
         ),
         ("in.csv", CSV + "9,a,b,c\n", [TEMPLATE], "Line 5 of in.csv has 4 cells"),
         ("in.xlsx", "PK", [], "is a workbook"),
@@ -112,7 +112,7 @@ def test_a_table_resumes_once_it_is_mended_and_saved_otherwise(table, tmp_path):
     first, failed, third = (tmp_path / "out").read_text().splitlines()
     error = {
         "code": "invalid_request_error",
-        "message": "The row's 'text' is empty; fill it in, or delete the row.",
+        "message": "The row's 'text' is empty; fill it in.",
     }
     assert json.loads(failed) == {"line": 3, "error": error, "columns": {"text": " ", "method": "2"}}
 
@@ -153,3 +153,10 @@ def test_only_the_template_writes_control_tokens_in_a_raw_prompt(table, target, 
         ids = [tiny.END, *(model.tokenize(letter, raw=True)[-1] for letter in f"a{end}b")]
     assert table(f"text\na{end}b\n", "--raw", f"--prompt-template={end}{{text}}")[0] == 0
     assert read(tmp_path / "out") == [answers(target, [ids])[0] | {"columns": {"text": f"a{end}b"}}]
+
+
+@pytest.mark.parametrize("name", ["out.csv", "out.XLSX", "out.parquet"])
+def test_jsonl_is_not_written_under_the_name_of_a_table(batch, tmp_path, name):
+    (tmp_path / "in.csv").write_text(CSV)
+    status, err = batch(TEMPLATE, files=("in.csv", "-o", name))
+    assert (status, "give -o out.jsonl" in err, len([*tmp_path.iterdir()])) == (2, True, 1)

@@ -42,6 +42,7 @@ SAME = {
     "empty rows": "\n" + CLEAN.replace("\n8", "\n\n,,\n \n8") + ",,\n,\n",
     "empty columns": ',id,text,price,,\n,007,"Café, ""bon""",12.50,,\n,8,"two\nlines",,,\n,9, text ,1e3\n',
     "spaces in the header": CLEAN.replace("id,text,price", "id , text ,price "),
+    "joined files with quoted names": CLEAN.replace("\n8", '\n\ufeff"id","text","price"\n8'),
     "joined files": CLEAN.replace("\n8", "\n\ufeffid,text,price\n8"),
 }
 

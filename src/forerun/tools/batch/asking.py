@@ -76,7 +76,7 @@ def read_line(line: Line, row: Mapping[str, Any], defaults: Defaults) -> Prompte
             f'give --prompt-template "{{{column}}}" to keep it as data, or write the settings in JSONL.'
         )
     if row[column] is None or not str(row[column]).strip():
-        raise ForerunError(f"The row's {column!r} is empty; fill it in, or delete the row.")
+        raise ForerunError(f"The row's {column!r} is empty; fill it in.")
     return _prompted({folded(column): row[column]}, defaults)
 
 

@@ -40,9 +40,8 @@ def ignored_warning(names: Sequence[str]) -> str:
 def like_settings(names: Iterable[str], but: Iterable[str]) -> list[str]:
     """A table's columns that a plain line would read, as a header spells them."""
     used = {*map(folded, but), *_GUIDED}
-    return [
-        name for name in names if folded(name) not in used and _is_setting(re.sub("[- ]", "_", folded(name)))
-    ]
+    spellings = {name: re.sub("[- ]", "_", folded(name)) for name in names if folded(name) not in used}
+    return [name for name, spelling in spellings.items() if _is_setting(spelling) or spelling in _SYSTEM]
 
 
 def require_no_misplaced_setting(row: Mapping[str, Any]) -> None:

@@ -33,6 +33,12 @@ class Source:
         return (replace(line, is_row=True) for line in read_lines(path)) if names else read_lines(path)
 
 
+def require_output_name(output: Path, source: Path) -> None:
+    """Whoever gives a table and names another expects one, and would find out only after the job."""
+    if {output.suffix.lower(), source.suffix.lower()} <= {*_DELIMITED, *_PARQUET, *_WORKBOOKS}:
+        raise ForerunError(f"The output is JSONL, not a table; give -o {output.with_suffix('.jsonl')}.")
+
+
 class Cursor:
     """Finds lines by their indices. A table has no place to seek to, so it reads on from the last one."""
 

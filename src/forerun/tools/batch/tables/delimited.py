@@ -30,8 +30,8 @@ def read_delimited(path: Path, wanted: Sequence[str], warn: Callable[[str], obje
     keys, names, width = distinct(header.names), header.names, header.width
     in_any_order, count = sorted(names), 0
     for number, cells in _records(path, chain(head[header.end :], lines), header):
-        # Files that were joined have their headers and byte-order marks in the middle.
-        bare = [cell.lstrip("\ufeff").strip() for cell in cells]
+        # Files that were joined have their headers in the middle.
+        bare = [cell.strip() for cell in cells]
         if not any(bare) or (width > 1 and bare == names):
             continue
         if width > 1 and sorted(bare) == in_any_order:
@@ -53,7 +53,7 @@ def read_delimited(path: Path, wanted: Sequence[str], warn: Callable[[str], obje
 
 def _text_lines(path: Path) -> Iterator[str]:
     try:
-        with path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
+        with path.open(encoding="utf-8", errors="surrogateescape") as file:
             for number, line in enumerate(iter(partial(file.readline, MAX_BODY_BYTES + 1), ""), 1):
                 if found := _NO_TEXT.search(line):
                     raise ForerunError(
@@ -62,7 +62,7 @@ def _text_lines(path: Path) -> Iterator[str]:
                     )
                 if len(line) > MAX_BODY_BYTES:
                     raise _too_long(path, number)
-                yield line
+                yield line.lstrip("\ufeff")  # each of several joined files may have a byte-order mark
     except OSError as error:
         raise ForerunError(f"Cannot read {path} ({error.strerror}); give a CSV or TSV file.") from error
 

@@ -49,7 +49,7 @@ class Template:
             _text(written[name] if isinstance(values[name], float) else values[name]) for name in columns
         ]
         if not any(cell.strip() for cell in cells):
-            raise ForerunError(f"The row's {columns[0]!r:.60} is empty; fill it in, or delete the row.")
+            raise ForerunError(f"The row's {columns[0]!r:.60} is empty; fill it in.")
         parts = list(self.parts)
         parts[1::2] = cells
         return parts
