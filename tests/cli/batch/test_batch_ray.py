@@ -85,7 +85,7 @@ def test_a_job_moves_between_one_machine_and_a_ray_at_an_address(target, tmp_pat
 
         write(source, rows)
         status, _, err = forerun(*job, "--ray", address, "--draft", "./absent")
-        assert (status, err.splitlines()[-1].startswith("error: On the Ray node")) == (2, True)
+        assert (status, err.splitlines()[-1].startswith("error: On the Ray node")) == (2, True), err
         with under_way(source, out, *job[4:], "--ray", address) as process:
             process.send_signal(signal.SIGINT)
             assert process.wait(120) == 130

@@ -1,6 +1,7 @@
 import csv
 import json
 import tracemalloc
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -55,6 +56,20 @@ def test_a_file_saved_otherwise_has_the_same_rows_and_digests(tmp_path, form):
     assert ["are left out" in note for note in notes] == [True] * ("title" in form)
 
 
+def saved(name):
+    """One sheet, as LibreOffice Calc 7.4 saved it in each form. workbook.csv is its .xlsx."""
+    return (Path(__file__).with_name("saved") / name).read_bytes()
+
+
+@pytest.mark.parametrize("name", ["commas.csv", "semicolons_quoted.csv", "tabs.tsv"])
+def test_each_form_that_a_spreadsheet_saves_has_its_cells(tmp_path, name):
+    assert rows(tmp_path, saved(name), "{Review text}") == [
+        {"id": "007", "Review text": 'Café, "bon"', "price": "12.5", "note": ""},
+        {"id": "8", "Review text": "two\nlines", "price": "3", "note": "=1"},
+        {"id": "9", "Review text": '"Yes"; 5 €', "price": "", "note": ""},
+    ]
+
+
 def test_a_row_has_the_number_of_its_first_line(tmp_path):
     assert [line.number for line in lines(tmp_path, SAME["a padded title"])] == [6, 7, 9]
 
@@ -82,10 +97,10 @@ def test_no_cell_is_lost_or_split(tmp_path, data, expected):
 
 
 REFUSED = {
-    "Line 1 of .* is not UTF-8 text": CLEAN.encode("utf-16"),
+    "Line 1 of .* is not UTF-8 text": saved("utf_16.tsv"),
     "Line 1 of .* UTF-16": "text\na\n".encode("utf-16-le"),
-    "Line 2 of .* Windows-1252": CLEAN.encode("cp1252"),
-    "Line 1 of .* a workbook": b"PK\x03\x04\x14\x00\x06\x00",
+    "Line 4 of .*byte 0xe9.* Windows-1252": saved("windows_1252.csv"),
+    "Line 1 of .* a workbook": saved("workbook.csv"),
     "is empty": "\n \n",
     "no rows below its header": "id,text\n,\n",
     "Line 3 of .* has no column 'text', but has 'id', 'body';": "Title;\n;\nid;body\n1;a, b, c\n",
