@@ -103,6 +103,7 @@ def _watch(addresses: Mapping[str, str], send: Callable[[Lost], None]) -> None:
 
 @contextmanager
 def _connected(address: str, threads: int | None) -> Iterator[None]:
+    """Ray shuts down only as the process exits, since a late thread of its own may then end it at once."""
     own: dict[str, Any] = {"num_cpus": max(usable_cores(), threads or 1), "include_dashboard": False}
     # Even with the dashboard and the statistics off, that process would ask three clouds' metadata
     # services where it runs, and Ray has no setting against it.
@@ -127,5 +128,3 @@ def _connected(address: str, threads: int | None) -> Iterator[None]:
         raise ForerunError(
             f"Ray gave up ({cause:.300}); check every node's Forerun and memory, and run the command again."
         ) from error
-    finally:
-        ray.shutdown()

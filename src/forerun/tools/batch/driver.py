@@ -19,6 +19,7 @@ def _drive(command: Connection) -> None:
             command.send(message)
 
     threading.Thread(target=_end_with, args=[command], daemon=True).start()
+    failure = None
     try:
         with needs_extra("ray", "--ray"):
             from forerun.tools.batch.cluster import answer_on_cluster
@@ -27,12 +28,12 @@ def _drive(command: Connection) -> None:
             for answered in answers:
                 send(answered)
     except ForerunError as error:
-        send(error)
+        failure = error
     except Exception as error:
         cause = f"{type(error).__name__}: {one_line(error):.300}"
-        send(ForerunError(f"Ray's driver failed ({cause}); see Ray's logs, and run the command again."))
-    else:
-        send(None)
+        failure = ForerunError(f"Ray's driver failed ({cause}); see Ray's logs, and run the command again.")
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # so that the hang-up lets Ray shut down in peace
+    send(failure)
 
 
 def _end_with(command: Connection) -> None:

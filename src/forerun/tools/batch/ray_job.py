@@ -47,6 +47,7 @@ def require_ray(address: str) -> None:
     """Ray is optional, and reads its own settings from the environment, which the driver inherits."""
     if address.startswith(("ray://", "http://", "https://")):
         raise ForerunError(f"Ray Data cannot run through {address}; start on a node, with --ray HOST:PORT.")
+    os.environ["RAY_ENABLE_AUTO_CONNECT"] = "0"  # or a call after the shutdown would start another cluster
     if address == LOCAL:
         os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on Linux too, this keeps it on loopback
