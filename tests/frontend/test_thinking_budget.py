@@ -119,6 +119,15 @@ def test_a_character_is_finished_first(thinker, character):
     assert (reply.reasoning, reply.stats.reasoning_tokens) == (character, len(character.encode()))
 
 
+@pytest.mark.parametrize("constraint", [{}, {"regex": "a+"}, {"schema": {"const": 7}}], ids=str)
+def test_a_character_is_never_finished_as_a_surrogate(thinker, constraint):
+    """Its last byte is the likeliest second one, and would begin U+D8C0 there."""
+    first, second, last = ids(thinker, character := "\ud7a3")
+    bias = {first: 100, last: 99, second: 98, ids(thinker, " one")[0]: False}
+    settings = {"thinking_budget": 1, "logit_bias": bias, "presence_penalty": 0.5, "max_tokens": 6}
+    assert thinker.generate("Hi", **settings, **constraint, **OPENED).reasoning == character
+
+
 @pytest.mark.parametrize("opening", [{}, OPENED], ids=str)
 def test_a_schema_or_a_call_follows(thinker, opening):
     reply = thinker.generate("Hi", schema={"const": [7]}, thinking_budget=2, **opening)

@@ -168,4 +168,6 @@ class ThinkingBudget:
 
 def _goes_on(data: bytes) -> bool:
     """Whether the bytes are a character, or the start of one."""
-    return "\ufffd" not in codecs.utf_8_decode(data, "replace", False)[0]
+    text, size = codecs.utf_8_decode(data, "replace", False)
+    # The decoder also waits after the start of a surrogate, which is no character.
+    return "\ufffd" not in text and not b"\xed\xa0" <= data[size:] < b"\xee"
