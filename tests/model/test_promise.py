@@ -260,7 +260,7 @@ class Trial:
             settings["stop"] = ["".join(rng.choices(LETTERS, k=size)) for size in (2, 2, 3)]
         if rng.random() < 0.04 and self.name != "ruled":  # whose rules may ban all that a schema allows
             settings |= {"schema": WORD if self.name in FORMS else SCHEMA, "max_tokens": 30}
-        elif rng.random() < 0.15 and self.name != "ruled":
+        elif rng.random() < 0.15 and self.name not in ("ruled", "bf16"):  # whose z is its end token
             settings |= dict([rng.choice([*CONSTRAINTS.items()])], max_tokens=20)
             if "choices" in settings:
                 settings.pop("own functions", None)
