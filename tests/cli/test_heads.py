@@ -53,8 +53,8 @@ def test_bench_and_analyze_name_the_head_and_give_its_figures(model, draft):
     name = "its MTP layer" if draft == "auto" else draft.name
     bench, analysis = output("bench", *flags), output("analyze", *flags)
     assert all(each in bench for each in (f"drafted by {name}", "1/1", "Drafter:"))
-    assert all(each in analysis for each in (name, "This head's chance"))
-    assert ("in one pass" in analysis) == (draft != "auto")
+    assert all(each in analysis for each in (name, "Its chance of at least"))
+    assert ("all at once" in analysis) == (draft != "auto")
 
 
 def test_the_server_drafts_with_a_head(model, head, plain):

@@ -2,7 +2,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from forerun.frontend.inputs import Input
+from forerun.frontend.job import Job
 from forerun.protocols.completions.logprobs import Logprobs, Offsets
+from forerun.settings.call import resolve_options
 from forerun.text.reply_text import ReplyText
 from forerun.text.tokenizer.tokenizer import FileTokenizer
 
@@ -139,5 +142,6 @@ def test_work_for_a_token_does_not_grow_with_the_reply(byte_fallback, monkeypatc
 def test_offsets_follow_the_text_and_not_the_tokens_spellings(byte_fallback, prompt, reply, offsets):
     ids, logprobs = byte_fallback.encode(prompt, add_special_tokens=True), Logprobs(byte_fallback)
     echoed = logprobs.in_prompt(prompt, ids)
-    found = Offsets(byte_fallback, prompt, ids, byte_fallback.special_token_ids, echoed)
+    job = Job(Input(ids), resolve_options({}, {}, len(byte_fallback.vocabulary())), len(reply))
+    found = Offsets(byte_fallback, prompt, job, echoed)
     assert list(map(found.of, [*ids, *map(byte_fallback.vocabulary().get, reply)])) == offsets
