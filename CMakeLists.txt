@@ -18,7 +18,7 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 set_target_properties(_native PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 0)
 set_source_files_properties(native/isa/portable.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 # A multiply and an add that the compiler fused in one tile and not in another would break invariance.
-target_compile_options(_native PRIVATE -O3 -ffp-contract=off -Wall -Wextra)
+target_compile_options(_native PRIVATE -ffp-contract=off -Wall -Wextra)
 
 # Only these files see wider instructions, and machine.cpp asks the CPU before it calls into them.
 if(APPLE AND CMAKE_OSX_ARCHITECTURES)
