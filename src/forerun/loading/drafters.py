@@ -44,7 +44,7 @@ _HEAD_DOWNLOAD = 1.5
 # For a sibling, "auto" downloads at most as much as the target's weights take, or else this many bytes.
 _SMALL_DOWNLOAD = 10**9
 _LABELS = {"mtp": "the MTP layer", "head": "a head", "copy": "a quantized copy"}
-_WORDS, _NGRAMS = ("auto", "lookup", "quantized"), ("unigram:", "bigram:")
+DRAFT_WORDS, NGRAM_PREFIXES = ("auto", "lookup", "quantized"), ("unigram:", "bigram:")
 
 
 @dataclass(frozen=True)
@@ -91,7 +91,7 @@ def check_draft(draft: object) -> None:
 def names_model(draft: object) -> bool:
     """Whether it is the name of a draft model or a head, and none of the other texts that `draft=` takes."""
     return isinstance(draft, str) and not (
-        draft in _WORDS or draft.startswith(_NGRAMS) or names_function(draft)
+        draft in DRAFT_WORDS or draft.startswith(NGRAM_PREFIXES) or names_function(draft)
     )
 
 
@@ -109,7 +109,7 @@ def find_draft(
         if hardware.gpu is not None:
             raise ForerunError("The cuda engine makes no quantized copy; use another draft, or engine='cpu'.")
         return SelfDraft(target) if isinstance(target, GraphModel) else _find_copy(options, progress)
-    if isinstance(draft, str) and draft.startswith(_NGRAMS):
+    if isinstance(draft, str) and draft.startswith(NGRAM_PREFIXES):
         return read_ngram_text(draft)
     if isinstance(draft, str) and names_function(draft):
         return read_function(draft)

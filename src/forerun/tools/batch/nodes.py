@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from forerun.errors import ForerunError
+from forerun.loading.drafters import DRAFT_WORDS, NGRAM_PREFIXES
 from forerun.tools.batch.lines import digest
 
 
@@ -43,9 +44,9 @@ def with_absolute_paths(loading: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _absolute(name: str) -> str:
-    if name in ("auto", "lookup", "quantized"):
+    if name in DRAFT_WORDS:
         return name
-    kind = next((kind for kind in ("unigram:", "bigram:") if name.startswith(kind)), "")
+    kind = next((kind for kind in NGRAM_PREFIXES if name.startswith(kind)), "")
     path = Path(os.path.expanduser(name.removeprefix(kind)))  # noqa: PTH111
     before = str(path).rpartition(":")[0]  # a GGUF file's tag, or a function's name
     return f"{kind}{path.absolute()}" if path.exists() or (before and Path(before).exists()) else name
