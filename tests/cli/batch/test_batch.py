@@ -55,6 +55,8 @@ def test_a_bad_line_gets_an_error_record_and_the_rest_goes_on(batch, tmp_path):
         b'{"prompt": "caf\xe9"}': "not UTF-8",
         b'"text"': "no JSON object",
         b'{"prompt": "a", "top_p": NaN}': "NaN",
+        b'{"prompt": "a", "id": [1e999]}': "id has a number too large",
+        b'{"custom_id": -1e999, "url": "/v1/completions", "body": {}}': "id has a number too large",
         b'{"a": %s' % (b"[" * 100_000): "nested",
         b'[{"prompt": "a"},': "starts an array",
         b'{"prompt": "%s"}' % (b"a" * 2**24): "bytes; shorten",

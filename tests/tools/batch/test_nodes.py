@@ -1,10 +1,12 @@
 import pytest
 from support import tiny
 
+from forerun import numerics
 from forerun.errors import ForerunError
+from forerun.loading.fingerprints import release_digest
 from forerun.loading.progress import Progress
 from forerun.tools.batch.identity import find_target
-from forerun.tools.batch.nodes import check_nodes, code_digest, share_out, with_absolute_paths
+from forerun.tools.batch.nodes import check_nodes, share_out, with_absolute_paths
 from forerun.tools.batch.worker import load_like
 
 CPUS = {"head": 0, "small": 8, "large": 20}
@@ -17,9 +19,11 @@ def test_actors_are_as_wide_as_the_smallest_node_unless_told_otherwise():
         share_out(CPUS, 21)
 
 
-def test_a_node_with_another_release_is_refused():
+def test_a_node_with_other_kernels_is_refused(monkeypatch):
+    own = release_digest()
+    monkeypatch.setattr(numerics, "NATIVE_SOURCES", "other kernels")
     with pytest.raises(ForerunError, match="node old has another Forerun"):
-        check_nodes({"own": code_digest(), "old": "other"})
+        check_nodes({"own": own, "old": release_digest.__wrapped__()})
 
 
 @pytest.mark.parametrize(

@@ -16,8 +16,9 @@ from ray.exceptions import ObjectLostError, RayActorError, RayError
 
 from forerun.engines.cpu.host import usable_cores
 from forerun.errors import ForerunError, one_line
+from forerun.loading.fingerprints import release_digest
 from forerun.tools.batch.answering import Answered
-from forerun.tools.batch.nodes import check_nodes, code_digest, share_out, with_absolute_paths
+from forerun.tools.batch.nodes import check_nodes, share_out, with_absolute_paths
 from forerun.tools.batch.ray_job import LOCAL, Lost, RayJob
 from forerun.tools.batch.worker import Reader, Worker
 
@@ -45,7 +46,7 @@ def answer_on_cluster(job: RayJob, send: Callable[[str | Lost], None]) -> Genera
         others = {key: address for key, address in addresses.items() if key != own}
         watcher = threading.Thread(target=_watch, args=[others, send], daemon=True)
         watcher.start()
-        probe = ray.remote(num_cpus=0)(code_digest)
+        probe = ray.remote(num_cpus=0)(release_digest)
         digests = ray.get([probe.options(label_selector={_NODE: key}).remote() for key in places])
         check_nodes(dict(zip(addresses.values(), digests, strict=True)))
         actors = min(sum(places.values()), len(chunks))

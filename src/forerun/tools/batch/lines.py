@@ -35,6 +35,12 @@ def read_object(line: Line) -> Json:
     row = parse_json(line.data)
     if not isinstance(row, dict):
         raise ForerunError('The line is no JSON object; write one {"prompt": "..."} on each line.')
+    try:
+        json.dumps([row.get("id"), row.get("custom_id")], allow_nan=False)  # as its record will
+    except ValueError as error:
+        raise ForerunError(
+            "The line's id has a number too large for a float; write it as a string."
+        ) from error
     return row
 
 

@@ -7,12 +7,7 @@ from typing import Any
 
 from forerun.errors import ForerunError
 from forerun.loading.drafters import DRAFT_WORDS, NGRAM_PREFIXES
-from forerun.tools.batch.lines import digest
-
-
-def code_digest() -> str:
-    """Two checkouts may share a version."""
-    return digest(b"".join(file.read_bytes() for file in sorted(Path(__file__).parents[2].rglob("*.py"))))
+from forerun.loading.fingerprints import release_digest
 
 
 def share_out(cpus: Mapping[str, int], threads: int | None) -> tuple[int, dict[str, int]]:
@@ -29,7 +24,7 @@ def share_out(cpus: Mapping[str, int], threads: int | None) -> tuple[int, dict[s
 
 def check_nodes(digests: Mapping[str, str]) -> None:
     """Before any line is answered. Their CPUs may differ, since every instruction set gives the same bits."""
-    own = code_digest()
+    own = release_digest()
     for node, code in digests.items():
         if code != own:
             raise ForerunError(f"The Ray node {node} has another Forerun; install this one there.")
