@@ -3,6 +3,7 @@
     pip install ".[gguf,plot]" torch transformers sentencepiece cmake
     python benchmarks/peers.py --prompts FILE --limit 12 --plot peers.png
     python benchmarks/peers.py --prompts FILE --limit 12 --gguf Q4_K_M
+    python benchmarks/peers.py --prompts FILE --max-tokens 400
     python benchmarks/peers.py --prompts FILE --limit 12 --engine transformers
     python benchmarks/peers.py --prompts FILE --limit 12 --only llama.cpp --model NAME --drafter SMALL
 
@@ -29,7 +30,7 @@ from forerun.tools.bench.server import Server
 from forerun.tools.bench.summary import summarize
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
-SETTINGS = {"max_tokens": 128, "temperature": 0.0, "seed": 1}
+SETTINGS = {"temperature": 0.0, "seed": 1}
 LLAMA, LLAMA_DRAFTED = "llama.cpp, plain", "llama.cpp, speculative"
 MAPPED = "-lm", "mmap"  # so that all servers of a trial share one copy of the target
 # Each speculative column, and the plain one whose replies it should leave alone.
@@ -43,9 +44,17 @@ DRAFTING = [
     ("Q4_0", "draft-simple", 3, 0.75),
     ("Q4_0", "draft-simple", 3, 0),
 ]
+# Its candidates that look the text up: the tokens that must match, and the most guesses.
+LOOKUPS = [(3, 16), (4, 48)]
 
 
-def best_drafting(llama: LlamaCpp, target: Path, drafter: str, cases: list[Case]) -> list[object]:
+def shortest(cases: list[Case]) -> list[Case]:
+    return sorted(cases, key=lambda case: len(str(case.prompt)))[:3]
+
+
+def best_drafting(
+    llama: LlamaCpp, target: Path, drafter: str, cases: list[Case], max_tokens: int
+) -> list[object]:
     """The flags that decode fastest, perhaps none. The candidates take turns, as the columns do."""
     flags, trial = {"no speculation": []}, {}
     candidates = [(drafter, *each) for each in DRAFTING]
@@ -54,10 +63,15 @@ def best_drafting(llama: LlamaCpp, target: Path, drafter: str, cases: list[Case]
             *("--spec-type", types, "-md", llama.gguf(model, kind)),
             *("--spec-draft-n-max", most, "--spec-draft-p-min", least),
         ]
+    for match, most in LOOKUPS:
+        flags[f"ngram-simple {match} {most}"] = [
+            *("--spec-type", "ngram-simple"),
+            *("--spec-ngram-simple-size-n", match, "--spec-ngram-simple-size-m", most),
+        ]
     with ExitStack() as servers:
         for name in flags:
             url = servers.enter_context(llama.server(target, usable_cores(), [*flags[name], *MAPPED]))
-            trial[name] = Server(url, DEFAULT_MODEL, SETTINGS | {"max_tokens": 32})
+            trial[name] = Server(url, DEFAULT_MODEL, SETTINGS | {"max_tokens": max_tokens})
             trial[name].warm_up()
         timings = interleave(trial, cases, 1, lambda done: None)
     speeds = {
@@ -72,18 +86,30 @@ def best_drafting(llama: LlamaCpp, target: Path, drafter: str, cases: list[Case]
 def llama_cpp_columns(
     llama: LlamaCpp, target: Path, arguments: argparse.Namespace, cases: list[Case], servers: ExitStack
 ) -> dict[str, Column]:
-    shortest = sorted(cases, key=lambda case: len(str(case.prompt)))[:3]
     runs, columns = {LLAMA: (target, [])}, {}
     if arguments.drafter != "none" and (
-        drafting := best_drafting(llama, target, arguments.drafter, shortest)
+        drafting := best_drafting(
+            llama, target, arguments.drafter, shortest(cases), arguments.max_tokens // 4
+        )
     ):
         runs = ({} if arguments.fastest else runs) | {LLAMA_DRAFTED: (target, drafting)}
     if not arguments.gguf and not arguments.fastest:
         runs["llama.cpp, Q4_0"] = llama.gguf(arguments.model, "Q4_0"), []
     for name, (file, flags) in runs.items():
         url = servers.enter_context(llama.server(file, usable_cores(), flags))
-        columns[name] = Server(url, DEFAULT_MODEL, SETTINGS)
+        columns[name] = Server(url, DEFAULT_MODEL, SETTINGS | {"max_tokens": arguments.max_tokens})
         columns[name].warm_up()
+    return columns
+
+
+def transformers_columns(arguments: argparse.Namespace, cases: list[Case]) -> dict[str, Column]:
+    import transformers_peer as peer
+
+    assistant = arguments.drafter if arguments.engine == "cpu" and arguments.drafter != "none" else None
+    widen = peer.is_faster_in_fp32(arguments.model, shortest(cases)[0])
+    columns = peer.columns(arguments.model, assistant, arguments.max_tokens, widen=widen)
+    for column in columns.values():
+        column(Case(0, "", "Say hello."))
     return columns
 
 
@@ -93,6 +119,7 @@ def main() -> None:
     )
     parser.add_argument("--prompts", type=Path, default=BUILT_IN)
     parser.add_argument("--limit", type=int)
+    parser.add_argument("--max-tokens", type=int, default=128)
     parser.add_argument("--only", choices=["llama.cpp", "transformers"], help="leave the other peer out")
     parser.add_argument("--model", default=DEFAULT_MODEL)
     parser.add_argument("--drafter", default=SMALL, help="the peers' draft model, or none")
@@ -122,16 +149,9 @@ def main() -> None:
             peers = llama_cpp_columns(llama, file, arguments, cases, stack)
             model = str(file) if arguments.gguf else model
         if arguments.only != "llama.cpp" and not arguments.gguf:
-            import transformers_peer
-
-            assistant = (
-                arguments.drafter if arguments.engine == "cpu" and arguments.drafter != "none" else None
-            )
-            for name, column in transformers_peer.columns(model, assistant, SETTINGS["max_tokens"]).items():
-                column(Case(0, "", "Say hello."))
-                peers[name] = column
+            peers |= transformers_columns(arguments, cases)
         frontend = stack.enter_context(closing(ModelFlags(model, engine=arguments.engine).load()))
-        columns = own_columns(frontend, SETTINGS, cases) | peers
+        columns = own_columns(frontend, SETTINGS | {"max_tokens": arguments.max_tokens}, cases) | peers
         advance = stack.enter_context(terminal.bars())("Timing", len(cases) * len(columns))
         timings = interleave(columns, cases, 1, advance)
 

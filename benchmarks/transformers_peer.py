@@ -15,6 +15,7 @@ from forerun.tools.bench.prompts import Case
 from forerun.tools.bench.runs import Column, Timing
 
 PLAIN, ASSISTED = "transformers", "transformers, assisted"
+_TRIAL_TOKENS = 12
 
 
 class _Clock(transformers.StoppingCriteria):
@@ -27,18 +28,35 @@ class _Clock(transformers.StoppingCriteria):
         return torch.zeros(len(ids), dtype=torch.bool)
 
 
-def _load(name: str) -> tuple[Any, Any]:
+def _load(name: str, widen: bool) -> tuple[Any, Any]:
     folder = locate(name, files=transformers_files(with_code=False))
-    return read_model(folder, read_config(folder), False), transformers.AutoTokenizer.from_pretrained(folder)
+    model = read_model(folder, read_config(folder), False)
+    return model.float() if widen else model, transformers.AutoTokenizer.from_pretrained(folder)
 
 
-def columns(target: str, assistant: str | None, max_tokens: int, num_beams: int = 1) -> dict[str, Column]:
-    """The assistant may be "lookup". transformers has no assisted beam search."""
+def is_faster_in_fp32(target: str, case: Case) -> bool:
+    """It may be, on a CPU that has no bf16 instructions."""
+    speeds = {}
+    for widen in (False, True):
+        generate = columns(target, None, _TRIAL_TOKENS, widen=widen)[PLAIN]
+        generate(case)
+        timing = generate(case)
+        speeds[widen] = (timing.tokens - 1) / timing.decode_seconds
+    print(
+        f"transformers' trial: {speeds[False]:.2f} tokens/s as stored, {speeds[True]:.2f} in fp32", flush=True
+    )
+    return max(speeds, key=speeds.get)
+
+
+def columns(
+    target: str, assistant: str | None, max_tokens: int, num_beams: int = 1, widen: bool = False
+) -> dict[str, Column]:
+    """The assistant may be "lookup". transformers has no assisted beam search. `widen` asks for fp32."""
     transformers.logging.set_verbosity_error()
-    model, tokenizer = _load(target)
+    model, tokenizer = _load(target, widen)
     help_: dict[str, Any] = {"prompt_lookup_num_tokens": 10}
     if assistant not in ("lookup", None):
-        small, its_tokenizer = _load(assistant)
+        small, its_tokenizer = _load(assistant, widen)
         help_ = {"assistant_model": small}
         if small.config.vocab_size != model.config.vocab_size:
             help_ |= {"tokenizer": tokenizer, "assistant_tokenizer": its_tokenizer}
