@@ -46,7 +46,7 @@ def answer_on_cluster(job: RayJob, send: Callable[[str | Lost], None]) -> Genera
         others = {key: address for key, address in addresses.items() if key != own}
         watcher = threading.Thread(target=_watch, args=[others, send], daemon=True)
         watcher.start()
-        probe = ray.remote(num_cpus=0)(release_digest)
+        probe = ray.remote(num_cpus=0)(lambda: release_digest())  # Ray takes no cached function
         digests = ray.get([probe.options(label_selector={_NODE: key}).remote() for key in places])
         check_nodes(dict(zip(addresses.values(), digests, strict=True)))
         actors = min(sum(places.values()), len(chunks))
